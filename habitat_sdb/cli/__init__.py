@@ -1,0 +1,1 @@
+"""The `habitat-sdb` command."""

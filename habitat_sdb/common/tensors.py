@@ -1,0 +1,57 @@
+"""Small tensor helpers. Shapes: B episodes, N items, H width."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from habitat_sdb.common.errors import UserError
+
+T = TypeVar("T")
+
+
+def resolve_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cpu":
+        return device
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(f"device={name}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use device=auto.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: T) -> T:
+    """Applies `function` to every tensor in nested tuples, named tuples and dicts."""
+    mapped: Any = tree
+    if isinstance(tree, Tensor):
+        mapped = function(tree)
+    elif isinstance(tree, dict):
+        mapped = {key: map_tensors(function, value) for key, value in tree.items()}
+    elif isinstance(tree, tuple):
+        mapped = getattr(tree, "_make", tuple)(map_tensors(function, item) for item in tree)
+    return mapped
+
+
+def select_rows(tree: T, rows: Tensor) -> T:
+    return map_tensors(lambda tensor: tensor.index_select(0, rows), tree)
+
+
+def pick(values_BN: Tensor, index_B: Tensor) -> Tensor:
+    """Each episode's own item; any further dimensions are kept."""
+    return values_BN[torch.arange(len(index_B), device=index_B.device), index_B]
+
+
+def gather_tokens(tokens_BNH: Tensor, index_BM: Tensor) -> Tensor:
+    return tokens_BNH.gather(1, index_BM[..., None].expand(-1, -1, tokens_BNH.size(-1)))
+
+
+def masked_mean(tokens_BNH: Tensor, mask_BN: Tensor) -> Tensor:
+    weight_BN = mask_BN / mask_BN.sum(-1, keepdim=True)
+    return (weight_BN.unsqueeze(-2).to(tokens_BNH.dtype) @ tokens_BNH).squeeze(-2)

@@ -1,0 +1,1 @@
+"""Typed schemas, Hydra groups and named experiments."""

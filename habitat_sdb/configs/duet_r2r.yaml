@@ -1,0 +1,11 @@
+# DUET on R2R at the paper's size.
+defaults:
+  - habitat_sdb_schema
+  - benchmark: r2r
+  - vision: vit_b16
+  - policy: duet
+  - optional preset: ${policy}_paper
+  - _self_
+
+sdb:
+  hypotheses: 0

@@ -1,0 +1,42 @@
+"""Our settings as a config file for stock habitat-lab. Nothing here imports Habitat."""
+
+from typing import Any, cast
+
+import yaml
+from omegaconf import OmegaConf
+
+from habitat_sdb.configs.loading import to_settings
+from habitat_sdb.configs.schema import Config
+
+DEFAULTS = [
+    {"/habitat": "habitat_config_base"},
+    {"/habitat/dataset": "graph_vln"},
+    {"/habitat/simulator": "graph"},
+    {"/habitat/task": "graph_vln"},
+]
+
+
+def habitat_settings(config: Config, split: str | None = None) -> dict[str, Any]:
+    """What differs from the defaults in the `habitat` node. The split defaults to the last validation split."""
+    ours, benchmark = to_settings(config), config.benchmark
+    node = {
+        "seed": config.seed,
+        # The policy's own step limit ends an episode; a map policy's step can be many hops.
+        "environment": {"max_episode_steps": 0, "iterator_options": {"shuffle": False}},
+        "dataset": {
+            "split": split or [benchmark.train_split, *benchmark.validation_splits][-1],
+            "benchmark": ours["benchmark"],
+            "data": ours["data"],
+            "episodes": config.eval.episodes,
+        },
+        "simulator": {"device": config.device, "data": ours["data"], "vision": ours["vision"]},
+        "task": {"spl_by_described_path": config.spl_by_described_path},
+    }
+    return cast(dict, OmegaConf.to_container(OmegaConf.merge(node, config.habitat)))
+
+
+def habitat_yaml(config: Config, split: str | None = None) -> str:
+    document = {"defaults": [*DEFAULTS, "_self_"], "habitat": habitat_settings(config, split)}
+    return "# For habitat.get_config and habitat.Benchmark, after `import habitat_sdb`.\n" + yaml.safe_dump(
+        document, sort_keys=False
+    )

@@ -1,0 +1,164 @@
+"""From an experiment's name or a user's YAML file, plus `key=value` overrides, to a checked Config."""
+
+import dataclasses
+import difflib
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.configs.schema import Config, DuetConfig, PolicyConfig
+
+FOLDER = Path(__file__).parent
+DEFAULT_EXPERIMENT = "duet_sdb_r2r"
+
+_store = ConfigStore.instance()
+_store.store(name="habitat_sdb_schema", node=Config)
+_policy_schemas: dict[str, type[PolicyConfig]] = {}
+
+
+def register_policy_schema(schema: type[PolicyConfig]) -> None:
+    _policy_schemas[schema.name] = schema
+    _store.store(group="policy", name=schema.name, node=schema)
+
+
+register_policy_schema(DuetConfig)
+
+
+def options(group: str = "") -> list[str]:
+    """The choices in one of Hydra's groups; with no group, the named experiments."""
+    if group == "policy":
+        return sorted(_policy_schemas)
+    return sorted(path.stem for path in (FOLDER / group).glob("*.yaml"))
+
+
+def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """`experiment` is a name, or a YAML file of settings whose `experiment` key names the one to start from."""
+    layers = [parse_overrides([override]) for override in overrides]
+    if Path(experiment).suffix in (".yaml", ".yml"):
+        layers.insert(0, read_yaml(Path(experiment)))
+        experiment = str(layers[0].pop("experiment", DEFAULT_EXPERIMENT))
+    if experiment not in options():
+        raise UserError(f"No experiment '{experiment}'. Give a .yaml file or one of: {', '.join(options())}.")
+    for layer in layers:
+        import_plugins(layer.get("plugins", []))
+
+    choices = {}
+    for layer in layers:
+        if isinstance(layer.get("policy"), dict) and "name" in layer["policy"]:
+            choices["policy"] = layer["policy"].pop("name")
+        for group in ("benchmark", "vision", "policy"):
+            if isinstance(layer.get(group), str):
+                choices[group] = layer.pop(group)
+    for group, choice in choices.items():
+        if choice not in options(group):
+            raise UserError(f"{group} must be one of {', '.join(options(group))}, not '{choice}'.")
+    with own_hydra(), initialize_config_dir(str(FOLDER), version_base=None):
+        tree = compose(str(experiment), [f"{group}={choice}" for group, choice in choices.items()])
+    return from_settings(cast(dict, OmegaConf.to_container(tree)), *layers)
+
+
+def from_settings(settings: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
+    """A Config from a whole tree of plain values, with each of `layers` laid over it."""
+    name = settings["policy"]["name"]
+    if name not in _policy_schemas:
+        raise UserError(f"The policy '{name}' is not registered. Name its module with plugins=[module].")
+    tree = OmegaConf.structured(Config)
+    tree.policy = _policy_schemas[name]
+    try:
+        for layer in (settings, *layers):
+            for key, value in layer.items():
+                _check_shape(tree, key, value)
+            tree.merge_with(layer)
+        return cast(Config, OmegaConf.to_object(tree))
+    except (ConfigKeyError, ConfigAttributeError) as error:
+        known = flatten(cast(dict, OmegaConf.to_container(tree)))
+        close = difflib.get_close_matches(str(error.full_key), list(known), n=1)
+        remedy = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists the keys."
+        raise UserError(f"Unknown config key {error.full_key}. {remedy}") from error
+    except OmegaConfBaseException as error:
+        raise UserError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}.") from error
+
+
+def _check_shape(tree: DictConfig, key: str, value: Any) -> None:
+    """OmegaConf does not say which key was given a value where it has a list or a section."""
+    if key not in tree or key == "habitat":
+        return
+    if OmegaConf.is_list(tree[key]) and not isinstance(value, list):
+        raise UserError(f"{key} must be a list, such as [{value}].")
+    if OmegaConf.is_dict(tree[key]):
+        if not isinstance(value, Mapping):
+            raise UserError(f"{key} is a section. Set a key in it: {', '.join(map(str, tree[key]))}.")
+        for inner_key, inner_value in value.items():
+            _check_shape(tree[key], inner_key, inner_value)
+
+
+def to_settings(config: Config) -> dict[str, Any]:
+    return dataclasses.asdict(config)
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    for override in overrides:
+        if "=" not in override:
+            raise UserError(f"'{override}' is not a setting. Write settings as key=value.")
+    try:
+        tree = OmegaConf.from_dotlist([override.lstrip("+") for override in overrides])
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Cannot read the value in {' '.join(overrides)}. Check its quotes.") from error
+    return cast(dict, OmegaConf.to_container(tree))
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            settings = OmegaConf.to_container(OmegaConf.load(file))
+    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must hold `key: value` settings, not a list.")
+    return cast(dict, settings)
+
+
+def import_plugins(modules: Any) -> None:
+    if not isinstance(modules, list):
+        raise UserError(f"plugins must be a list, such as [{modules}].")
+    for module in modules:
+        try:
+            importlib.import_module(str(module))
+        except ModuleNotFoundError as error:
+            raise UserError(f"Cannot import the plug-in {module}: {error}. Is it on PYTHONPATH?") from error
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any], ignoring: Sequence[str] = ()) -> list[str]:
+    """Dotted keys whose values differ, apart from those at or under `ignoring`."""
+    old, new = flatten(before), flatten(after)
+    ignored = tuple(f"{key}." for key in ignoring)
+    return [key for key in old | new if old.get(key) != new.get(key) and not f"{key}.".startswith(ignored)]
+
+
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """Lets us compose configs inside a program that is itself a Hydra application."""
+    state = GlobalHydra.instance()
+    outer = state.hydra
+    state.clear()
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().hydra = outer

@@ -1,0 +1,24 @@
+# @package _global_
+policy:
+  tokenizer: demo
+  bert: null
+  max_steps: 7
+  width: 48
+  heads: 2
+  feedforward_width: 96
+  text_layers: 1
+  panorama_layers: 1
+  cross_layers: 1
+  dropout: 0.0
+  feature_dropout: 0.0
+  init_std: 0.1
+train:
+  iterations: 700
+  batch_size: 12
+  lr: 2.0e-3
+  schedule: linear
+  warmup: 30
+  max_grad_norm: 5.0
+  teacher_weight: 1.0
+  validate_every: 350
+  log_every: 50

@@ -1,0 +1,23 @@
+# @package _global_
+policy:
+  bert: null
+  max_tokens: 60
+  max_steps: 10
+  width: 64
+  heads: 2
+  feedforward_width: 128
+  text_layers: 2
+  panorama_layers: 1
+  cross_layers: 1
+  dropout: 0.0
+  feature_dropout: 0.0
+  init_std: 0.1
+train:
+  iterations: 4000
+  batch_size: 16
+  lr: 1.0e-3
+  schedule: linear
+  warmup: 100
+  max_grad_norm: 5.0
+  teacher_weight: 1.0
+  validate_every: 1000

@@ -1,0 +1,188 @@
+"""Every setting, with its type, default and allowed range. docs/configuration.md explains them."""
+
+import math
+import re
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
+
+from omegaconf import MISSING
+
+from habitat_sdb.common.errors import UserError
+
+DATASETS = ("r2r", "r4r", "demo")
+
+
+def one_of(default: str, *others: str) -> Any:
+    return field(default=default, metadata={"choices": (default, *others)})
+
+
+def within(default: float | None, low: float, high: float = math.inf) -> Any:
+    return field(default=default, metadata={"range": (low, high)})
+
+
+@dataclass
+class Section:
+    """Refuses values outside what `one_of` and `within` allow."""
+
+    prefix: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if (choices := setting.metadata.get("choices")) and value not in choices:
+                self.refuse(setting.name, f"one of {', '.join(choices)}")
+            if (limits := setting.metadata.get("range")) and value is not None:
+                low, high = limits
+                if not (low <= value <= high and math.isfinite(value)):
+                    self.refuse(setting.name, f"at least {low}" if high == math.inf else f"{low} to {high}")
+
+    def refuse(self, name: str, allowed: str) -> None:
+        raise UserError(f"{self.prefix}{name} must be {allowed}, not {getattr(self, name)!r}.")
+
+
+@dataclass
+class DataConfig(Section):
+    prefix = "data."
+    roots: list[str] = field(default_factory=list)
+    connectivity: str | None = None
+    annotations: str | None = None
+    scenes: str | None = None
+    labels: str | None = None
+
+
+@dataclass
+class BenchmarkConfig(Section):
+    prefix = "benchmark."
+    name: str = one_of(*DATASETS)
+    train_split: str = "train"
+    validation_splits: list[str] = field(default_factory=lambda: ["val_seen", "val_unseen"])
+    shuffle_instructions: bool = False
+
+
+@dataclass
+class VisionConfig(Section):
+    prefix = "vision."
+    houses: str = one_of("matterport3d", "stand_ins", "demo")
+    renderer: str = one_of("builtin")
+    width: int = within(224, 8, 2048)
+    height: int = within(224, 8, 2048)
+    vfov_deg: float = within(60.0, 30, 120)
+    encoder: str = "vit_base_patch16_224.augreg2_in21k_ft_in1k"
+    blank: bool = False
+    scene_memory_gb: float = within(8.0, 0)
+
+
+@dataclass
+class PolicyConfig(Section):
+    prefix = "policy."
+    name: str = MISSING
+    tokenizer: str = "google-bert/bert-base-uncased"
+    max_tokens: int = within(200, 2, 512)
+    max_steps: int = within(15, 1, 99)
+
+
+@dataclass
+class DuetConfig(PolicyConfig):
+    name: str = "duet"
+    bert: str | None = "google-bert/bert-base-uncased"
+    width: int = within(768, 1)
+    heads: int = within(12, 1)
+    feedforward_width: int = within(3072, 1)
+    text_layers: int = within(9, 0)
+    panorama_layers: int = within(2, 0)
+    cross_layers: int = within(4, 1)
+    fusion: str = one_of("dynamic", "avg", "global", "local")
+    dropout: float = within(0.1, 0, 0.99)
+    feature_dropout: float = within(0.4, 0, 0.99)
+    init_std: float = within(0.02, 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.width % self.heads:
+            self.refuse("heads", f"a divisor of policy.width ({self.width})")
+
+
+@dataclass
+class SdbConfig(Section):
+    prefix = "sdb."
+    hypotheses: int = within(3, 0, 64)
+    rank: int = within(32, 1)
+    heads: int | None = within(None, 1)
+    feedforward_ratio: int = within(4, 1)
+    expansion: str = one_of("shift", "noise")
+    noise_std: float = within(0.1, 0)
+    shift_base: str = one_of("normalised", "raw")
+    selection: str = one_of("stable", "random")
+    cues: list[str] = field(default_factory=lambda: ["alignment", "confidence", "stability"])
+    confidence_grad: bool = False
+    execution: str = one_of("hard", "soft")
+    rho: float = within(0.5, 0, 1)
+    regularise: bool = True
+    agreement_weight: float = within(0.01, 0)
+    smoothness_weight: float = within(0.01, 0)
+    diversity_weight: float = within(0.5, 0)
+    loss_scale_lr: float = within(1e-5, 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not set(self.cues) <= {"alignment", "confidence", "stability"}:
+            self.refuse("cues", "drawn from alignment, confidence and stability")
+
+
+@dataclass
+class TrainConfig(Section):
+    prefix = "train."
+    runner: str = one_of("batched", "habitat")
+    iterations: int = within(200_000, 1)
+    batch_size: int = within(8, 1)
+    lr: float = within(1e-5, 0)
+    schedule: str = one_of("constant", "linear")
+    warmup: int = within(0, 0)
+    weight_decay: float = within(0.01, 0)
+    max_grad_norm: float = within(40.0, 1e-6)
+    teacher_weight: float = within(0.2, 0)
+    sample_weight: float = within(1.0, 0)
+    expert: str = one_of("spl", "ndtw")
+    validate_every: int = within(1000, 1)
+    log_every: int = within(100, 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.teacher_weight or self.sample_weight):
+            self.refuse("sample_weight", "above 0 when train.teacher_weight is 0")
+
+
+@dataclass
+class EvalConfig(Section):
+    prefix = "eval."
+    batch_size: int = within(64, 1)
+    episodes: int | None = within(None, 1)
+
+
+@dataclass
+class Config(Section):
+    seed: int = within(0, 0, 2**31 - 1)
+    device: str = "auto"
+    protocol: str = one_of("corrected", "paper")
+    plugins: list[str] = field(default_factory=list)
+    data: DataConfig = field(default_factory=DataConfig)
+    benchmark: BenchmarkConfig = field(default_factory=BenchmarkConfig)
+    vision: VisionConfig = field(default_factory=VisionConfig)
+    policy: PolicyConfig = MISSING
+    sdb: SdbConfig = field(default_factory=SdbConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    # Merged over habitat-lab's own `habitat` node wherever stock environments are built.
+    habitat: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            self.refuse("device", "auto, cpu, cuda or cuda:N")
+        if (self.benchmark.name == "demo") != (self.vision.houses == "demo"):
+            raise UserError("benchmark.name=demo and vision.houses=demo only work together.")
+
+    @property
+    def spl_by_described_path(self) -> bool:
+        """DUET's published SPL divides by the described path's length, not the shortest route's."""
+        return self.protocol == "paper" and self.policy.name == "duet"

@@ -1,0 +1,4 @@
+houses: demo
+width: 32
+height: 32
+encoder: colours

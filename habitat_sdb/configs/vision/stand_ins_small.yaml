@@ -1,0 +1,4 @@
+houses: stand_ins
+width: 32
+height: 32
+encoder: colours

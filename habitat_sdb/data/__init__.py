@@ -1,0 +1,1 @@
+"""Houses as graphs, the benchmarks' episodes, and generated houses."""

@@ -1,0 +1,92 @@
+"""The demo's houses and episodes, made from a seed and stored in the layout of real data."""
+
+import math
+import zlib
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+from scipy.sparse.csgraph import connected_components
+
+from habitat_sdb.common.files import cache_folder, write_json
+from habitat_sdb.data.episodes import PathRecord
+from habitat_sdb.data.folder import scene_file
+from habitat_sdb.data.generated.builder import build_house
+from habitat_sdb.data.generated.floor_plan import CAMERA_HEIGHT_M
+from habitat_sdb.data.generated.phrases import ROOM_NAMES, Speaker
+from habitat_sdb.data.glb_writer import write_glb
+from habitat_sdb.data.houses import House, connectivity_entries
+
+SEEN_HOUSES, UNSEEN_HOUSES, TEST_HOUSES = 24, 8, 2
+_GRIDS = ((3, 3), (3, 4), (4, 3), (2, 5), (2, 6))
+_VAL_SEEN_PATHS = 8
+
+
+def demo_folder() -> Path:
+    """Generated on first use, and again whenever the generator changes."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    root = cache_folder() / f"demo-{zlib.crc32(sources):08x}"
+    finished = root / "datasets" / "demo" / "DEMO_test.json"
+    if not finished.exists():
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / "lock"):
+            if not finished.exists():
+                write_demo(root)
+    return root
+
+
+def write_demo(root: Path, seed: int = 0) -> None:
+    splits: dict[str, list[PathRecord]] = {"train": [], "val_seen": [], "val_unseen": [], "test": []}
+    for number in range(SEEN_HOUSES + UNSEEN_HOUSES + TEST_HOUSES):
+        rng = np.random.default_rng([seed, number])
+        house, rooms = make_house(f"demo{number:02d}", rng)
+        write_json(root / "connectivity" / f"{house.scan}_connectivity.json", connectivity_entries(house))
+        write_glb(root / scene_file("demo", house.scan), build_house(house, rooms, rng))
+        records = make_paths(house, rooms, rng, 1000 * number, instructions=3 if number < SEEN_HOUSES else 1)
+        if number < SEEN_HOUSES:
+            splits["val_seen"] += records[:_VAL_SEEN_PATHS]
+            splits["train"] += records[_VAL_SEEN_PATHS:]
+        elif number < SEEN_HOUSES + UNSEEN_HOUSES:
+            splits["val_unseen"] += records
+        else:
+            for record in records:
+                del record.path[1:]
+            splits["test"] += records
+    for split, records in splits.items():
+        write_json(root / "datasets" / "demo" / f"DEMO_{split}.json", records)
+
+
+def make_house(scan: str, rng: np.random.Generator) -> tuple[House, list[str]]:
+    """A grid of rooms, no two alike, each with one viewpoint and more than 3 m from the next."""
+    columns, rows = _GRIDS[rng.integers(len(_GRIDS))]
+    grid_N2 = np.array(list(product(range(columns), range(rows))))
+    xs, ys = (np.cumsum(rng.uniform(4.2, 5.2, count)) for count in (columns, rows))
+    position_N2 = np.stack([xs[grid_N2[:, 0]], ys[grid_N2[:, 1]]], 1)
+    position_N3 = np.insert(position_N2, 2, CAMERA_HEIGHT_M, axis=1).round(4)
+
+    joined_NN = np.abs(grid_N2[:, None] - grid_N2).sum(-1) == 1
+    for a, b in rng.permutation(np.argwhere(np.triu(joined_NN)))[:2]:
+        joined_NN[[a, b], [b, a]] = False
+        if connected_components(joined_NN)[0] > 1:
+            joined_NN[[a, b], [b, a]] = True
+    rooms = rng.permutation(list(ROOM_NAMES))[: len(grid_N2)].tolist()
+    return House(scan, [f"{scan}_{index:02d}" for index in range(len(grid_N2))], position_N3, joined_NN), rooms
+
+
+def make_paths(
+    house: House, rooms: list[str], rng: np.random.Generator, first_id: int, instructions: int
+) -> list[PathRecord]:
+    speaker = Speaker(rng)
+    routes = [house.shortest_route(start, goal) for start, goal in product(range(len(house)), repeat=2)]
+    routes = [routes[index] for index in rng.permutation(len(routes)) if 3 <= len(routes[index]) <= 5]
+    return [
+        PathRecord(
+            path_id=first_id + number,
+            scan=house.scan,
+            path=[house.viewpoints[index] for index in route],
+            heading=round(rng.uniform(0, math.tau), 3),
+            instructions=[speaker.describe([rooms[index] for index in route[1:]]) for _ in range(instructions)],
+        )
+        for number, route in enumerate(routes)
+    ]

@@ -1,0 +1,59 @@
+"""The demo's instructions. They name rooms and furniture and never a direction, so only looking helps."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from habitat_sdb.data.generated.decor import ROOMS
+
+ROOM_NAMES = {
+    "bathroom": "bathroom",
+    "bedroom": "bedroom",
+    "dining room": "dining room",
+    "kitchen": "kitchen",
+    "laundryroom": "laundry",
+    "library": "library",
+    "living room": "living room",
+    "lounge": "lounge",
+    "office": "office",
+    "closet": "closet",
+    "tv": "cinema",
+    "rec": "playroom",
+}
+_BY_ROOM = ("go through the {}", "walk into the {}", "cross the {}", "enter the {}", "head for the {}")
+_BY_FURNITURE = ("walk past the {}", "go by the {}", "pass the {}")
+_END_BY_ROOM = ("stop in the {}", "wait in the {}", "stay in the {}")
+_END_BY_FURNITURE = ("stop by the {}", "wait near the {}", "stay beside the {}")
+_LINKS = (", ", ", then ", " and ")
+_PHRASES = (_BY_ROOM, _BY_FURNITURE, _END_BY_ROOM, _END_BY_FURNITURE, _LINKS)
+
+
+def vocabulary() -> list[str]:
+    furniture = [str(ROOMS[room].furniture) for room in ROOM_NAMES]
+    texts = [*ROOM_NAMES.values(), *furniture, *(phrase for kind in _PHRASES for phrase in kind), "."]
+    return sorted(set(re.findall(r"\w+|[,.]", " ".join(texts))))
+
+
+class Speaker:
+    """Each house has its own, with favourite phrases and its own taste for naming furniture over rooms."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self._rng = rng
+        self._furniture_share = rng.uniform(0.1, 0.6)
+        self._habits = {kind: rng.dirichlet(np.full(len(kind), 0.7)) for kind in _PHRASES}
+
+    def describe(self, rooms: Sequence[str]) -> str:
+        """`rooms` are those entered after the start."""
+        text = ""
+        for room in rooms[:-1]:
+            text += self._clause(room, _BY_ROOM, _BY_FURNITURE) + self._choose(_LINKS)
+        return (text + self._clause(rooms[-1], _END_BY_ROOM, _END_BY_FURNITURE) + ".").capitalize()
+
+    def _clause(self, room: str, by_room: tuple[str, ...], by_furniture: tuple[str, ...]) -> str:
+        if self._rng.random() < self._furniture_share:
+            return self._choose(by_furniture).format(ROOMS[room].furniture)
+        return self._choose(by_room).format(ROOM_NAMES[room])
+
+    def _choose(self, kind: tuple[str, ...]) -> str:
+        return kind[self._rng.choice(len(kind), p=self._habits[kind])]

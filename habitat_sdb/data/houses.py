@@ -1,0 +1,122 @@
+"""A house as a graph of viewpoints. Shapes: N viewpoints, E directed edges."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.files import read_json
+from habitat_sdb.data.angles import HEADINGS, VIEW_HEADINGS, VIEW_STEP_RAD, direction_of, nearest_view, wrap
+
+MAX_VIEWPOINTS = 5000
+# The simulator lists a neighbour when it is within half of 60 degrees x 640/480 of the view's heading.
+_SIGHTING_RAD = math.radians(40)
+
+
+class ConnectivityEntry(msgspec.Struct):
+    image_id: str
+    pose: Annotated[list[float], msgspec.Meta(min_length=16, max_length=16)]
+    included: bool
+    unobstructed: list[bool]
+
+
+class Edges(NamedTuple):
+    """Directed edges, sorted by source and then in the simulator's candidate order."""
+
+    source_E: np.ndarray
+    target_E: np.ndarray
+    view_E: np.ndarray
+    heading_E: np.ndarray
+    elevation_E: np.ndarray
+
+
+class House:
+    def __init__(self, scan: str, viewpoints: Sequence[str], position_N3: np.ndarray, joined_NN: np.ndarray):
+        """Positions are those of the camera, in Z-up metres."""
+        self.scan = scan
+        self.viewpoints = list(viewpoints)
+        self.index = {viewpoint: index for index, viewpoint in enumerate(viewpoints)}
+        self.position_N3 = position_N3
+        self.joined_NN = joined_NN
+
+    def __len__(self) -> int:
+        return len(self.viewpoints)
+
+    @cached_property
+    def edges(self) -> Edges:
+        source_E, target_E = np.nonzero(self.joined_NN)
+        heading_E, elevation_E = direction_of(self.position_N3[target_E] - self.position_N3[source_E])
+        # Reference agents meet their neighbours while turning through the lowest row of views.
+        turn_E12 = np.abs(wrap(heading_E[:, None] - VIEW_HEADINGS[:HEADINGS]))
+        first_E = (turn_E12 <= _SIGHTING_RAD).argmax(1)
+        offset_E = np.hypot(turn_E12[np.arange(len(first_E)), first_E], elevation_E + VIEW_STEP_RAD)
+        order = np.lexsort((offset_E, first_E, source_E))
+        columns = source_E, target_E, nearest_view(heading_E, elevation_E), heading_E, elevation_E
+        return Edges(*(column[order] for column in columns))
+
+    @cached_property
+    def routes(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each pair: metres along the graph, and the first hop (the viewpoint itself if there is none)."""
+        from scipy.sparse import csr_matrix
+        from scipy.sparse.csgraph import dijkstra
+
+        source, target = np.nonzero(self.joined_NN)
+        length = np.linalg.norm(self.position_N3[source] - self.position_N3[target], axis=1)
+        graph = csr_matrix((length, (source, target)), shape=self.joined_NN.shape)
+        distance_NN, before_NN = dijkstra(graph, return_predecessors=True)
+        return distance_NN, np.where(before_NN.T < 0, np.arange(len(self))[:, None], before_NN.T)
+
+    def shortest_route(self, start: int, goal: int) -> list[int]:
+        route, first_hop_NN = [start], self.routes[1]
+        while (hop := int(first_hop_NN[route[-1], goal])) != route[-1]:
+            route.append(hop)
+        return route
+
+    def walk(self, viewpoints: Sequence[str]) -> list[int]:
+        """Indices along a walk, with consecutive repeats merged. Raises ValueError unless it follows edges."""
+        walk: list[int] = []
+        for viewpoint in viewpoints:
+            index = self.index.get(viewpoint)
+            if index is None:
+                raise ValueError(f"names {viewpoint}, which is not a viewpoint of house {self.scan}")
+            if walk and walk[-1] == index:
+                continue
+            if walk and not self.joined_NN[walk[-1], index]:
+                raise ValueError(f"jumps from {self.viewpoints[walk[-1]]} to {viewpoint}, which are not connected")
+            walk.append(index)
+        return walk
+
+
+def read_house(scan: str, path: Path) -> House:
+    entries = read_json(path, list[ConnectivityEntry])
+    if len(entries) > MAX_VIEWPOINTS:
+        raise UserError(f"{path} has {len(entries):,} viewpoints; the limit is {MAX_VIEWPOINTS:,}.")
+    if any(len(entry.unobstructed) != len(entries) for entry in entries):
+        raise UserError(f"{path}: each `unobstructed` list needs one flag for each of the {len(entries)} entries.")
+    if len({entry.image_id for entry in entries}) != len(entries):
+        raise UserError(f"{path} lists a viewpoint twice.")
+    included = [index for index, entry in enumerate(entries) if entry.included]
+    if not included:
+        raise UserError(f"{path} has no included viewpoint.")
+    joined_NN = np.array([entries[index].unobstructed for index in included])[:, included]
+    np.fill_diagonal(joined_NN, False)
+    if (joined_NN != joined_NN.T).any():
+        raise UserError(f"{path} has a one-way edge; `unobstructed` must be symmetric.")
+    position_N3 = np.array([entries[index].pose[3:12:4] for index in included])
+    if not np.isfinite(position_N3).all():
+        raise UserError(f"{path} has a pose that is not a finite number.")
+    return House(scan, [entries[index].image_id for index in included], position_N3, joined_NN)
+
+
+def connectivity_entries(house: House) -> list[ConnectivityEntry]:
+    return [
+        ConnectivityEntry(viewpoint, [1, 0, 0, x, 0, 0, 1, y, 0, -1, 0, z, 0, 0, 0, 1], True, joined.tolist())
+        for viewpoint, (x, y, z), joined in zip(
+            house.viewpoints, house.position_N3.tolist(), house.joined_NN, strict=True
+        )
+    ]

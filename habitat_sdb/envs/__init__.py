@@ -1,0 +1,1 @@
+"""The batched graph world, its expert and its metrics."""

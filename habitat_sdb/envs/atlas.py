@@ -1,0 +1,78 @@
+"""The graphs of many houses as one set of tensors. Shapes: N nodes, C candidates.
+
+A node is a viewpoint's index among those of all the houses, laid end to end.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from habitat_sdb.data.houses import House
+
+
+class Candidates(NamedTuple):
+    """Each node's neighbours in the simulator's order. Padding has the viewpoint -1 and zeros elsewhere."""
+
+    viewpoint_NC: Tensor
+    view_NC: Tensor
+    position_NC3: Tensor
+    direction_NC2: Tensor
+
+
+class Atlas:
+    def __init__(self, houses: Sequence[House], device: torch.device) -> None:
+        self.houses, self.device = houses, device
+        sizes = np.array([len(house) for house in houses])
+        firsts = np.cumsum(sizes) - sizes
+        self.first_node = {house.scan: int(first) for house, first in zip(houses, firsts, strict=True)}
+        self._first_N = np.repeat(firsts, sizes)
+        self.viewpoint_N = self._tensor(np.arange(sizes.sum()) - self._first_N)
+        self.position_N3 = self._tensor(np.concatenate([house.position_N3 for house in houses]))
+        # Pair tables hold only pairs within a house, row after row.
+        row_lengths = np.repeat(sizes, sizes)
+        self._row_N = self._tensor(np.cumsum(row_lengths) - row_lengths - self._first_N)
+        self._distances = self._tensor(np.concatenate([house.routes[0].ravel() for house in houses]))
+
+    def distance(self, origin: Tensor, target: Tensor) -> Tensor:
+        """Metres along the graph between nodes of one house. The arguments broadcast."""
+        return self._distances[self._row_N[origin] + target]
+
+    def first_hop(self, origin: Tensor, target: Tensor) -> Tensor:
+        return self._first_hops[self._row_N[origin] + target]
+
+    def beside(self, node: Tensor, viewpoint: Tensor) -> Tensor:
+        """The node that `viewpoint` is in the house of `node`."""
+        return node - self.viewpoint_N[node] + viewpoint
+
+    @cached_property
+    def candidates(self) -> Candidates:
+        source, target, view, heading, elevation = map(np.concatenate, zip(*(h.edges for h in self.houses), strict=True))
+        first = np.repeat(list(self.first_node.values()), [len(house.edges.source_E) for house in self.houses])
+        source = source + first
+        rank = np.arange(len(source)) - np.searchsorted(source, source)
+        position = self.position_N3.cpu().numpy()[target + first]
+        tables = []
+        for values, padding in ((target, -1), (view, 0), (position, 0), (np.stack([heading, elevation], 1), 0)):
+            table = np.full((len(self._first_N), rank.max(initial=0) + 1, *values.shape[1:]), padding, values.dtype)
+            table[source, rank] = values
+            tables.append(self._tensor(table))
+        return Candidates(*tables)
+
+    @cached_property
+    def _first_hops(self) -> Tensor:
+        hops = [house.routes[1].ravel().astype(np.int64) + self.first_node[house.scan] for house in self.houses]
+        return self._tensor(np.concatenate(hops))
+
+    def nodes(self, scans: Sequence[str], walks: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
+        """Walks as (B, T) nodes, padded by repeating the last, and their lengths."""
+        longest = max(map(len, walks))
+        padded = np.array([[*walk, *[walk[-1]] * (longest - len(walk))] for walk in walks])
+        first = np.array([self.first_node[scan] for scan in scans])
+        return self._tensor(padded + first[:, None]), self._tensor(np.array([len(walk) for walk in walks]))
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)

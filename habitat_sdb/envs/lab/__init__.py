@@ -1,0 +1,1 @@
+"""The world inside habitat-lab: dataset, simulator, task, sensors and measures."""

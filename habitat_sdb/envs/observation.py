@@ -1,0 +1,61 @@
+"""All that an agent may know at a step. Shapes: B episodes, C candidates, V views (36), D features."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+NO_VIEWPOINT = -1
+
+
+class Observation(NamedTuple):
+    """Positions are Z-up metres in float64. A viewpoint is only a name, by which a place is recognised."""
+
+    viewpoint_B: Tensor
+    position_B3: Tensor
+    view_B: Tensor  # which of the 36 views the agent faces
+    candidate_viewpoint_BC: Tensor  # NO_VIEWPOINT in the padding
+    candidate_view_BC: Tensor
+    candidate_position_BC3: Tensor
+    candidate_direction_BC2: Tensor  # heading and elevation in the world's frame
+    features_BVD: Tensor
+    sensors: dict[str, Tensor]  # users' own Habitat sensors, by uuid
+
+    @property
+    def candidate_mask_BC(self) -> Tensor:
+        return self.candidate_viewpoint_BC != NO_VIEWPOINT
+
+    def trimmed(self) -> "Observation":
+        """Without the candidate columns that are padding in every episode."""
+        width = max(int(self.candidate_mask_BC.any(0).sum()), 1)
+        kept: dict[str, Any] = {
+            name: getattr(self, name)[:, :width] for name in self._fields if name.startswith("candidate_")
+        }
+        return self._replace(**kept)
+
+
+# In Habitat each field is a sensor, whose uuid is the field's name without its shape.
+SENSOR_UUIDS = tuple(name.rpartition("_")[0] for name in Observation._fields[:-1])
+INSTRUCTION_UUID = "instruction"
+
+
+def stack_readings(readings: Sequence[Mapping[str, Any]], device: torch.device) -> Observation:
+    """One batch from the observations of several Habitat environments."""
+    stacked = {
+        uuid: torch.stack([torch.as_tensor(reading[uuid], device=device) for reading in readings])
+        for uuid, value in readings[0].items()
+        if uuid != INSTRUCTION_UUID and isinstance(value, np.ndarray | Tensor | int | float)
+    }
+    return Observation._make([*(stacked.pop(uuid) for uuid in SENSOR_UUIDS), stacked]).trimmed()
+
+
+def instruction_text(reading: Mapping[str, Any]) -> str:
+    """The instruction in a Habitat observation, where it travels as zero-padded UTF-8."""
+    return reading[INSTRUCTION_UUID].tobytes().rstrip(b"\0").decode()
+
+
+def action_toward(reading: Mapping[str, Any], viewpoint: int) -> int:
+    """Habitat's action for a hop to a neighbour: 0 is stop, and 1 + i is candidate i."""
+    return 1 + reading["candidate_viewpoint"].tolist().index(viewpoint)

@@ -1,0 +1,84 @@
+"""A batch of episodes in any mix of houses. Shapes: B episodes, T trail, R reference, W hops."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from habitat_sdb.common.tensors import select_rows
+from habitat_sdb.data.angles import nearest_view
+from habitat_sdb.data.episodes import Episode
+from habitat_sdb.envs.metrics import score_nodes
+from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
+from habitat_sdb.envs.stage import Stage
+
+
+class World:
+    """Methods take `rows`, the episodes still under way, so that finished ones cost nothing."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.atlas = stage, stage.atlas
+
+    def reset(self, episodes: Sequence[Episode]) -> None:
+        self.episodes = episodes
+        scans, paths = [episode.scan for episode in episodes], [episode.path for episode in episodes]
+        self.reference_BR, self.reference_length_B = self.atlas.nodes(scans, paths)
+        # Standing still repeats a node, which every metric counts once.
+        self.trail_BT = self.reference_BR[:, :1]
+        headings = np.array([episode.heading for episode in episodes])
+        self.view_B = torch.from_numpy(nearest_view(headings)).to(self.atlas.device)
+
+    @property
+    def node_B(self) -> Tensor:
+        return self.trail_BT[:, -1]
+
+    @property
+    def goal_B(self) -> Tensor:
+        return self.reference_BR[:, -1]
+
+    def distance_to_goal(self) -> Tensor:
+        return self.atlas.distance(self.node_B, self.goal_B)
+
+    def observe(self, rows: Tensor) -> Observation:
+        node = self.node_B[rows]
+        return Observation(
+            self.atlas.viewpoint_N[node],
+            self.atlas.position_N3[node],
+            self.view_B[rows],
+            *select_rows(self.atlas.candidates, node),
+            features_BVD=self.stage.panoramas.features(node),
+            sensors={},
+        ).trimmed()
+
+    def walk(self, rows: Tensor, route_BW: Tensor) -> None:
+        """Follows each route, a list of viewpoints padded with NO_VIEWPOINT, one edge at a time."""
+        candidates, strayed = self.atlas.candidates, torch.zeros_like(rows, dtype=torch.bool)
+        node, view, columns = self.node_B[rows], self.view_B[rows], [self.trail_BT]
+        for viewpoint in route_BW.unbind(1):
+            moves = viewpoint != NO_VIEWPOINT
+            joined, candidate = (candidates.viewpoint_NC[node] == viewpoint[:, None]).max(1)
+            strayed |= moves & ~joined
+            view = torch.where(moves & joined, candidates.view_NC[node, candidate], view)
+            node = torch.where(moves & joined, self.atlas.beside(node, viewpoint), node)
+            columns.append(self.node_B.index_copy(0, rows, node)[:, None])
+        if strayed.any():
+            raise ValueError("A route must move between neighbouring viewpoints.")
+        self.trail_BT, self.view_B = torch.cat(columns, 1), self.view_B.index_copy(0, rows, view)
+
+    def stop(self, rows: Tensor, ends_B: Tensor) -> None:
+        """Ends episodes. Here a stopped agent is simply never moved again."""
+
+    def scores(self) -> dict[str, Tensor]:
+        return score_nodes(self.atlas, self.trail_BT, self.reference_BR, self.reference_length_B)
+
+    def own_measures(self) -> list[dict[str, float]]:
+        """Each episode's values of the Habitat measures that a user added."""
+        return [{} for _ in self.episodes]
+
+    def trails(self) -> dict[str, list[int]]:
+        trails = self.atlas.viewpoint_N[self.trail_BT].cpu().numpy()
+        return {
+            episode.instr_id: trail[np.diff(trail, prepend=NO_VIEWPOINT) != 0].tolist()
+            for episode, trail in zip(self.episodes, trails, strict=True)
+        }

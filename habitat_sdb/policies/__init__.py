@@ -1,0 +1,1 @@
+"""Navigation policies behind one interface, and SDB, which wraps any of them."""

@@ -1,0 +1,78 @@
+"""The interface that every policy implements. Shapes: B episodes, L tokens, N evidence, A actions, H width.
+
+All state is explicit: nested tuples of tensors whose first dimension is the episode. That is what lets the
+rollout drop finished episodes, and SDB run a head on K hypotheses at once, without knowing the policy.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from habitat_sdb.common.tensors import pick
+from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
+
+# A head may put a per-episode loss of its own into its extras under this key.
+AUXILIARY_LOSS = "auxiliary_loss"
+
+
+class Instruction(NamedTuple):
+    tokens_BLH: Tensor
+    mask_BL: Tensor
+    detail: Any = ()  # whatever the encoder can work out once for the whole episode
+
+
+class Evidence(NamedTuple):
+    tokens_BNH: Tensor
+    mask_BN: Tensor
+    option_BA: Tensor  # the viewpoint that each action leads to; NO_VIEWPOINT for stop (0) and where masked
+    detail: Any = ()
+
+
+class HeadOutput(NamedTuple):
+    logits_BA: Tensor  # -inf where masked
+    extras: dict[str, Tensor]
+    memory: Any = ()
+
+
+class Policy(nn.Module, ABC):
+    """`history` is the evidence encoder's state, such as a map; `memory` is the head's, such as an LSTM's."""
+
+    instruction_width: int
+    evidence_width: int
+
+    @abstractmethod
+    def encode_instruction(self, ids_BL: Tensor, mask_BL: Tensor) -> Instruction: ...
+
+    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[Any, Any]:
+        """The first history and memory. `seed_B` keys any randomness, so that it is per episode."""
+        return (), ()
+
+    @abstractmethod
+    def encode_evidence(self, observation: Observation, history: Any) -> tuple[Evidence, Any]: ...
+
+    @abstractmethod
+    def head(self, instruction: Instruction, evidence: Evidence, memory: Any) -> HeadOutput:
+        """Has no side effects, and may be called several times a step with different instruction tokens."""
+
+    def route(
+        self, history: Any, evidence: Evidence, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
+    ) -> tuple[Tensor, Any]:
+        """The viewpoints to walk through, (B, hops) padded with NO_VIEWPOINT, and the next history."""
+        return torch.where(ends_B, NO_VIEWPOINT, pick(evidence.option_BA, action_B))[:, None], history
+
+    @abstractmethod
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        """Named parts that together hold each parameter exactly once."""
+
+    def optimiser_overrides(self) -> dict[str, dict[str, float]]:
+        """Optimiser settings of its own for any of the parameter groups."""
+        return {}
+
+    def gauges(self) -> dict[str, float]:
+        """Learned scalars worth a line in the training log."""
+        return {}
+
+    def load_pretrained(self) -> None:
+        """Fetches the weights that a fresh run starts from."""

@@ -1,0 +1,1 @@
+"""DUET (Chen et al., 2022): a dual-scale graph transformer."""

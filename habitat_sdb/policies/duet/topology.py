@@ -1,0 +1,145 @@
+"""DUET's map of the places seen so far, for a whole batch. Shapes: B episodes, M slots, C candidates, H width.
+
+Slot 0 stands for stop and holds no place. The start is in slot 1, and the rest follow in order of first sight.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from habitat_sdb.common.tensors import gather_tokens, pick
+from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
+from habitat_sdb.policies.bearings import angle_features, view_direction
+
+START_SLOT = 1
+_DISTANCE_SCALE_M, _HOP_SCALE = 30, 10
+
+
+class Map(NamedTuple):
+    here_B: Tensor
+    viewpoint_BM: Tensor
+    position_BM3: Tensor
+    step_BM: Tensor  # 1 + the step at which the agent last stood there; 0 while unvisited
+    stop_BM: Tensor  # the probability that the agent gave to stopping there; -1 while unvisited
+    embedding_sum_BMH: Tensor
+    sightings_BM: Tensor
+    # Over routes that use only edges seen so far:
+    distance_BMM: Tensor
+    hops_BMM: Tensor
+    first_hop_BMM: Tensor
+
+    @property
+    def occupied_BM(self) -> Tensor:
+        return self.viewpoint_BM != NO_VIEWPOINT
+
+    @property
+    def embedding_BMH(self) -> Tensor:
+        return self.embedding_sum_BMH / self.sightings_BM.clamp_min(1)[..., None]
+
+
+def empty_map(like_BH: Tensor) -> Map:
+    batch, width = like_BH.shape
+    whole, real = (like_BH.new_zeros(batch, 0, dtype=dtype) for dtype in (torch.long, torch.double))
+    pairs = (table.view(batch, 0, 0) for table in (real, whole, whole))
+    embeddings = like_BH.new_zeros(batch, 0, width)
+    return Map(whole.sum(1), whole, real.view(batch, 0, 3), whole, real.float(), embeddings, whole, *pairs)
+
+
+def arrive(old: Map, observation: Observation, panorama_BH: Tensor, candidates_BCH: Tensor) -> tuple[Map, Tensor]:
+    """Adds the current viewpoint and its neighbours. Also returns each candidate's slot (0 for padding)."""
+    seen_BS = torch.cat([observation.viewpoint_B[:, None], observation.candidate_viewpoint_BC], 1)
+    seen_BS3 = torch.cat([observation.position_B3[:, None], observation.candidate_position_BC3], 1)
+    slot_BS, size = _assign_slots(old, seen_BS)
+    new = _resized(old, size)
+    here_B, slot_BC = slot_BS[:, 0], slot_BS[:, 1:]
+    slot_M = torch.arange(size, device=here_B.device)
+    is_here_BM = slot_M == here_B[:, None]
+
+    # Padding lands in slot 0, where its viewpoint of -1 and position of 0 are what belongs there anyway.
+    position_BM3 = new.position_BM3.scatter(1, slot_BS[..., None].expand(-1, -1, 3), seen_BS3)
+    step_BM = torch.where(is_here_BM, new.step_BM.amax(1, keepdim=True) + 1, new.step_BM)
+    points_at_BMC = (slot_M[:, None] == slot_BC[:, None]) & observation.candidate_mask_BC[:, None]
+    adjacent_BM = points_at_BMC.any(2)
+    sighted_BMC = points_at_BMC & (step_BM == 0)[..., None]
+    sums_BMH = torch.baddbmm(new.embedding_sum_BMH, sighted_BMC.to(candidates_BCH.dtype), candidates_BCH)
+    new = new._replace(
+        here_B=here_B,
+        viewpoint_BM=new.viewpoint_BM.scatter(1, slot_BS, seen_BS),
+        position_BM3=position_BM3,
+        step_BM=step_BM,
+        embedding_sum_BMH=torch.where(is_here_BM[..., None], panorama_BH[:, None], sums_BMH),
+        sightings_BM=torch.where(is_here_BM, 1, new.sightings_BM + sighted_BMC.sum(2)),
+    )
+    return _relaxed(new, is_here_BM, adjacent_BM), slot_BC
+
+
+def _assign_slots(old: Map, seen_BS: Tensor) -> tuple[Tensor, int]:
+    known_BS, slot_BS = (seen_BS[..., None] == F.pad(old.viewpoint_BM, (0, 1), value=NO_VIEWPOINT)[:, None]).max(2)
+    count_BS = old.occupied_BM.sum(1, keepdim=True) + (~known_BS).cumsum(1)
+    return torch.where(known_BS, slot_BS, count_BS), int(count_BS.max()) + 1
+
+
+def _resized(old: Map, size: int) -> Map:
+    """Grows, or shrinks once the episodes with the largest maps have left the batch."""
+    extra = size - old.viewpoint_BM.size(1)
+    slots, vectors, pairs = (0, extra), (0, 0, 0, extra), (0, extra, 0, extra)
+    return Map(
+        old.here_B,
+        F.pad(old.viewpoint_BM, slots, value=NO_VIEWPOINT),
+        F.pad(old.position_BM3, vectors),
+        F.pad(old.step_BM, slots),
+        F.pad(old.stop_BM, slots, value=-1),
+        F.pad(old.embedding_sum_BMH, vectors),
+        F.pad(old.sightings_BM, slots),
+        F.pad(old.distance_BMM, pairs, value=torch.inf),
+        F.pad(old.hops_BMM, pairs),
+        F.pad(old.first_hop_BMM, pairs),
+    )
+
+
+def _relaxed(map: Map, is_here_BM: Tensor, adjacent_BM: Tensor) -> Map:
+    """Adds the edges from here, then one Floyd-Warshall pass through here."""
+    here_B, slot_M = map.here_B, torch.arange(is_here_BM.size(1), device=is_here_BM.device)
+    distance_BMM = map.distance_BMM.masked_fill(slot_M[:, None] == slot_M, 0)
+    edge_BM = (map.position_BM3 - pick(map.position_BM3, here_B)[:, None]).norm(dim=2)
+    from_here_BM = pick(distance_BMM, here_B)
+    direct_BM = adjacent_BM & (edge_BM < from_here_BM)
+    from_here_BM = torch.where(direct_BM, edge_BM, from_here_BM)
+    hops_BM = torch.where(direct_BM, 1, pick(map.hops_BMM, here_B))
+    toward_here_BM = torch.where(direct_BM, here_B[:, None], pick(map.first_hop_BMM.mT, here_B))
+
+    through_BMM = from_here_BM[:, :, None] + from_here_BM[:, None]
+    shorter_BMM = through_BMM < distance_BMM
+    first_hop_BMM = torch.where(is_here_BM[:, :, None], slot_M, toward_here_BM[:, :, None])
+    return map._replace(
+        distance_BMM=torch.minimum(through_BMM, distance_BMM),
+        hops_BMM=torch.where(shorter_BMM, hops_BM[:, :, None] + hops_BM[:, None], map.hops_BMM),
+        first_hop_BMM=torch.where(shorter_BMM, first_hop_BMM, map.first_hop_BMM),
+    )
+
+
+def position_features(map: Map, view_B: Tensor) -> Tensor:
+    """(B, M, 7): each slot's direction from the agent, and its straight, map and hop distances."""
+    offset_BM3 = map.position_BM3 - gather_tokens(map.position_BM3, map.here_B[:, None])
+    east, north, up = offset_BM3.unbind(2)
+    direction_BM2 = torch.stack([torch.atan2(east, north), torch.atan2(up, torch.hypot(east, north))], 2)
+    distances = [
+        offset_BM3.norm(dim=2) / _DISTANCE_SCALE_M,
+        pick(map.distance_BMM, map.here_B) / _DISTANCE_SCALE_M,
+        pick(map.hops_BMM, map.here_B).double() / _HOP_SCALE,
+    ]
+    relative_BM5 = torch.cat([direction_BM2 - view_direction(view_B)[:, None], torch.stack(distances, 2)], 2)
+    relative_BM5 = relative_BM5.masked_fill(~map.occupied_BM[..., None], 0)
+    return torch.cat([angle_features(relative_BM5[..., :2]), relative_BM5[..., 2:].float()], 2)
+
+
+def route_to(map: Map, slot_B: Tensor) -> Tensor:
+    """The viewpoints on the map's shortest route from here, (B, hops) padded with NO_VIEWPOINT."""
+    toward_BM, place_B, slots = pick(map.first_hop_BMM.mT, slot_B), map.here_B, [map.here_B]
+    # A slot's first hop to itself is slot 0, whose viewpoint is the padding.
+    for _ in range(int(pick(pick(map.hops_BMM, map.here_B), slot_B).max())):
+        place_B = pick(toward_BM, place_B)
+        slots.append(place_B)
+    return map.viewpoint_BM.gather(1, torch.stack(slots, 1)[:, 1:])

@@ -1,0 +1,40 @@
+"""A policy at work on a batch of episodes. The rollout and the Habitat agent both drive one."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from habitat_sdb.common.tensors import select_rows
+from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
+from habitat_sdb.policies.base import HeadOutput
+from habitat_sdb.policies.model import Model
+
+
+class Navigator:
+    def __init__(self, model: Model, instructions: Sequence[str], seed_B: Tensor) -> None:
+        self._policy, self._max_steps = model.policy, model.config.policy.max_steps
+        self._instruction = self._policy.encode_instruction(*model.reader(instructions, seed_B.device))
+        self._history, self._memory = self._policy.begin(self._instruction, seed_B)
+        self.step = 0
+
+    def look(self, observation: Observation) -> tuple[HeadOutput, Tensor]:
+        """The head's output, and the viewpoint that each action leads to."""
+        self._evidence, self._history = self._policy.encode_evidence(observation, self._history)
+        self._output = self._policy.head(self._instruction, self._evidence, self._memory)
+        self._memory = self._output.memory
+        return self._output, self._evidence.option_BA
+
+    def act(self, action_B: Tensor) -> tuple[Tensor, Tensor]:
+        """Each episode's route, (B, hops), and whether the episode ends after it."""
+        self.step += 1
+        ends_B = self._evidence.option_BA.gather(1, action_B[:, None])[:, 0] == NO_VIEWPOINT
+        if self.step >= self._max_steps:
+            ends_B = torch.ones_like(ends_B)
+        logits_BA = self._output.logits_BA.detach()
+        route_BW, self._history = self._policy.route(self._history, self._evidence, logits_BA, action_B, ends_B)
+        return route_BW, ends_B
+
+    def keep(self, rows: Tensor) -> None:
+        state = self._instruction, self._history, self._memory
+        self._instruction, self._history, self._memory = select_rows(state, rows)

@@ -1,0 +1,1 @@
+"""SDB: K hypotheses a step, blended in training and chosen among in execution."""

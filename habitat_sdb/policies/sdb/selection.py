@@ -1,0 +1,46 @@
+"""From K hypotheses to one (Eqs. 10-15). Shapes: B episodes, K hypotheses, A actions, H width."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from habitat_sdb.policies.layers import initialise
+
+_HIDDEN = 32
+
+
+def confidence(logits: Tensor) -> Tensor:
+    """Minus the entropy over the valid actions of the last dimension."""
+    log_probability = logits.float().log_softmax(-1)
+    return (log_probability.exp() * log_probability.masked_fill(logits == -torch.inf, 0)).sum(-1)
+
+
+def cues(descriptor_BKH: Tensor, previous_BH: Tensor, logits_BKA: Tensor | None, wanted: list[str]) -> Tensor:
+    """Eq. 10, (B, K, 3): alignment, confidence and stability. A cue that is not wanted is 0."""
+    absent_BK = torch.zeros_like(descriptor_BKH[..., 0])
+    alignment = F.cosine_similarity(descriptor_BKH, descriptor_BKH[:, :1], dim=2)
+    stability = F.cosine_similarity(descriptor_BKH, previous_BH[:, None], dim=2)
+    columns = [
+        alignment if "alignment" in wanted else absent_BK,
+        absent_BK if logits_BKA is None else confidence(logits_BKA),
+        stability if "stability" in wanted else absent_BK,
+    ]
+    return torch.stack(columns, 2)
+
+
+class Controller(nn.Module):
+    """Eqs. 11-12."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hidden, self.score = nn.Linear(3, _HIDDEN), nn.Linear(_HIDDEN, 1)
+        initialise(self)
+        nn.init.zeros_(self.score.weight)
+
+    def forward(self, cues_BK3: Tensor) -> Tensor:
+        return self.score(F.gelu(self.hidden(cues_BK3)))[..., 0].softmax(1)
+
+
+def moving_average(average_BK: Tensor, weight_BK: Tensor, first_B: Tensor, rho: float) -> Tensor:
+    """Eq. 14. rho gets no gradient in the paper's scheme, so it is a setting rather than a parameter."""
+    return torch.where(first_B[:, None], weight_BK, (1 - rho) * average_BK + rho * weight_BK)

@@ -1,0 +1,58 @@
+"""A checkpoint as a habitat.Agent."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import habitat
+import torch
+
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.tensors import resolve_device
+from habitat_sdb.envs.observation import action_toward, instruction_text, stack_readings
+from habitat_sdb.policies.model import Model
+from habitat_sdb.policies.navigator import Navigator
+from habitat_sdb.policies.randomness import seeds_from_texts
+from habitat_sdb.runs.folder import RunFolder
+
+_STOP = 0
+
+
+class CheckpointAgent(habitat.Agent):
+    """Habitat's action is one hop, so a policy's longer routes are walked over several calls of `act`."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._device = resolve_device(model.config.device)
+        self.reset()
+
+    @classmethod
+    def load(cls, run: Path | str, checkpoint: str = "best", overrides: Sequence[str] = ()) -> "CheckpointAgent":
+        opened, config = RunFolder(run).open(checkpoint, overrides)
+        return cls(opened.model(config, resolve_device(config.device)))
+
+    def reset(self) -> None:
+        self._navigator: Navigator | None = None
+        self._route: deque[int] = deque()
+        self._ending = False
+
+    def act(self, observations: Mapping[str, Any]) -> int:
+        if not (self._route or self._ending):
+            self._decide(observations)
+        return action_toward(observations, self._route.popleft()) if self._route else _STOP
+
+    @torch.inference_mode()
+    def _decide(self, observations: Mapping[str, Any]) -> None:
+        if self._navigator is None:
+            if (width := observations["features"].shape[-1]) != self.model.feature_width:
+                raise UserError(
+                    f"The environment gives {width} features a view, but the checkpoint was trained on "
+                    f"{self.model.feature_width}. Build the environment from the run's own habitat.yaml."
+                )
+            texts = [instruction_text(observations)]
+            self._navigator = Navigator(self.model, texts, seeds_from_texts(texts, self.model.config.seed, self._device))
+        output, _ = self._navigator.look(stack_readings([observations], self._device))
+        route_BW, ends_B = self._navigator.act(output.logits_BA.argmax(1))
+        self._route.extend(viewpoint for viewpoint in route_BW[0].tolist() if viewpoint >= 0)
+        self._ending = bool(ends_B)

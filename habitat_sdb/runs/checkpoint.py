@@ -1,0 +1,100 @@
+"""Checkpoints: one safetensors file, so that opening a stranger's runs no code."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.files import atomic_path
+from habitat_sdb.configs.loading import to_settings
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.policies.model import Model, build_model
+from habitat_sdb.policies.text import TextReader
+
+FORMAT_VERSION = 1
+POLICY, OPTIMISER = "policy/", "optimiser/"
+
+
+def save_checkpoint(
+    path: Path, model: Model, progress: Mapping[str, Any], tensors: Mapping[str, Tensor] | None = None
+) -> None:
+    """`progress` is the trainer's record, as JSON; `tensors` is whatever else it needs to resume."""
+    metadata = {
+        "habitat_sdb_format": str(FORMAT_VERSION),
+        "config": json.dumps(to_settings(model.config)),
+        "tokenizer": model.reader.definition,
+        "feature_width": str(model.feature_width),
+        "progress": json.dumps(progress),
+    }
+    everything = prefixed(POLICY, model.policy.state_dict()) | dict(tensors or {})
+    with atomic_path(path) as scratch:
+        try:
+            save_file({name: tensor.contiguous() for name, tensor in everything.items()}, scratch, metadata)
+        except SafetensorError as error:
+            raise UserError(f"Cannot write {path} ({error}). The earlier checkpoint is untouched.") from error
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    settings: dict[str, Any]
+    tokenizer: str
+    feature_width: int
+    progress: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        try:
+            with safe_open(path, "pt") as file:
+                metadata = file.metadata() or {}
+            if (version := int(metadata["habitat_sdb_format"])) > FORMAT_VERSION:
+                raise UserError(f"{path} has format {version}, newer than {FORMAT_VERSION}. Upgrade habitat-sdb.")
+            settings, progress = json.loads(metadata["config"]), json.loads(metadata["progress"])
+            return cls(path, settings, metadata["tokenizer"], int(metadata["feature_width"]), progress)
+        except (SafetensorError, OSError, KeyError, ValueError) as error:
+            raise UserError(f"{path} is damaged or is not a habitat-sdb checkpoint ({error}).") from error
+
+    def tensors(self, prefix: str) -> dict[str, Tensor]:
+        with safe_open(self.path, "pt") as file:
+            names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
+            return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+
+    def model(self, config: Config, device: torch.device) -> Model:
+        model = build_model(config, self.feature_width, TextReader(self.tokenizer, config.policy.max_tokens))
+        try:
+            model.policy.load_state_dict(self.tensors(POLICY))
+        except RuntimeError as error:
+            raise UserError(f"{self.path} does not fit its policy: {' '.join(str(error).split())[:300]}") from error
+        model.policy.to(device).eval()
+        return model
+
+
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def optimiser_tensors(optimiser: torch.optim.Optimizer, policy: torch.nn.Module) -> dict[str, Tensor]:
+    """Keyed by parameter name, so that the order of the parameter groups is not part of the format."""
+    return {
+        f"{name}/{kind}": value
+        for name, parameter in policy.named_parameters()
+        for kind, value in optimiser.state.get(parameter, {}).items()
+    }
+
+
+def load_optimiser(optimiser: torch.optim.Optimizer, policy: torch.nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    ordered = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+    place, parameters = {parameter: index for index, parameter in enumerate(ordered)}, dict(policy.named_parameters())
+    state: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in tensors.items():
+        name, _, kind = key.rpartition("/")
+        state[place[parameters[name]]][kind] = value.clone()
+    optimiser.load_state_dict({"state": dict(state), "param_groups": optimiser.state_dict()["param_groups"]})

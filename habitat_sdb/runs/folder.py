@@ -1,0 +1,85 @@
+"""A run's folder: its config, checkpoints, logs, predictions and videos."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+
+from habitat_sdb.common.errors import UserError, name_a_few
+from habitat_sdb.common.files import write_bytes
+from habitat_sdb.configs.habitat import habitat_yaml
+from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, import_plugins, parse_overrides, to_settings
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.runs.checkpoint import Checkpoint
+
+_MACHINE_KEYS = ("data", "device", "plugins", "vision.scene_memory_gb", "eval.batch_size")
+_RESUME_KEYS = (*_MACHINE_KEYS, "train.iterations", "train.runner", "train.log_every", "train.validate_every")
+_EVALUATION_KEYS = (
+    *_MACHINE_KEYS,
+    *("seed", "protocol", "eval", "habitat", "benchmark.shuffle_instructions", "vision.blank"),
+    *("policy.max_steps", "sdb.rho", "sdb.execution"),
+)
+
+
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.videos = self.path / "videos"
+
+    def checkpoint_path(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.safetensors"
+
+    def predictions_path(self, config: Config, split: str) -> Path:
+        """Controls and samples get names of their own, so that they never replace a submission file."""
+        tags = {
+            "shuffled": config.benchmark.shuffle_instructions,
+            "blank": config.vision.blank,
+            f"sample{config.eval.episodes}": config.eval.episodes,
+        }
+        return self.path / "predictions" / ".".join([split, *(tag for tag, on in tags.items() if on), "json"])
+
+    def open(self, checkpoint: str = "best", overrides: Sequence[str] = ()) -> tuple[Checkpoint, Config]:
+        """A checkpoint (best, latest or a path) and its config, with settings for evaluation laid over it."""
+        path = self.checkpoint_path(checkpoint) if checkpoint in ("best", "latest") else Path(checkpoint)
+        if not path.is_file():
+            raise UserError(f"There is no checkpoint at {path}. Give a folder that `habitat-sdb train` wrote.")
+        opened, changes = Checkpoint.open(path), parse_overrides(overrides)
+        # A stored run may name plug-ins, but only the user's own command imports any.
+        import_plugins(changes.get("plugins", []))
+        config = from_settings(opened.settings, changes)
+        trained = to_settings(from_settings(opened.settings))
+        if refused := changed_keys(trained, to_settings(config), _EVALUATION_KEYS):
+            raise UserError(f"{name_a_few(refused)} cannot change after training. Train a new run instead.")
+        return opened, config
+
+    @contextmanager
+    def training(self, config: Config) -> Iterator[Checkpoint | None]:
+        """Holds the folder for one trainer, and gives the checkpoint to resume from, if there is one."""
+        occupied = any((self.path / name).exists() for name in ("config.yaml", "metrics.jsonl"))
+        if self.path.is_file() or (occupied and not (self.path / "habitat.yaml").exists()):
+            raise UserError(f"{self.path} holds something other than a run. Choose another --out.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(self.path / ".lock", blocking=False):
+                yield self._resume_point(config)
+        except Timeout as error:
+            raise UserError(f"Another process is training in {self.path}. Choose another --out.") from error
+
+    def write_configs(self, config: Config) -> None:
+        write_bytes(self.path / "habitat.yaml", habitat_yaml(config).encode())
+        write_bytes(self.path / "config.yaml", yaml.safe_dump(to_settings(config), sort_keys=False).encode())
+
+    def _resume_point(self, config: Config) -> Checkpoint | None:
+        if not self.checkpoint_path("latest").exists():
+            if (best := self.checkpoint_path("best")).exists():
+                raise UserError(f"{self.path} has no latest checkpoint. Move {best} away, or choose another --out.")
+            return None
+        checkpoint = Checkpoint.open(self.checkpoint_path("latest"))
+        before, after = to_settings(from_settings(checkpoint.settings)), to_settings(config)
+        if changed := changed_keys(before, after, _RESUME_KEYS):
+            old = flatten(before)
+            settings = name_a_few(f"{key}={old.get(key)}" for key in changed)
+            raise UserError(f"{self.path} was trained with {settings}. Restore that to resume, or choose another --out.")
+        return checkpoint

@@ -1,0 +1,1 @@
+"""The rollout, the objectives, evaluation and the training loops."""

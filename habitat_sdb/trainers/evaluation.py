@@ -1,0 +1,85 @@
+"""Running a model greedily over a split, with either runner, and scoring it."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tqdm import tqdm
+
+from habitat_sdb.common.tensors import resolve_device
+from habitat_sdb.configs.habitat import habitat_yaml
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.data.episodes import Episode, has_goals, load_split, spread_sample
+from habitat_sdb.data.folder import DataFolder, open_data
+from habitat_sdb.data.predictions import Trails
+from habitat_sdb.envs.metrics import Scores, mean_scores, score_trails
+from habitat_sdb.envs.stage import open_stage
+from habitat_sdb.envs.world import World
+from habitat_sdb.policies.model import Model
+from habitat_sdb.policies.randomness import seeds_from_texts
+from habitat_sdb.trainers.rollout import greedy, rollout
+
+
+
+class Evaluation(NamedTuple):
+    data: DataFolder
+    episodes: Sequence[Episode]
+    trails: Trails
+    scores: Scores  # empty on a test split
+
+
+def open_world(config: Config, data: DataFolder, episodes: Sequence[Episode], runner: str = "batched") -> World:
+    stage = open_stage(config.vision, data, (episode.scan for episode in episodes), resolve_device(config.device))
+    if runner == "batched":
+        return World(stage)
+    from habitat_sdb.envs.lab.world import HabitatWorld
+
+    return HabitatWorld(stage, config, episodes)
+
+
+@torch.no_grad()
+def evaluate(model: Model, world: World, episodes: Sequence[Episode]) -> Evaluation:
+    config, trails, own_measures = model.config, {}, []
+    model.policy.eval()
+    # Neighbours in length waste least on padding; neighbours in house keep few scenes in memory.
+    ordered = sorted(episodes, key=lambda episode: (episode.scan, len(episode.instruction)))
+    with tqdm(total=len(ordered), desc="Evaluating", unit="episode", leave=False, disable=None) as bar:
+        for start in range(0, len(ordered), config.eval.batch_size):
+            batch = ordered[start : start + config.eval.batch_size]
+            seed_B = seeds_from_texts([episode.instruction for episode in batch], config.seed, world.atlas.device)
+            for _ in rollout(model, world, batch, seed_B, greedy):
+                pass
+            trails |= world.trails()
+            own_measures += world.own_measures()
+            bar.update(len(batch))
+    data, scores = world.stage.data, {}
+    if has_goals(episodes):
+        rows = score_trails(data, episodes, trails, config.spl_by_described_path)
+        scores = mean_scores(list(rows.values())) | mean_scores(own_measures)
+    return Evaluation(data, episodes, trails, scores)
+
+
+def evaluate_split(model: Model, split: str, runner: str = "batched") -> Evaluation:
+    config = model.config
+    data = open_data(config.data, config.benchmark.name)
+    episodes = spread_sample(load_split(data, config.benchmark, split), config.eval.episodes)
+    if runner == "batched":
+        return evaluate(model, open_world(config, data, episodes), episodes)
+
+    import habitat
+
+    from habitat_sdb.configs.loading import own_hydra
+    from habitat_sdb.envs.lab.world import TrailRecorder
+    from habitat_sdb.runs.agent import CheckpointAgent
+
+    with tempfile.TemporaryDirectory() as folder, own_hydra():
+        path = Path(folder, "habitat.yaml")
+        path.write_text(habitat_yaml(config, split), "utf-8")
+        benchmark = habitat.Benchmark(str(path))
+    # Benchmark reports only means and keeps its environment private, but the submission file needs the trails.
+    recorder = TrailRecorder(CheckpointAgent(model), benchmark._env)
+    means = benchmark.evaluate(recorder)
+    means.pop("progress")
+    return Evaluation(data, episodes, recorder.trails, means if has_goals(episodes) else {})

@@ -1,0 +1,74 @@
+"""Optimiser steps on a set of episodes. Everything random follows from the seed and the step's number."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from habitat_sdb.common.timing import stopwatch
+from habitat_sdb.configs.schema import TrainConfig
+from habitat_sdb.data.episodes import Episode
+from habitat_sdb.envs.world import World
+from habitat_sdb.policies.model import Model
+from habitat_sdb.trainers.objectives import dagger_loss, episodes_per_iteration
+
+
+@lru_cache(maxsize=2)
+def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([seed, 0, epoch]).permutation(size)
+
+
+def draw_batch(episodes: Sequence[Episode], count: int, seed: int, step: int) -> tuple[list[Episode], np.ndarray]:
+    """The step's episodes, from one shuffled pass after another, and a seed for each."""
+    places = (divmod(place, len(episodes)) for place in range(step * count, (step + 1) * count))
+    batch = [episodes[_epoch_order(seed, epoch, len(episodes))[index]] for epoch, index in places]
+    return batch, np.random.default_rng([seed, 1, step]).integers(2**32, size=count)
+
+
+def rate_factor(config: TrainConfig, step: int) -> float:
+    decay = 1 - step / config.iterations if config.schedule == "linear" else 1
+    return min((step + 1) / (config.warmup + 1), decay)
+
+
+class Learner:
+    def __init__(self, model: Model, world: World) -> None:
+        self.model, self.world = model, world
+        config, overrides = model.config.train, model.policy.optimiser_overrides()
+        groups = [
+            {"params": parameters, **overrides.get(name, {})}
+            for name, parameters in model.policy.parameter_groups().items()
+        ]
+        self.optimiser = torch.optim.AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=True)
+        self._rates = [group["lr"] for group in self.optimiser.param_groups]
+        self._parameters = list(model.policy.parameters())
+        self._sums: defaultdict[str, Tensor | float] = defaultdict(float)
+        self._steps = self.decisions = 0
+
+    def step(self, episodes: Sequence[Episode], seed: int, step: int, factor: float = 1.0) -> None:
+        config = self.model.config.train
+        batch, seeds = draw_batch(episodes, episodes_per_iteration(config), seed, step)
+        torch.manual_seed(int(seeds[0]))
+        if not self.model.policy.training:
+            self.model.policy.train()
+        loss = dagger_loss(self.model, self.world, batch, torch.from_numpy(seeds).to(self.world.atlas.device))
+        with stopwatch.section("policy"):
+            self.optimiser.zero_grad()
+            loss.total.backward()
+            norm = torch.nn.utils.clip_grad_norm_(self._parameters, config.max_grad_norm, foreach=True)
+            for group, rate in zip(self.optimiser.param_groups, self._rates, strict=True):
+                group["lr"] = rate * factor
+            self.optimiser.step()
+        for name, value in {"loss": loss.total.detach(), **loss.parts, "grad_norm": norm}.items():
+            self._sums[name] += value
+        self._steps += 1
+        self.decisions += loss.decisions
+
+    def take_means(self) -> dict[str, float]:
+        """Means over the steps since the last call, which is the only time that the GPU is asked for them."""
+        means = {name: float(total) / self._steps for name, total in self._sums.items()}
+        self._sums.clear()
+        self._steps = 0
+        return means

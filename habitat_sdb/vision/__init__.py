@@ -1,0 +1,1 @@
+"""From scenes to cube faces to 36 views to features."""

@@ -1,0 +1,51 @@
+"""Camera geometry in the scene's Z-up frame: the 36 views, and the cube that they are resampled from."""
+
+import math
+
+import numpy as np
+
+from habitat_sdb.data.angles import VIEW_ELEVATIONS, VIEW_HEADINGS
+
+NEAR_M = 0.01
+
+
+def camera_axes(heading: np.ndarray | float, elevation: np.ndarray | float) -> np.ndarray:
+    """Rows right, down and forward, shaped (..., 3, 3)."""
+    heading, elevation = np.broadcast_arrays(heading, elevation)
+    level = np.cos(elevation)
+    right = np.stack([np.cos(heading), -np.sin(heading), np.zeros_like(level)], -1)
+    forward = np.stack([np.sin(heading) * level, np.cos(heading) * level, np.sin(elevation)], -1)
+    return np.stack([right, np.cross(forward, right), forward], -2)
+
+
+CUBE_AXES = camera_axes(np.radians([0, 90, 180, 270, 0, 0]), np.radians([0, 0, 0, 0, 90, -90])).round()
+
+
+def focal_length(height: int, vfov_deg: float) -> float:
+    return height / 2 / math.tan(math.radians(vfov_deg) / 2)
+
+
+def pinhole(
+    position: np.ndarray, axes: np.ndarray, focal: float, width: int, height: int, near_m: float = NEAR_M
+) -> np.ndarray:
+    """The rasteriser's 12 numbers for each camera; positions (..., 3) and axes (..., 3, 3) broadcast."""
+    intrinsics = np.array([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]])
+    rows = np.broadcast_arrays(position, *np.moveaxis(intrinsics @ axes / near_m, -2, 0))
+    return np.concatenate(rows, -1, dtype=np.float32).reshape(-1, 12)
+
+
+def view_rays(width: int, height: int, vfov_deg: float) -> np.ndarray:
+    """The direction of each pixel of the 36 views, shaped (36, height, width, 3)."""
+    x, y = np.meshgrid(np.arange(width) - (width - 1) / 2, np.arange(height) - (height - 1) / 2)
+    rays = np.stack([x, y, np.full_like(x, focal_length(height, vfov_deg))], -1)
+    return rays.astype(np.float32) @ camera_axes(VIEW_HEADINGS, VIEW_ELEVATIONS)[:, None].astype(np.float32)
+
+
+def cube_taps(rays_P3: np.ndarray, face_size: int) -> np.ndarray:
+    """Where each ray meets the cube. Faces reach one pixel past 90 degrees, so that no tap crosses an edge."""
+    axes = CUBE_AXES.astype(np.float32)
+    face_P = (rays_P3 @ axes[:, 2].T).argmax(1)
+    right, down, forward = np.einsum("pij,pj->ip", np.take(axes, face_P, axis=0), rays_P3)
+    scale, centre = 256 * (face_size / 2 - 1) / forward, 256 * (face_size - 1) / 2
+    x, y = ((along * scale + centre + 0.5).astype(np.int64) for along in (right, down))
+    return ((face_P * face_size + (y >> 8)) * face_size + (x >> 8)) << 16 | (x & 255) << 8 | y & 255

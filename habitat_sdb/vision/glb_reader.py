@@ -1,0 +1,156 @@
+"""Reads a .glb as Matterport3D's Habitat release ships it: Z-up, unlit, with Basis or ordinary textures."""
+
+import io
+import struct
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import opengl_basisu
+import pygltflib as gl
+from PIL import Image
+from scipy.spatial.transform import Rotation
+
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.data.mesh import GENERATOR, GL_REPEAT, Mesh, Surface, Texture
+
+MAX_TRIANGLES = 50_000_000
+
+_COMPONENTS = {5120: "i1", 5121: "u1", 5122: "<i2", 5123: "<u2", 5125: "<u4", 5126: "<f4"}
+_WIDTHS = {"SCALAR": 1, "VEC2": 2, "VEC3": 3}
+_BASIS_EXTENSIONS = ("GOOGLE_texture_basis", "KHR_texture_basisu")
+_SUPPORTED = {*_BASIS_EXTENSIONS, "KHR_materials_unlit", "KHR_mesh_quantization", "KHR_texture_transform"}
+
+
+def read_glb(path: Path) -> Mesh:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read the scene {path}: {error.strerror}.") from error
+    if content[:4] != b"glTF":
+        raise UserError(f"{path} is not a binary glTF (.glb) file.")
+    if len(content) < max(int.from_bytes(content[8:12], "little"), 20):
+        raise UserError(f"{path} is truncated: it ends after {len(content):,} bytes. Copy it again.")
+    try:
+        return _Reader(gl.GLTF2.load_from_bytes(content)).mesh()
+    except (ValueError, LookupError, TypeError, AttributeError, OSError, struct.error) as error:
+        raise UserError(f"Cannot use the scene {path}: {error}.") from error
+
+
+class _Reader:
+    def __init__(self, document: gl.GLTF2) -> None:
+        if unsupported := set(document.extensionsRequired) - _SUPPORTED:
+            raise ValueError(f"it needs {', '.join(sorted(unsupported))}; export it without that extension")
+        self.document = document
+        self.blob = memoryview(document.binary_blob() or b"")
+
+    def mesh(self) -> Mesh:
+        placed = list(self._placed_primitives())
+        accessors = [p.attributes.POSITION if p.indices is None else p.indices for p, _ in placed]
+        if not 0 < sum(self.document.accessors[index].count // 3 for index in accessors) <= MAX_TRIANGLES:
+            raise ValueError(f"it must have 1 to {MAX_TRIANGLES:,} triangles")
+        looks = list(dict.fromkeys(self._look(primitive) for primitive, _ in placed))
+        with ThreadPoolExecutor() as pool:
+            textures = dict(zip(looks, pool.map(lambda look: self._texture(*look), looks), strict=True))
+        surfaces = [
+            Surface(*self._triangles(primitive, transform), textures[self._look(primitive)])
+            for primitive, transform in placed
+        ]
+        return Mesh(surfaces, generated=self.document.asset.generator == GENERATOR)
+
+    def _placed_primitives(self) -> Iterator[tuple[gl.Primitive, np.ndarray]]:
+        pending = [(index, np.eye(4)) for index in self.document.scenes[self.document.scene or 0].nodes]
+        seen = set()
+        while pending:
+            index, parent = pending.pop()
+            if index in seen:
+                raise ValueError(f"node {index} has two parents")
+            seen.add(index)
+            node = self.document.nodes[index]
+            transform = parent @ _local_transform(node)
+            pending += [(child, transform) for child in node.children]
+            for primitive in [] if node.mesh is None else self.document.meshes[node.mesh].primitives:
+                if primitive.mode in (gl.TRIANGLE_STRIP, gl.TRIANGLE_FAN):
+                    raise ValueError("it has triangle strips or fans; export plain triangles")
+                if primitive.mode == gl.TRIANGLES:
+                    yield primitive, transform
+
+    def _triangles(self, primitive: gl.Primitive, transform: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        position = self._accessor(primitive.attributes.POSITION) @ transform[:3, :3].T + transform[:3, 3]
+        indices = np.arange(len(position)) if primitive.indices is None else self._accessor(primitive.indices)
+        indices = indices.reshape(-1, 3)[:, :: -1 if np.linalg.det(transform) < 0 else 1]
+        uv = np.zeros((len(position), 2))
+        if (texture := self._material(primitive).baseColorTexture) is not None:
+            change = texture.extensions.get("KHR_texture_transform", {})
+            name = f"TEXCOORD_{change.get('texCoord', texture.texCoord or 0)}"
+            if getattr(primitive.attributes, name, None) is None:
+                raise ValueError(f"a textured primitive has no {name}")
+            cos, sin = np.cos(change.get("rotation", 0)), np.sin(change.get("rotation", 0))
+            uv = self._accessor(getattr(primitive.attributes, name)) * change.get("scale", 1)
+            uv = uv @ np.array([[cos, -sin], [sin, cos]]) + change.get("offset", 0)
+        elif primitive.attributes.COLOR_0 is not None:
+            raise ValueError("it is coloured by vertex, and only textures and plain colours are drawn")
+        if not (np.isfinite(position).all() and np.isfinite(uv).all()):
+            raise ValueError("a vertex is not a finite number")
+        return position.astype(np.float32)[indices], uv.astype(np.float32)[indices]
+
+    def _material(self, primitive: gl.Primitive) -> gl.PbrMetallicRoughness:
+        material = gl.Material() if primitive.material is None else self.document.materials[primitive.material]
+        if material.pbrMetallicRoughness is None and "KHR_materials_pbrSpecularGlossiness" in material.extensions:
+            raise ValueError("it has specular-glossiness materials; export metallic-roughness ones")
+        return material.pbrMetallicRoughness or gl.PbrMetallicRoughness()
+
+    def _look(self, primitive: gl.Primitive) -> tuple[int | None, tuple[float, ...]]:
+        material = self._material(primitive)
+        texture = material.baseColorTexture
+        return None if texture is None else texture.index, tuple(material.baseColorFactor[:3])
+
+    def _texture(self, index: int | None, tint: tuple[float, ...]) -> Texture:
+        texture = Texture(Image.new("RGB", (1, 1), "white"))
+        if index is not None:
+            entry = self.document.textures[index]
+            sampler = gl.Sampler() if entry.sampler is None else self.document.samplers[entry.sampler]
+            sources = [entry.extensions[name]["source"] for name in _BASIS_EXTENSIONS if name in entry.extensions]
+            try:
+                image = _decode(bytes(self._view(self.document.images[[*sources, entry.source][0]].bufferView)))
+            except (opengl_basisu.BasisuError, Image.DecompressionBombError, OSError, SyntaxError) as error:
+                raise ValueError(f"texture {index} cannot be decoded ({type(error).__name__})") from error
+            texture = Texture(image, sampler.wrapS or GL_REPEAT, sampler.wrapT or GL_REPEAT)
+        if tint == (1, 1, 1):
+            return texture
+        return texture._replace(image=texture.image.point([round(v * share) for share in tint for v in range(256)]))
+
+    def _view(self, index: int | None) -> memoryview:
+        if index is None or self.document.buffers[self.document.bufferViews[index].buffer].uri:
+            raise ValueError("it keeps data outside its binary chunk; export one self-contained .glb")
+        view = self.document.bufferViews[index]
+        return self.blob[view.byteOffset or 0 :][: view.byteLength]
+
+    def _accessor(self, index: int) -> np.ndarray:
+        accessor = self.document.accessors[index]
+        if accessor.sparse:
+            raise ValueError("it has sparse accessors; export dense ones")
+        kind, width = np.dtype(_COMPONENTS[accessor.componentType]), _WIDTHS[accessor.type]
+        content = self._view(accessor.bufferView)
+        strides = self.document.bufferViews[accessor.bufferView].byteStride or width * kind.itemsize, kind.itemsize
+        values: Any = np.ndarray((accessor.count, width), kind, content, accessor.byteOffset or 0, strides)
+        return np.maximum(values / np.iinfo(kind).max, -1) if accessor.normalized else values
+
+
+def _decode(content: bytes) -> Image.Image:
+    if opengl_basisu.container_of(content) is None:
+        return Image.open(io.BytesIO(content)).convert("RGB")
+    texture = opengl_basisu.open(content)
+    image = Image.fromarray(texture.transcode("rgba8").data).convert("RGB")
+    return image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if texture.y_flipped else image
+
+
+def _local_transform(node: gl.Node) -> np.ndarray:
+    if node.matrix:
+        return np.array(node.matrix, float).reshape(4, 4).T
+    transform = np.eye(4)
+    transform[:3, :3] = Rotation.from_quat(node.rotation or [0, 0, 0, 1]).as_matrix() * (node.scale or 1)
+    transform[:3, 3] = node.translation or 0
+    return transform

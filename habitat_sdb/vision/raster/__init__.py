@@ -1,0 +1,1 @@
+"""The compute rasteriser: one source, compiled for CPU threads and for CUDA."""
