@@ -1,1 +1,30 @@
-"""x"""
+"""Vision-and-language navigation in Habitat.
+
+Importing this package is cheap. It registers its task with Habitat when `habitat` is imported, before or after.
+"""
+
+import importlib
+from typing import Any
+
+from habitat_sdb.common import habitat_import
+
+# Loaded on first use, since each brings in PyTorch or Habitat.
+_EXPORTS = {
+    "CheckpointAgent": "runs.agent",
+    "UserError": "common.errors",
+    "habitat_config": "envs.lab.schemas",
+    "load_config": "configs.loading",
+    "register_policy": "policies.model",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+
+
+habitat_import.install(
+    {"habitat": f"{__name__}.envs.lab.registration", "habitat_baselines": f"{__name__}.trainers.baselines"}
+)

@@ -8,12 +8,12 @@ from omegaconf import OmegaConf
 from habitat_sdb.configs.loading import to_settings
 from habitat_sdb.configs.schema import Config
 
-DEFAULTS = [
-    {"/habitat": "habitat_config_base"},
-    {"/habitat/dataset": "graph_vln"},
-    {"/habitat/simulator": "graph"},
-    {"/habitat/task": "graph_vln"},
-]
+GROUPS = {
+    "habitat": "habitat_config_base",
+    "habitat/dataset": "graph_vln",
+    "habitat/simulator": "graph",
+    "habitat/task": "graph_vln",
+}
 
 
 def habitat_settings(config: Config, split: str | None = None) -> dict[str, Any]:
@@ -36,7 +36,8 @@ def habitat_settings(config: Config, split: str | None = None) -> dict[str, Any]
 
 
 def habitat_yaml(config: Config, split: str | None = None) -> str:
-    document = {"defaults": [*DEFAULTS, "_self_"], "habitat": habitat_settings(config, split)}
+    defaults = [{f"/{group}": name} for group, name in GROUPS.items()]
+    document = {"defaults": [*defaults, "_self_"], "habitat": habitat_settings(config, split)}
     return "# For habitat.get_config and habitat.Benchmark, after `import habitat_sdb`.\n" + yaml.safe_dump(
         document, sort_keys=False
     )

@@ -94,7 +94,7 @@ class DuetConfig(PolicyConfig):
     fusion: str = one_of("dynamic", "avg", "global", "local")
     dropout: float = within(0.1, 0, 0.99)
     feature_dropout: float = within(0.4, 0, 0.99)
-    init_std: float = within(0.02, 0)
+    init: str = one_of("paper", "content_first")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -179,6 +179,8 @@ class Config(Section):
         super().__post_init__()
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             self.refuse("device", "auto, cpu, cuda or cuda:N")
+        if derived := {"seed", "dataset", "simulator"} & set(self.habitat):
+            raise UserError(f"habitat.{min(derived)} follows from seed, benchmark, data and vision. Set those.")
         if (self.benchmark.name == "demo") != (self.vision.houses == "demo"):
             raise UserError("benchmark.name=demo and vision.houses=demo only work together.")
 

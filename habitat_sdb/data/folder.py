@@ -18,8 +18,12 @@ _SCENE_REMEDIES = {
 _DATA_REMEDY = "Name the data folder with --data or HABITAT_SDB_DATA."
 
 
+def configured_roots() -> list[str]:
+    return [root for root in os.environ.get("HABITAT_SDB_DATA", "").split(os.pathsep) if root]
+
+
 def default_roots() -> list[str]:
-    return (os.environ.get("HABITAT_SDB_DATA") or "data").split(os.pathsep)
+    return configured_roots() or ["data"]
 
 
 def scene_file(houses: str, scan: str) -> Path:

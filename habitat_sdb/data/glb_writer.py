@@ -20,7 +20,9 @@ def write_glb(path: Path, surfaces: list[Surface], image_format: str = "png") ->
         return len(document.bufferViews) - 1
 
     def add_accessor(values: np.ndarray, kind: str, component: int) -> int:
-        accessor = gl.Accessor(bufferView=add_view(values.tobytes()), componentType=component, count=len(values), type=kind)
+        accessor = gl.Accessor(
+            bufferView=add_view(values.tobytes()), componentType=component, count=len(values), type=kind
+        )
         accessor.min, accessor.max = values.min(0).tolist(), values.max(0).tolist()
         document.accessors.append(accessor)
         return len(document.accessors) - 1
@@ -30,7 +32,14 @@ def write_glb(path: Path, surfaces: list[Surface], image_format: str = "png") ->
         encoded = io.BytesIO()
         texture.image.save(encoded, image_format)
         document.images.append(gl.Image(bufferView=add_view(encoded.getvalue()), mimeType=f"image/{image_format}"))
-        document.samplers.append(gl.Sampler(magFilter=gl.LINEAR, minFilter=gl.LINEAR_MIPMAP_LINEAR, wrapS=texture.wrap_u, wrapT=texture.wrap_v))
+        document.samplers.append(
+            gl.Sampler(
+                magFilter=gl.LINEAR,
+                minFilter=gl.LINEAR_MIPMAP_LINEAR,
+                wrapS=texture.wrap_u,
+                wrapT=texture.wrap_v,
+            )
+        )
         document.textures.append(gl.Texture(sampler=index, source=index))
         colour = gl.PbrMetallicRoughness(baseColorTexture=gl.TextureInfo(index=index), metallicFactor=0)
         document.materials.append(gl.Material(pbrMetallicRoughness=colour, alphaCutoff=None))

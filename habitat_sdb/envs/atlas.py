@@ -50,13 +50,20 @@ class Atlas:
 
     @cached_property
     def candidates(self) -> Candidates:
-        source, target, view, heading, elevation = map(np.concatenate, zip(*(h.edges for h in self.houses), strict=True))
+        source, target, view, heading, elevation = map(
+            np.concatenate, zip(*(h.edges for h in self.houses), strict=True)
+        )
         first = np.repeat(list(self.first_node.values()), [len(house.edges.source_E) for house in self.houses])
         source = source + first
         rank = np.arange(len(source)) - np.searchsorted(source, source)
         position = self.position_N3.cpu().numpy()[target + first]
         tables = []
-        for values, padding in ((target, -1), (view, 0), (position, 0), (np.stack([heading, elevation], 1), 0)):
+        for values, padding in (
+            (target, -1),
+            (view, 0),
+            (position, 0),
+            (np.stack([heading, elevation], 1), 0),
+        ):
             table = np.full((len(self._first_N), rank.max(initial=0) + 1, *values.shape[1:]), padding, values.dtype)
             table[source, rank] = values
             tables.append(self._tensor(table))

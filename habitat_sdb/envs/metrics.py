@@ -35,7 +35,11 @@ def align(cost_BTR: Tensor, trail_BT: Tensor) -> Tensor:
 
 
 def score_nodes(
-    atlas: Atlas, trail_BT: Tensor, reference_BR: Tensor, length_B: Tensor, spl_by_described_path: bool = False
+    atlas: Atlas,
+    trail_BT: Tensor,
+    reference_BR: Tensor,
+    length_B: Tensor,
+    spl_by_described_path: bool = False,
 ) -> dict[str, Tensor]:
     """Both walks are padded by repeating their last node; `length_B` is the reference's own length."""
     cost_BTR = atlas.distance(trail_BT[:, :, None], reference_BR[:, None])

@@ -1,6 +1,7 @@
 """A set of houses, ready to be walked in and looked at."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 import torch
@@ -8,15 +9,14 @@ import torch
 from habitat_sdb.configs.schema import VisionConfig
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.envs.atlas import Atlas
-from habitat_sdb.vision.panoramas import Panoramas
+from habitat_sdb.vision.panoramas import FeatureSource, Panoramas
 
 
+@dataclass
 class Stage:
-    def __init__(self, vision: VisionConfig, data: DataFolder, scans: list[str], device: torch.device) -> None:
-        houses = [data.house(scan) for scan in scans]
-        self.data = data
-        self.atlas = Atlas(houses, device)
-        self.panoramas = Panoramas(vision, data, houses, device)
+    data: DataFolder
+    atlas: Atlas
+    panoramas: FeatureSource
 
 
 _open_stages: WeakValueDictionary[str, Stage] = WeakValueDictionary()
@@ -28,5 +28,6 @@ def open_stage(vision: VisionConfig, data: DataFolder, scans: Iterable[str], dev
     key = repr((vision, data.config, data.roots, scans, device))
     stage = _open_stages.get(key)
     if stage is None:
-        stage = _open_stages[key] = Stage(vision, data, scans, device)
+        houses = [data.house(scan) for scan in scans]
+        stage = _open_stages[key] = Stage(data, Atlas(houses, device), Panoramas(vision, data, houses, device))
     return stage

@@ -69,8 +69,8 @@ class World:
     def stop(self, rows: Tensor, ends_B: Tensor) -> None:
         """Ends episodes. Here a stopped agent is simply never moved again."""
 
-    def scores(self) -> dict[str, Tensor]:
-        return score_nodes(self.atlas, self.trail_BT, self.reference_BR, self.reference_length_B)
+    def scores(self, spl_by_described_path: bool = False) -> dict[str, Tensor]:
+        return score_nodes(self.atlas, self.trail_BT, self.reference_BR, self.reference_length_B, spl_by_described_path)
 
     def own_measures(self) -> list[dict[str, float]]:
         """Each episode's values of the Habitat measures that a user added."""

@@ -22,7 +22,12 @@ def initialise(network: nn.Module, std: float = 0.02) -> None:
 
 class Attention(nn.Module):
     def __init__(
-        self, width: int, heads: int, dropout: float = 0.0, source_width: int | None = None, inner: int | None = None
+        self,
+        width: int,
+        heads: int,
+        dropout: float = 0.0,
+        source_width: int | None = None,
+        inner: int | None = None,
     ) -> None:
         super().__init__()
         inner = inner or width
@@ -45,7 +50,11 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, width: int, inner: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.expand, self.dropout, self.output = nn.Linear(width, inner), nn.Dropout(dropout), nn.Linear(inner, width)
+        self.expand, self.dropout, self.output = (
+            nn.Linear(width, inner),
+            nn.Dropout(dropout),
+            nn.Linear(inner, width),
+        )
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.output(self.dropout(F.gelu(self.expand(tokens))))

@@ -10,6 +10,7 @@ import torch
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.tensors import resolve_device
+from habitat_sdb.configs.loading import parse_overrides
 from habitat_sdb.envs.observation import action_toward, instruction_text, stack_readings
 from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.navigator import Navigator
@@ -29,7 +30,7 @@ class CheckpointAgent(habitat.Agent):
 
     @classmethod
     def load(cls, run: Path | str, checkpoint: str = "best", overrides: Sequence[str] = ()) -> "CheckpointAgent":
-        opened, config = RunFolder(run).open(checkpoint, overrides)
+        opened, config = RunFolder(run).open(checkpoint, parse_overrides(overrides))
         return cls(opened.model(config, resolve_device(config.device)))
 
     def reset(self) -> None:
@@ -51,7 +52,9 @@ class CheckpointAgent(habitat.Agent):
                     f"{self.model.feature_width}. Build the environment from the run's own habitat.yaml."
                 )
             texts = [instruction_text(observations)]
-            self._navigator = Navigator(self.model, texts, seeds_from_texts(texts, self.model.config.seed, self._device))
+            self._navigator = Navigator(
+                self.model, texts, seeds_from_texts(texts, self.model.config.seed, self._device)
+            )
         output, _ = self._navigator.look(stack_readings([observations], self._device))
         route_BW, ends_B = self._navigator.act(output.logits_BA.argmax(1))
         self._route.extend(viewpoint for viewpoint in route_BW[0].tolist() if viewpoint >= 0)

@@ -92,7 +92,10 @@ def optimiser_tensors(optimiser: torch.optim.Optimizer, policy: torch.nn.Module)
 
 def load_optimiser(optimiser: torch.optim.Optimizer, policy: torch.nn.Module, tensors: Mapping[str, Tensor]) -> None:
     ordered = [parameter for group in optimiser.param_groups for parameter in group["params"]]
-    place, parameters = {parameter: index for index, parameter in enumerate(ordered)}, dict(policy.named_parameters())
+    place, parameters = (
+        {parameter: index for index, parameter in enumerate(ordered)},
+        dict(policy.named_parameters()),
+    )
     state: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
     for key, value in tensors.items():
         name, _, kind = key.rpartition("/")

@@ -1,8 +1,9 @@
 """A run's folder: its config, checkpoints, logs, predictions and videos."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
@@ -10,8 +11,9 @@ from filelock import FileLock, Timeout
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.files import write_bytes
 from habitat_sdb.configs.habitat import habitat_yaml
-from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, import_plugins, parse_overrides, to_settings
+from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, import_plugins, to_settings
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.data.folder import configured_roots
 from habitat_sdb.runs.checkpoint import Checkpoint
 
 _MACHINE_KEYS = ("data", "device", "plugins", "vision.scene_memory_gb", "eval.batch_size")
@@ -40,15 +42,19 @@ class RunFolder:
         }
         return self.path / "predictions" / ".".join([split, *(tag for tag, on in tags.items() if on), "json"])
 
-    def open(self, checkpoint: str = "best", overrides: Sequence[str] = ()) -> tuple[Checkpoint, Config]:
+    def open(self, checkpoint: str = "best", changes: Mapping[str, Any] = {}) -> tuple[Checkpoint, Config]:
         """A checkpoint (best, latest or a path) and its config, with settings for evaluation laid over it."""
         path = self.checkpoint_path(checkpoint) if checkpoint in ("best", "latest") else Path(checkpoint)
         if not path.is_file():
             raise UserError(f"There is no checkpoint at {path}. Give a folder that `habitat-sdb train` wrote.")
-        opened, changes = Checkpoint.open(path), parse_overrides(overrides)
+        opened = Checkpoint.open(path)
         # A stored run may name plug-ins, but only the user's own command imports any.
         import_plugins(changes.get("plugins", []))
-        config = from_settings(opened.settings, changes)
+        # The device and the data folders belong to this machine, not to the one that trained.
+        roots = [*configured_roots(), *opened.settings["data"]["roots"], "data"]
+        config = from_settings(
+            opened.settings, {"device": "auto", "data": {"roots": list(dict.fromkeys(roots))}}, changes
+        )
         trained = to_settings(from_settings(opened.settings))
         if refused := changed_keys(trained, to_settings(config), _EVALUATION_KEYS):
             raise UserError(f"{name_a_few(refused)} cannot change after training. Train a new run instead.")
@@ -81,5 +87,7 @@ class RunFolder:
         if changed := changed_keys(before, after, _RESUME_KEYS):
             old = flatten(before)
             settings = name_a_few(f"{key}={old.get(key)}" for key in changed)
-            raise UserError(f"{self.path} was trained with {settings}. Restore that to resume, or choose another --out.")
+            raise UserError(
+                f"{self.path} was trained with {settings}. Restore that to resume, or choose another --out."
+            )
         return checkpoint

@@ -49,7 +49,7 @@ def starting_model(config: Config, world: World, resumed: Checkpoint | None) -> 
     if resumed:
         return resumed.model(config, world.atlas.device)
     torch.manual_seed(config.seed)
-    model = build_model(config, world.stage.panoramas.encoder.width)
+    model = build_model(config, world.stage.panoramas.width)
     model.policy.load_pretrained()
     model.policy.to(world.atlas.device)
     return model
@@ -97,9 +97,16 @@ class CentralTrainer:
     def _log_training(self, step: int) -> float:
         means = self._learner.take_means()
         if not all(map(math.isfinite, means.values())):
-            raise UserError(f"The loss stopped being finite by iteration {step}. Lower train.lr; checkpoints are intact.")
+            raise UserError(
+                f"The loss stopped being finite by iteration {step}. Lower train.lr; checkpoints are intact."
+            )
         speed = self._learner.decisions / (time.perf_counter() - self._since)
-        values = {**means, **self._model.policy.gauges(), "decisions_per_second": speed, "seconds": stopwatch.take()}
+        values = {
+            **means,
+            **self._model.policy.gauges(),
+            "decisions_per_second": speed,
+            "seconds": stopwatch.take(),
+        }
         self._log.write(step, "train", values)
         self._restart_clock()
         return means["loss"]
@@ -117,7 +124,11 @@ class CentralTrainer:
         improved = not (judge and best) or results[judge].scores["spl"] > best["value"]
         if judge and improved:
             best = {"step": step, "split": judge, "metric": "spl", "value": results[judge].scores["spl"]}
-        self._progress = {"step": step, "scores": {split: r.scores for split, r in results.items()}, "best": best}
+        self._progress = {
+            "step": step,
+            "scores": {split: r.scores for split, r in results.items()},
+            "best": best,
+        }
         state = prefixed(OPTIMISER, optimiser_tensors(self._learner.optimiser, self._model.policy))
         if improved:
             save_checkpoint(self.run.checkpoint_path("best"), self._model, self._progress)

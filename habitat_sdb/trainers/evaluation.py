@@ -1,26 +1,24 @@
 """Running a model greedily over a split, with either runner, and scoring it."""
 
-import tempfile
-from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from habitat_sdb.common.tensors import resolve_device
-from habitat_sdb.configs.habitat import habitat_yaml
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode, has_goals, load_split, spread_sample
 from habitat_sdb.data.folder import DataFolder, open_data
-from habitat_sdb.data.predictions import Trails
+from habitat_sdb.data.predictions import Trails, write_trails
 from habitat_sdb.envs.metrics import Scores, mean_scores, score_trails
 from habitat_sdb.envs.stage import open_stage
 from habitat_sdb.envs.world import World
 from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.randomness import seeds_from_texts
+from habitat_sdb.runs.checkpoint import Checkpoint
+from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.trainers.rollout import greedy, rollout
-
 
 
 class Evaluation(NamedTuple):
@@ -68,18 +66,23 @@ def evaluate_split(model: Model, split: str, runner: str = "batched") -> Evaluat
     if runner == "batched":
         return evaluate(model, open_world(config, data, episodes), episodes)
 
-    import habitat
-
-    from habitat_sdb.configs.loading import own_hydra
-    from habitat_sdb.envs.lab.world import TrailRecorder
+    from habitat_sdb.envs.lab.benchmark import run_benchmark
     from habitat_sdb.runs.agent import CheckpointAgent
 
-    with tempfile.TemporaryDirectory() as folder, own_hydra():
-        path = Path(folder, "habitat.yaml")
-        path.write_text(habitat_yaml(config, split), "utf-8")
-        benchmark = habitat.Benchmark(str(path))
-    # Benchmark reports only means and keeps its environment private, but the submission file needs the trails.
-    recorder = TrailRecorder(CheckpointAgent(model), benchmark._env)
-    means = benchmark.evaluate(recorder)
-    means.pop("progress")
-    return Evaluation(data, episodes, recorder.trails, means if has_goals(episodes) else {})
+    trails, means = run_benchmark(CheckpointAgent(model), config, split)
+    return Evaluation(data, episodes, trails, means if has_goals(episodes) else {})
+
+
+def evaluate_run(
+    run: RunFolder,
+    split: str,
+    checkpoint: str = "best",
+    runner: str = "batched",
+    changes: Mapping[str, Any] = {},
+) -> tuple[Checkpoint, Model, Evaluation]:
+    """Evaluates a stored checkpoint and writes its predictions into the run's folder."""
+    opened, config = run.open(checkpoint, changes)
+    model = opened.model(config, resolve_device(config.device))
+    result = evaluate_split(model, split, runner)
+    write_trails(run.predictions_path(config, split), result.trails, result.episodes, result.data)
+    return opened, model, result

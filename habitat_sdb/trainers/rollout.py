@@ -31,7 +31,9 @@ def greedy(choice: Choice) -> Tensor:
     return choice.logits_BA.argmax(1)
 
 
-def rollout(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor, driver: Driver) -> Iterator[Choice]:
+def rollout(
+    model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor, driver: Driver
+) -> Iterator[Choice]:
     """Yields each step once the world has moved. Episodes leave the batch as they end."""
     with stopwatch.section("world"):
         world.reset(episodes)

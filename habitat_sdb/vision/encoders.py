@@ -13,21 +13,21 @@ class Encoder(nn.Module):
 
 
 class ColourEncoder(Encoder):
-    """Soft 4 x 4 x 4 colour histograms of the whole view and of its middle third. It has no weights."""
+    """A soft 6 x 6 x 6 colour histogram of the view's middle, where a candidate lies. It has no weights.
 
-    width = 128
+    Pixels count by their chroma, since the greys that every view shares would drown what tells rooms apart.
+    """
+
+    width = 216
 
     def forward(self, pixels_NHW3: Tensor) -> Tensor:
-        levels_4 = torch.arange(4, device=pixels_NHW3.device)
-        channels_3N1WH = pixels_NHW3.permute(3, 0, 2, 1)[:, :, None].contiguous() * (3 / 255)
-        red, green, blue = (1 - (channels_3N1WH - levels_4[:, None, None]).abs_()).clamp_min_(0).flatten(3)
-        red_green_N16P = (red[:, :, None] * green[:, None]).flatten(1, 2)
-        third = pixels_NHW3.size(2) // 3 * pixels_NHW3.size(1)
-        histograms = [
-            red_green_N16P[..., part] @ blue[..., part].mT / blue[..., part].size(-1)
-            for part in (slice(None), slice(third, -third))
-        ]
-        return 8 * torch.cat(histograms, 1).flatten(1).sqrt()
+        margin = 3 * pixels_NHW3.size(2) // 8
+        colour_3NP = pixels_NHW3[:, :, margin:-margin].flatten(1, 2).permute(2, 0, 1).contiguous() / 255
+        levels_61 = torch.arange(6, device=colour_3NP.device)[:, None]
+        red, green, blue = (1 - (5 * colour_3NP[:, :, None] - levels_61).abs_()).clamp_min_(0)
+        chroma_N1P = (colour_3NP.amax(0) - colour_3NP.amin(0))[:, None]
+        histogram = (red[:, :, None] * green[:, None]).flatten(1, 2) @ (blue * chroma_N1P).mT
+        return F.layer_norm(histogram.flatten(1) / colour_3NP.size(2), (self.width,), eps=1e-8)
 
 
 class TimmEncoder(Encoder):

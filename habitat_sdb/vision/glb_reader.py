@@ -134,7 +134,10 @@ class _Reader:
             raise ValueError("it has sparse accessors; export dense ones")
         kind, width = np.dtype(_COMPONENTS[accessor.componentType]), _WIDTHS[accessor.type]
         content = self._view(accessor.bufferView)
-        strides = self.document.bufferViews[accessor.bufferView].byteStride or width * kind.itemsize, kind.itemsize
+        strides = (
+            self.document.bufferViews[accessor.bufferView].byteStride or width * kind.itemsize,
+            kind.itemsize,
+        )
         values: Any = np.ndarray((accessor.count, width), kind, content, accessor.byteOffset or 0, strides)
         return np.maximum(values / np.iinfo(kind).max, -1) if accessor.normalized else values
 

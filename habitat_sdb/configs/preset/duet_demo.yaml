@@ -11,14 +11,15 @@ policy:
   cross_layers: 1
   dropout: 0.0
   feature_dropout: 0.0
-  init_std: 0.1
+  init: content_first
 train:
-  iterations: 700
-  batch_size: 12
+  iterations: 500
+  batch_size: 16
   lr: 2.0e-3
   schedule: linear
   warmup: 30
   max_grad_norm: 5.0
   teacher_weight: 1.0
-  validate_every: 350
+  sample_weight: 0.3
+  validate_every: 250
   log_every: 50

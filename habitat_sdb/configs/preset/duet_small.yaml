@@ -11,13 +11,14 @@ policy:
   cross_layers: 1
   dropout: 0.0
   feature_dropout: 0.0
-  init_std: 0.1
+  init: content_first
 train:
-  iterations: 4000
+  iterations: 1500
   batch_size: 16
-  lr: 1.0e-3
+  lr: 2.0e-3
   schedule: linear
   warmup: 100
   max_grad_norm: 5.0
   teacher_weight: 1.0
-  validate_every: 1000
+  sample_weight: 0.3
+  validate_every: 500

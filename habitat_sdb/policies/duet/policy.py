@@ -40,7 +40,30 @@ class Duet(Policy):
         self.global_steps, self.distance_bias = nn.Embedding(_MAX_STEPS, width), nn.Linear(1, 1)
         self.local_head, self.global_head = scoring_head(width, width), scoring_head(width, width)
         self.fusion_head = scoring_head(2 * width, width) if config.fusion == "dynamic" else None
-        initialise(self, config.init_std)
+        initialise(self)
+        if config.init == "content_first":
+            self._initialise_content_first()
+
+    @torch.no_grad()
+    def _initialise_content_first(self) -> None:
+        """For small models with no pretraining: words and pictures start louder than positions and noise.
+
+        From BERT's initialisation such a model learns the routes' geometry and never matches words to views.
+        """
+        initialise(self, 0.7 * self.config.width**-0.5)
+        self.text.modalities.weight.zero_()
+        for positions in (
+            self.text.positions,
+            self.panorama.location[1],
+            self.local_position[1],
+            self.global_position[1],
+        ):
+            positions.weight *= 0.3
+        for name, weight in self.named_parameters():
+            if ".reading." in name:
+                weight *= 2 if weight.dim() == 2 else 1
+            elif name.endswith(("output.weight", "head.3.weight")):
+                weight *= 0.1
 
     def load_pretrained(self) -> None:
         if self.config.bert:

@@ -76,7 +76,10 @@ class Expansion(nn.Module):
         shifted = config.hypotheses > 1
         self.text_norm = nn.LayerNorm(width) if shifted else nn.Identity()
         self.shifts = ShiftGenerator(config, width, evidence_width) if shifted and config.expansion == "shift" else None
-        self.attention_norm, self.attention = nn.LayerNorm(width), _evidence_attention(config, width, evidence_width)
+        self.attention_norm, self.attention = (
+            nn.LayerNorm(width),
+            _evidence_attention(config, width, evidence_width),
+        )
         self.feedforward_norm = nn.LayerNorm(width)
         self.feedforward = FeedForward(width, config.feedforward_ratio * min(width, evidence_width))
         initialise(self)

@@ -78,7 +78,9 @@ class Sdb(Policy):
             slot_B = weight_BK.argmax(1)
             context_BLH = pick(bank_BKLH, slot_B)
             if trials:
-                output = select_rows(trials, torch.arange(len(slot_B), device=slot_B.device) * config.hypotheses + slot_B)
+                output = select_rows(
+                    trials, torch.arange(len(slot_B), device=slot_B.device) * config.hypotheses + slot_B
+                )
             else:
                 output = self.host.head(Instruction(context_BLH, mask_BL), evidence, memory.host)
 
@@ -109,7 +111,11 @@ class Sdb(Policy):
         return self.host.route(history, evidence, logits_BA, action_B, ends_B)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        parts = {"sdb_expansion": self.expansion, "sdb_selection": self.controller, "sdb_loss_scales": self.regulariser}
+        parts = {
+            "sdb_expansion": self.expansion,
+            "sdb_selection": self.controller,
+            "sdb_loss_scales": self.regulariser,
+        }
         return self.host.parameter_groups() | {name: list(part.parameters()) for name, part in parts.items() if part}
 
     def optimiser_overrides(self) -> dict[str, dict[str, float]]:

@@ -30,7 +30,9 @@ class Regulariser(nn.Module):
         # K times the largest eigenvalue of a path's Laplacian bounds smoothness against the variance.
         steepest = config.hypotheses * (2 + 2 * math.cos(math.pi / config.hypotheses))
         if config.diversity_weight <= (pull := config.agreement_weight + steepest * config.smoothness_weight):
-            warnings.warn(f"SDB's hypotheses may collapse unless sdb.diversity_weight exceeds {pull:.3g}.", stacklevel=2)
+            warnings.warn(
+                f"SDB's hypotheses may collapse unless sdb.diversity_weight exceeds {pull:.3g}.", stacklevel=2
+            )
 
     def forward(self, descriptor_BKH: Tensor, weight_BK: Tensor) -> Tensor:
         """omega x L_sdb. The first two terms sum over the width and the third averages, hence the division."""

@@ -33,7 +33,14 @@ def _keep_nearest_on_cuda(keys: Array, y: Any, x: Any, key: Any) -> Any:
 
 @cuda.jit
 def draw_small(
-    corners: Array, boxes: Array, cameras: Array, keys: Array, tiles: Array, shell: int, queue: Array, queued: Array
+    corners: Array,
+    boxes: Array,
+    cameras: Array,
+    keys: Array,
+    tiles: Array,
+    shell: int,
+    queue: Array,
+    queued: Array,
 ) -> None:
     cluster, frame = cuda.blockIdx.x, cuda.blockIdx.y
     triangle = cluster * CLUSTER + cuda.threadIdx.x
@@ -117,10 +124,17 @@ def draw(scenes: Sequence[Scene], cameras_F12: Tensor, height: int, width: int) 
         for _, run in groupby(range(len(scenes)), key=lambda frame: id(scenes[frame])):
             first, count = next(run), 1 + sum(1 for _ in run)
             *scene, boxes = map(_view, scenes[first])
-            cameras, colours = _view(cameras_F12[first : first + count]), _view(colours_FHW[first : first + count])
+            cameras, colours = (
+                _view(cameras_F12[first : first + count]),
+                _view(colours_FHW[first : first + count]),
+            )
             keys, tiles, queued = (
                 _view(torch.zeros(shape, dtype=torch.int64, device=device))
-                for shape in ((count, height, width), (count, -(-height // TILE), -(-width // TILE)), len(SHELLS))
+                for shape in (
+                    (count, height, width),
+                    (count, -(-height // TILE), -(-width // TILE)),
+                    len(SHELLS),
+                )
             )
             for shell in range(len(SHELLS) - 1):
                 if shell:

@@ -67,7 +67,11 @@ def _dot(a: Vector, b: Vector) -> Any:
 
 @shared
 def _mix(a: Vector, weight_a: Any, b: Vector, weight_b: Any) -> Vector:
-    return a[0] * weight_a + b[0] * weight_b, a[1] * weight_a + b[1] * weight_b, a[2] * weight_a + b[2] * weight_b
+    return (
+        a[0] * weight_a + b[0] * weight_b,
+        a[1] * weight_a + b[1] * weight_b,
+        a[2] * weight_a + b[2] * weight_b,
+    )
 
 
 @shared
@@ -85,7 +89,11 @@ def _project(camera: Array, point: Vector) -> Vector:
 def _corners(corners: Array, triangle: Any, camera: Array) -> tuple[Vector, Vector, Vector]:
     """Reversed, so that a front face's a.(b x c) is positive."""
     row = corners[index(triangle)]
-    return _project(camera, _three(row, 0)), _project(camera, _three(row, 6)), _project(camera, _three(row, 3))
+    return (
+        _project(camera, _three(row, 0)),
+        _project(camera, _three(row, 6)),
+        _project(camera, _three(row, 3)),
+    )
 
 
 @shared
@@ -285,7 +293,12 @@ def shade_run(scene: Any, camera: Array, keys: Array, colours: Array, y: Any, st
         du, dv = _dot(u_plane, ray) * scale, _dot(v_plane, ray) * scale
         u_per_x, u_per_y = (u_plane[0] - du * total[0]) * width, (u_plane[1] - du * total[1]) * width
         v_per_x, v_per_y = (v_plane[0] - dv * total[0]) * height, (v_plane[1] - dv * total[1]) * height
-        u_per_x, u_per_y, v_per_x, v_per_y = u_per_x * scale, u_per_y * scale, v_per_x * scale, v_per_y * scale
+        u_per_x, u_per_y, v_per_x, v_per_y = (
+            u_per_x * scale,
+            u_per_y * scale,
+            v_per_x * scale,
+            v_per_y * scale,
+        )
         footprint = max(u_per_x * u_per_x + v_per_x * v_per_x, u_per_y * u_per_y + v_per_y * v_per_y)
         # A float's bits are a piecewise-linear log2: this is the mip level, in 256ths.
         level = (i64(f32(footprint).view(np.int32)) - 0x3F800000) >> 16

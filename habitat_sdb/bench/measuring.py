@@ -1,0 +1,29 @@
+"""How every benchmark is timed."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from habitat_sdb.common.tensors import synchronize
+
+
+class Result(NamedTuple):
+    value: float
+    unit: str
+
+
+def median_rate(work: Callable[[int], float], device: torch.device, seconds: float = 6.0, rounds: int = 3) -> float:
+    """`work(i)` does round i and returns how much it did. Round 0 warms up and is not counted."""
+    work(0)
+    rates: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(rates) < rounds or time.perf_counter() < deadline:
+        synchronize(device)
+        start = time.perf_counter()
+        amount = work(len(rates) + 1)
+        synchronize(device)
+        rates.append(amount / (time.perf_counter() - start))
+    return statistics.median(rates)

@@ -1,0 +1,56 @@
+"""The benchmarks by name, and the machine that they ran on."""
+
+import platform
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+
+from habitat_sdb.bench import pictures, policies
+from habitat_sdb.bench.measuring import Result
+from habitat_sdb.configs.schema import Config
+
+_duet_training = partial(policies.training, experiment="duet_r2r", width=768)
+
+BENCHMARKS: dict[str, Callable[[Config, torch.device], Result]] = {
+    "render": pictures.render,
+    "render_habitat_sim_36": partial(pictures.render_habitat_sim, cameras=36),
+    "render_habitat_sim_6": partial(pictures.render_habitat_sim, cameras=6),
+    "live": pictures.live,
+    "encoder_alone": partial(pictures.live, rendering=False),
+    "duet_teacher": partial(_duet_training, overrides=["train.sample_weight=0"]),
+    "duet_dagger": partial(_duet_training, overrides=[]),
+    "duet_sdb_dagger": partial(_duet_training, overrides=["sdb.hypotheses=3"]),
+    "duet_eval": partial(policies.acting, experiment="duet_r2r", width=768),
+}
+# Each of ours beside what it is compared with.
+PEERS = {"render": ("render_habitat_sim_36", "render_habitat_sim_6"), "live": ("encoder_alone",)}
+
+
+def with_peers(names: list[str]) -> list[str]:
+    """The named benchmarks, each followed by those of its peers that can run here."""
+    have_sim = find_spec("habitat_sim") is not None
+    default = [name for name in BENCHMARKS if not any(name in peers for peers in PEERS.values())]
+    chosen = []
+    for name in names or default:
+        chosen += [name, *(peer for peer in PEERS.get(name, ()) if have_sim or "habitat_sim" not in peer)]
+    return list(dict.fromkeys(chosen))
+
+
+def ratios(results: dict[str, Result]) -> dict[str, Result]:
+    return {
+        f"{name}_vs_{peer.removeprefix(f'{name}_')}": Result(results[name].value / results[peer].value, "x")
+        for name, peers in PEERS.items()
+        for peer in peers
+        if name in results and peer in results
+    }
+
+
+def describe_machine(device: torch.device) -> dict[str, str | int]:
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
+        "threads": torch.get_num_threads(),
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+    }

@@ -1,0 +1,35 @@
+"""`habitat-sdb demo`."""
+
+from argparse import Namespace
+
+from habitat_sdb.cli.eval import describe
+from habitat_sdb.cli.options import experiment_config
+from habitat_sdb.envs.metrics import mean_scores, score_trails
+from habitat_sdb.envs.random_walk import random_trails
+from habitat_sdb.reports.tables import print_scores
+from habitat_sdb.reports.video.recording import record_model
+from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.trainers.central import CentralTrainer
+from habitat_sdb.trainers.evaluation import evaluate_run
+
+_SPLIT = "val_unseen"
+_CONTROLS = {
+    "  instructions shuffled": {"benchmark": {"shuffle_instructions": True}},
+    "  pictures blank": {"vision": {"blank": True}},
+}
+
+
+def run(arguments: Namespace) -> None:
+    folder = RunFolder(arguments.out)
+    CentralTrainer(experiment_config("demo", arguments), folder).train()
+    checkpoint, model, result = evaluate_run(folder, _SPLIT)
+    rows = {"trained agent": result.scores}
+    for name, changes in _CONTROLS.items():
+        rows[name] = evaluate_run(folder, _SPLIT, changes=changes)[2].scores
+    walks = score_trails(result.data, result.episodes, random_trails(result.data, result.episodes))
+    rows["random walk"] = mean_scores(list(walks.values()))
+    video = record_model(model, result.data, max(result.episodes, key=lambda episode: len(episode.path)), folder)
+
+    print(f"{describe(checkpoint)}\n{len(result.episodes):,} episodes in generated houses that it never trained in")
+    print_scores(rows)
+    print(f"Video: {video} (and .gif)")

@@ -1,0 +1,52 @@
+"""`habitat-sdb eval`."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+
+from habitat_sdb.cli.options import evaluation_changes
+from habitat_sdb.data.episodes import spread_sample
+from habitat_sdb.reports.tables import HOUSE_LABELS, print_scores
+from habitat_sdb.runs.checkpoint import Checkpoint
+from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.trainers.evaluation import evaluate_run
+
+
+def run(arguments: Namespace) -> None:
+    folder, split = RunFolder(arguments.run), arguments.split
+    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        checkpoint, model, result = evaluate_run(
+            folder, split, arguments.checkpoint, arguments.runner, evaluation_changes(arguments)
+        )
+        config, predictions = model.config, folder.predictions_path(model.config, split)
+        print(describe(checkpoint))
+        print(f"{len(result.episodes):,} episodes in {HOUSE_LABELS[config.vision.houses]}; protocol={config.protocol}")
+        if result.scores:
+            print_scores({split: result.scores})
+        print(f"Wrote {predictions}" if result.scores else f"{split} has no public goals. Submit {predictions}")
+        if arguments.videos:
+            from habitat_sdb.reports.video.recording import record_model
+
+            for episode in spread_sample(result.episodes, arguments.videos):
+                print(f"Wrote {record_model(model, result.data, episode, folder)}")
+    if arguments.json:
+        about = {"split": split, "episodes": len(result.episodes), "houses": config.vision.houses}
+        about |= {"protocol": config.protocol, "runner": arguments.runner, "predictions": str(predictions)}
+        about["checkpoint"] = {
+            "path": str(checkpoint.path),
+            "step": checkpoint.progress["step"],
+            "chosen_by": _choice(checkpoint),
+        }
+        print(json.dumps(result.scores | about))
+
+
+def _choice(checkpoint: Checkpoint) -> dict | None:
+    best = checkpoint.progress.get("best")
+    return best if best and best["step"] == checkpoint.progress["step"] else None
+
+
+def describe(checkpoint: Checkpoint) -> str:
+    best = _choice(checkpoint)
+    reason = f", the best by {best['split']} {best['metric'].upper()} ({best['value']:.1%})" if best else ""
+    return f"Checkpoint of step {checkpoint.progress['step']:,}{reason}"

@@ -1,0 +1,130 @@
+"""The command line's grammar. Commands are imported only when run, so that `--help` is instant."""
+
+import argparse
+import importlib
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from habitat_sdb.common.errors import UserError
+
+
+def _whole_number(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def _video_size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)[xX](\d+)", text)
+    if not match or any(int(side) % 2 or not 160 <= int(side) <= 7680 for side in match.groups()):
+        raise argparse.ArgumentTypeError("must be WxH with even sides from 160 to 7680, such as 1920x1080")
+    return int(match[1]), int(match[2])
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> None:  # type: ignore[override]
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="habitat-sdb", description="Vision-and-language navigation in Habitat.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        name: str, summary: str, first: str = "", about: str = "", data: bool = True
+    ) -> argparse.ArgumentParser:
+        """`first` names a leading argument, after which come `key=value` settings."""
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(command=name)
+        if first:
+            sub.add_argument(first.lower(), metavar=first, help=about)
+            sub.add_argument("overrides", nargs="*", metavar="key=value", help="settings; see docs/configuration.md")
+        if data:
+            add_data(sub)
+        return sub
+
+    def add_data(sub: argparse.ArgumentParser) -> None:
+        about = "a data folder; repeat for several (default: $HABITAT_SDB_DATA, then ./data)"
+        sub.add_argument("--data", action="append", metavar="DIR", help=about)
+
+    def add_json(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--json", action="store_true", help="print one JSON object and nothing else")
+
+    def add_checkpoint(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--checkpoint", default="best", metavar="best|latest|PATH", help="default: best")
+
+    sub = command("demo", "train in generated houses, then score and film the agent", data=False)
+    sub.add_argument("overrides", nargs="*", metavar="key=value", help="settings; see docs/configuration.md")
+    sub.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="RUN", help="default: runs/demo")
+
+    sub = command("train", "train an agent, or resume its run", "EXPERIMENT", "an experiment's name or a .yaml file")
+    sub.add_argument("--out", type=Path, metavar="RUN", help="default: runs/EXPERIMENT")
+
+    sub = command("eval", "run a checkpoint on a split and write its predictions", "RUN", "a run's folder")
+    sub.add_argument("--split", default="val_unseen", help="default: val_unseen")
+    add_checkpoint(sub)
+    sub.add_argument("--runner", choices=("batched", "habitat"), default="batched", help="habitat: habitat.Benchmark")
+    sub.add_argument("--videos", type=_whole_number(0, 10_000), default=0, metavar="N", help="also film N episodes")
+    add_json(sub)
+
+    sub = command("score", "score a predictions file")
+    sub.add_argument("predictions", type=Path, metavar="PREDICTIONS", help="leaderboard form, or DUET's nested form")
+    sub.add_argument("--dataset", required=True, choices=("r2r", "r4r", "demo"))
+    sub.add_argument("--split", required=True)
+    sub.add_argument("--partial", action="store_true", help="allow predictions for only part of the split")
+    sub.add_argument("--per-episode", type=Path, metavar="FILE", help="write each episode's scores as JSON")
+    add_json(sub)
+
+    sub = command("video", "film episodes as MP4 and GIF", "SOURCE", "a run's folder or a predictions file")
+    sub.add_argument("--episode", nargs="+", action="extend", metavar="ID", help="default: the split's first")
+    sub.add_argument("--split", help="default: the one that holds the episodes, else val_unseen")
+    add_checkpoint(sub)
+    sub.add_argument("--compare", metavar="RUN", help="a second run or predictions file, shown alongside")
+    sub.add_argument("--size", type=_video_size, default=(1280, 720), metavar="WxH", help="default: 1280x720")
+    sub.add_argument("--fps", type=_whole_number(1, 120), default=24, metavar="N", help="default: 24")
+    sub.add_argument("--out", type=Path, metavar="DIR", help="default: the run's videos/, else ./videos")
+
+    sub = command("render", "render the 36 views at one camera position", data=False)
+    sub.add_argument("scene", type=Path, metavar="SCENE", help="a Z-up .glb file")
+    sub.add_argument("--at", type=float, nargs=3, required=True, metavar=("X", "Y", "Z"), help="in metres")
+    sub.add_argument("--out", type=Path, required=True, metavar="FILE", help="an image (3 x 12 sheet) or .npy")
+    sub.add_argument("--size", type=_whole_number(8, 2048), default=224, help="each view's side (default: 224)")
+    sub.add_argument("--renderer", choices=("builtin",), default="builtin")
+
+    tasks = command("data", "prepare data", data=False).add_subparsers(required=True, metavar="TASK")
+    sub = tasks.add_parser("stand-ins", help="build stand-in houses around the real graphs")
+    add_data(sub)
+    sub.add_argument("--out", type=Path, metavar="DIR", help="the data folder to write to (default: the last --data)")
+
+    sub = command("bench", "time rendering, encoding and the policies")
+    sub.add_argument("names", nargs="*", metavar="NAME", help="default: all that can run here")
+    add_json(sub)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    arguments, stray = parser.parse_known_args(argv)
+    # argparse stops collecting `key=value` settings at the first option.
+    if stray and not (hasattr(arguments, "overrides") and all("=" in word and word[0] != "-" for word in stray)):
+        parser.error(f"unrecognised arguments: {' '.join(stray)}")
+    if stray:
+        arguments.overrides += stray
+    # A command's user expects `plugins=[module]` to find module.py in the current folder, as `python -m` would.
+    if any(word.startswith("plugins=") or word.endswith((".yaml", ".yml")) for word in argv or sys.argv):
+        sys.path.append(os.getcwd())
+    try:
+        importlib.import_module(f"habitat_sdb.cli.{arguments.command}").run(arguments)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

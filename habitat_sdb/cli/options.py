@@ -1,0 +1,33 @@
+"""Turning options that several commands share into settings."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from habitat_sdb.configs.loading import load_config, parse_overrides
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.data.folder import default_roots
+
+
+def experiment_config(experiment: str, arguments: Namespace) -> Config:
+    """Data paths become absolute, so that the run can be evaluated from any directory."""
+    config = load_config(experiment, getattr(arguments, "overrides", []))
+    data = config.data
+    if config.benchmark.name != "demo":
+        data.roots = [_absolute(root) for root in getattr(arguments, "data", None) or data.roots or default_roots()]
+    for name, location in vars(data).items():
+        if isinstance(location, str):
+            setattr(data, name, _absolute(location))
+    return config
+
+
+def evaluation_changes(arguments: Namespace) -> dict[str, Any]:
+    changes = parse_overrides(arguments.overrides)
+    if arguments.data:
+        changes.setdefault("data", {})["roots"] = arguments.data
+    return changes
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(Path(path).expanduser())

@@ -1,0 +1,33 @@
+"""`habitat-sdb render`."""
+
+from argparse import Namespace
+
+import numpy as np
+from PIL import Image
+
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.files import atomic_path
+from habitat_sdb.common.tensors import resolve_device
+from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.data.angles import HEADINGS
+from habitat_sdb.vision.glb_reader import read_glb
+from habitat_sdb.vision.renderer import PanoramaRenderer
+from habitat_sdb.vision.scene import build_scene
+
+
+def run(arguments: Namespace) -> None:
+    out, size, device = arguments.out, arguments.size, resolve_device("auto")
+    if out.suffix != ".npy" and Image.registered_extensions().get(out.suffix.lower()) not in Image.SAVE:
+        raise UserError(f"--out must end in .npy or in an image type such as .png, not '{out.suffix}'.")
+    if not np.isfinite(arguments.at).all():
+        raise UserError("--at must be three finite numbers.")
+    scene = build_scene(read_glb(arguments.scene), device)
+    renderer = PanoramaRenderer.for_views(size, size, VisionConfig().vfov_deg, device)
+    views = renderer([scene], np.array([arguments.at]))[0].cpu().numpy()
+    with atomic_path(out) as scratch:
+        if out.suffix == ".npy":
+            np.save(scratch, views)
+        else:
+            sheet = views.reshape(-1, HEADINGS, size, size, 3).swapaxes(1, 2).reshape(-1, HEADINGS * size, 3)
+            Image.fromarray(sheet).save(scratch, quality=95, subsampling=0, compress_level=1)
+    print(f"Wrote {out}" + ("" if views.any() else ", all black: is --at inside the scene, in Z-up metres?"))

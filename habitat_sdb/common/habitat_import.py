@@ -1,0 +1,111 @@
+"""Lets habitat-lab be imported without habitat-sim, and registers our parts once it has been.
+
+habitat-lab imports habitat-sim and OpenCV at the top of modules that we never call. While Habitat is being
+imported, and only then, placeholders stand in for those that are absent; a real one is always preferred.
+"""
+
+import importlib
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+_SIMULATOR = ("habitat_sim", "magnum", "corrade")
+# Habitat calls this module at every step if it can import it, and copes if it cannot.
+_LEFT_OUT = "profiling_utils"
+
+
+class _Placeholder(type):
+    """A class, so that Habitat can subclass it and name it in annotations."""
+
+    def __getattr__(cls, name: str) -> Any:
+        return _placeholder(cls.__name__, name)
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return _placeholder(cls.__name__, "result")
+
+
+def _placeholder(owner: str, name: str) -> Any:
+    if name.startswith("__") or name == _LEFT_OUT:
+        raise AttributeError(name)
+    if not _placeholders.absent:
+        needed = "OpenCV (which needs libGL)" if owner.startswith("cv2") else "habitat-sim"
+        raise ImportError(f"{owner} needs {needed}, which is not installed. habitat-sdb's own task runs without it.")
+    return _Placeholder(f"{owner}.{name}", (), {})
+
+
+class _Placeholders:
+    """Finds and loads placeholder modules."""
+
+    absent: tuple[str, ...] = ()
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        loader: Any = self
+        wanted = name.partition(".")[0] in self.absent and not name.endswith(_LEFT_OUT)
+        return ModuleSpec(name, loader, is_package=True) if wanted else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__getattr__"] = lambda name: _placeholder(module.__name__, name)
+
+    @contextmanager
+    def supplied(self) -> Iterator[None]:
+        if self in sys.meta_path:
+            yield
+            return
+        self.absent = () if find_spec("habitat_sim") else tuple(name for name in _SIMULATOR if not find_spec(name))
+        try:
+            importlib.import_module("cv2")
+        except ImportError:
+            self.absent += ("cv2",)
+        sys.meta_path.insert(0, self)
+        try:
+            yield
+        finally:
+            sys.meta_path.remove(self)
+            for name in [name for name in sys.modules if name.partition(".")[0] in self.absent]:
+                del sys.modules[name]
+            self.absent = ()
+
+
+_placeholders = _Placeholders()
+
+
+class _HabitatFinder:
+    def __init__(self, registrations: Mapping[str, str]) -> None:
+        self._registrations = registrations
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] not in self._registrations:
+            return None
+        # Editable installs of Habitat bring finders of their own.
+        others = [finder for finder in sys.meta_path if finder is not self]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _HabitatLoader(name, spec.loader.path, self._registrations.get(name))
+        return spec
+
+
+class _HabitatLoader(SourceFileLoader):
+    def __init__(self, name: str, path: str, registration: str | None) -> None:
+        super().__init__(name, path)
+        self._registration = registration
+
+    def exec_module(self, module: ModuleType) -> None:
+        with _placeholders.supplied():
+            super().exec_module(module)
+        if self._registration:
+            importlib.import_module(self._registration)
+
+
+def install(registrations: Mapping[str, str]) -> None:
+    """`registrations` names, for each of Habitat's packages, our module to import after it."""
+    sys.meta_path.insert(0, _HabitatFinder(registrations))
+    for package, registration in registrations.items():
+        if package in sys.modules:
+            importlib.import_module(registration)

@@ -1,0 +1,36 @@
+"""Evaluating an agent with stock habitat.Benchmark."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import habitat
+
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.data.predictions import Trails
+from habitat_sdb.envs.lab.measures import REWARD_MEASURES
+from habitat_sdb.envs.lab.schemas import habitat_file
+from habitat_sdb.envs.metrics import Scores
+
+
+class _TrailRecorder(habitat.Agent):
+    """Benchmark reports only means, but a submission file needs every trail."""
+
+    def __init__(self, agent: habitat.Agent, env: habitat.Env) -> None:
+        self._agent, self._env = agent, env
+        self.trails: dict[str, list[int]] = {}
+
+    def reset(self) -> None:
+        self._agent.reset()
+        # The simulator starts a new list each episode, and extends it with every hop.
+        self.trails[self._env.current_episode.episode_id] = self._env.sim.trail
+
+    def act(self, observations: Mapping[str, Any]) -> Any:
+        return self._agent.act(observations)
+
+
+def run_benchmark(agent: habitat.Agent, config: Config, split: str) -> tuple[Trails, Scores]:
+    with habitat_file(config, split) as path:
+        benchmark = habitat.Benchmark(path)
+    recorder = _TrailRecorder(agent, benchmark._env)
+    means = benchmark.evaluate(recorder)
+    return recorder.trails, {key: value for key, value in means.items() if key not in REWARD_MEASURES}

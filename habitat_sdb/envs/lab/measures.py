@@ -1,0 +1,53 @@
+"""The world's scores as Habitat measures. A measure's uuid is its key in `task.measurements`."""
+
+from typing import Any
+
+import habitat
+
+from habitat_sdb.envs.lab.simulator import GraphSimulator
+from habitat_sdb.envs.metrics import SUCCESS_RADIUS_M
+
+# These shape the gym wrapper's reward, and are not scores.
+REWARD_MEASURES = ("progress", "success")
+
+
+class GraphMeasure(habitat.Measure):
+    def __init__(self, *args: Any, sim: GraphSimulator, task: Any, name: str, **kwargs: Any) -> None:
+        self._sim, self._task, self._name = sim, task, name
+        super().__init__()
+
+    def _get_uuid(self, *args: Any, **kwargs: Any) -> str:
+        return self._name
+
+    def reset_metric(self, *args: Any, **kwargs: Any) -> None:
+        """Scores are worked out when asked for, which Benchmark does once an episode."""
+
+    update_metric = reset_metric
+
+
+@habitat.registry.register_measure
+class GraphScore(GraphMeasure):
+    """One of the benchmark's scores, as it would be if the episode ended here."""
+
+    def get_metric(self) -> float:
+        return self._sim.scores(self._task.spl_by_described_path)[self._name]
+
+
+@habitat.registry.register_measure
+class GraphSuccess(GraphMeasure):
+    """1 once the agent has stopped near the goal, so that lingering there earns nothing."""
+
+    def get_metric(self) -> float:
+        return float(self._task.is_stop_called and self._sim.world.distance_to_goal().item() < SUCCESS_RADIUS_M)
+
+
+@habitat.registry.register_measure
+class GraphProgress(GraphMeasure):
+    """Metres by which the last action brought the goal nearer."""
+
+    def reset_metric(self, *args: Any, **kwargs: Any) -> None:
+        self._distance, self._metric = self._sim.world.distance_to_goal().item(), 0.0
+
+    def update_metric(self, *args: Any, **kwargs: Any) -> None:
+        before, self._distance = self._distance, self._sim.world.distance_to_goal().item()
+        self._metric = before - self._distance

@@ -1,0 +1,73 @@
+"""What an agent in Habitat observes. A sensor's uuid is its key in `task.lab_sensors`."""
+
+from typing import Any
+
+import habitat
+import numpy as np
+from gym import spaces
+
+from habitat_sdb.data.angles import VIEWS
+from habitat_sdb.data.episodes import MAX_INSTRUCTION_BYTES
+from habitat_sdb.data.houses import MAX_VIEWPOINTS
+from habitat_sdb.envs.lab.dataset import GraphEpisode
+from habitat_sdb.envs.lab.simulator import GraphSimulator
+
+
+class GraphSensor(habitat.Sensor):
+    kind = habitat.SensorTypes.TENSOR
+
+    def __init__(self, *args: Any, sim: GraphSimulator, name: str, **kwargs: Any) -> None:
+        self._sim, self._name = sim, name
+        super().__init__(*args, **kwargs)
+
+    def _get_uuid(self, *args: Any, **kwargs: Any) -> str:
+        return self._name
+
+    def _get_sensor_type(self, *args: Any, **kwargs: Any) -> Any:
+        return self.kind
+
+
+@habitat.registry.register_sensor
+class GraphObservationSensor(GraphSensor):
+    """One field of the world's Observation."""
+
+    def _get_observation_space(self, *args: Any, **kwargs: Any) -> spaces.Box:
+        field = self._name.removeprefix("candidate_")
+        slots = () if field == self._name else (self._sim.candidate_slots,)
+        low, high, shape, dtype = {
+            "viewpoint": (-1, MAX_VIEWPOINTS, (), np.int64),
+            "view": (0, VIEWS - 1, (), np.int64),
+            "position": (-np.inf, np.inf, (3,), np.float64),
+            "direction": (-np.pi, np.pi, (2,), np.float64),
+            "features": (-np.inf, np.inf, (VIEWS, self._sim.world.stage.panoramas.width), np.float32),
+        }[field]
+        return spaces.Box(low, high, (*slots, *shape), dtype)
+
+    def get_observation(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        return self._sim.readings[self._name].copy()
+
+
+@habitat.registry.register_sensor
+class InstructionTextSensor(GraphSensor):
+    """Zero-padded UTF-8: an array passes through gym and VectorEnv, and suits any agent's tokenizer."""
+
+    kind = habitat.SensorTypes.TEXT
+
+    def _get_observation_space(self, *args: Any, **kwargs: Any) -> spaces.Box:
+        return spaces.Box(0, 255, (MAX_INSTRUCTION_BYTES,), np.uint8)
+
+    def get_observation(self, *args: Any, episode: GraphEpisode, **kwargs: Any) -> np.ndarray:
+        return np.frombuffer(episode.graph.instruction.encode().ljust(MAX_INSTRUCTION_BYTES, b"\0"), np.uint8).copy()
+
+
+@habitat.registry.register_sensor
+class PanoramaSensor(GraphSensor):
+    """The 36 views as pixels, rendered at every step. Not on by default."""
+
+    kind = habitat.SensorTypes.COLOR
+
+    def _get_observation_space(self, *args: Any, **kwargs: Any) -> spaces.Box:
+        return spaces.Box(0, 255, (VIEWS, self._sim.vision.height, self._sim.vision.width, 3), np.uint8)
+
+    def get_observation(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        return self._sim.panorama()

@@ -1,0 +1,111 @@
+"""The batched world, at batch size one, as Habitat's simulator."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, cast
+
+import habitat
+import numpy as np
+import quaternion
+import torch
+from gym import spaces
+from habitat.core.simulator import AgentState, SensorSuite
+from omegaconf import OmegaConf
+
+from habitat_sdb.common.tensors import resolve_device
+from habitat_sdb.configs.schema import DataConfig, VisionConfig
+from habitat_sdb.data.angles import VIEW_HEADINGS
+from habitat_sdb.data.folder import open_data
+from habitat_sdb.envs.lab.dataset import GraphEpisode, heading_rotation, to_habitat
+from habitat_sdb.envs.metrics import Scores
+from habitat_sdb.envs.observation import SENSOR_UUIDS
+from habitat_sdb.envs.stage import open_stage
+from habitat_sdb.envs.world import World
+from habitat_sdb.vision.panoramas import Panoramas
+
+# Matterport3D's most is 13. Every environment has the same spaces unless its houses need more.
+MIN_CANDIDATE_SLOTS = 16
+
+
+@habitat.registry.register_simulator(name="GraphSim-v0")
+class GraphSimulator(habitat.Simulator):
+    def __init__(self, config: Any) -> None:
+        self.habitat_config = config
+        self.vision = cast(VisionConfig, OmegaConf.to_object(config.vision))
+        data = cast(DataConfig, OmegaConf.to_object(config.data))
+        self._data = open_data(data, "demo" if self.vision.houses == "demo" else "")
+        self._device = resolve_device(config.device)
+        self._row = torch.zeros(1, dtype=torch.long, device=self._device)
+        self._scans: set[str] = set()
+        self._scores: Scores | None = None
+
+    def include(self, scans: Iterable[str]) -> None:
+        if unknown := set(scans) - self._scans:
+            self._scans |= unknown
+            self.world = World(open_stage(self.vision, self._data, self._scans, self._device))
+            self.candidate_slots = max(self.world.atlas.candidates.view_NC.size(1), MIN_CANDIDATE_SLOTS)
+
+    @cached_property
+    def sensor_suite(self) -> SensorSuite:
+        return SensorSuite([])
+
+    @property
+    def action_space(self) -> spaces.Discrete:
+        return spaces.Discrete(1 + self.candidate_slots)
+
+    def reconfigure(self, config: Any, episode: GraphEpisode) -> None:
+        self.include([episode.graph.scan])
+        self._episode = episode.graph
+
+    def reset(self) -> dict:
+        self.world.reset([self._episode])
+        self.trail = [self._episode.path[0]]
+        self._look()
+        return {}
+
+    def step(self, action: int | None) -> dict:
+        """Hops to candidate `action - 1`. An empty slot is a wall: the agent stays where it is."""
+        self._collided = bool(action and self.readings["candidate_viewpoint"][action - 1] < 0)
+        if action and not self._collided:
+            viewpoint = int(self.readings["candidate_viewpoint"][action - 1])
+            self.world.walk(self._row, torch.tensor([[viewpoint]], device=self._device))
+            self.trail.append(viewpoint)
+            self._look()
+        return {}
+
+    def step_physics(self, seconds: float) -> None:
+        """Habitat's task calls this after every action; a graph has no physics."""
+
+    def seed(self, seed: int) -> None:
+        """The world is deterministic."""
+
+    def previous_step_collided(self) -> bool:
+        return self._collided
+
+    def scores(self, spl_by_described_path: bool) -> Scores:
+        if self._scores is None:
+            self._scores = {key: value.item() for key, value in self.world.scores(spl_by_described_path).items()}
+        return self._scores
+
+    def panorama(self) -> np.ndarray:
+        """The 36 views from here, (36, H, W, 3) uint8 RGB."""
+        return cast(Panoramas, self.world.stage.panoramas).pixels(int(self.world.node_B)).cpu().numpy()
+
+    def render(self, mode: str = "rgb") -> np.ndarray:
+        return self.panorama()[int(self.world.view_B)]
+
+    def get_agent_state(self, agent_id: int = 0) -> AgentState:
+        x, y, z, w = heading_rotation(VIEW_HEADINGS[int(self.world.view_B)])
+        return AgentState(np.array(to_habitat(self.readings["position"])), quaternion.quaternion(w, x, y, z))
+
+    def _look(self) -> None:
+        self._scores, self._collided = None, False
+        self.readings: dict[str, np.ndarray] = {}
+        for uuid, batched in zip(SENSOR_UUIDS, self.world.observe(self._row), strict=False):
+            reading = batched[0].cpu().numpy()
+            if uuid.startswith("candidate_"):
+                padding = -1 if uuid == "candidate_viewpoint" else 0
+                padded = np.full((self.candidate_slots, *reading.shape[1:]), padding, reading.dtype)
+                padded[: len(reading)] = reading
+                reading = padded
+            self.readings[uuid] = reading

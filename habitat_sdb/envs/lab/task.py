@@ -1,0 +1,51 @@
+"""The navigation task and its one action."""
+
+from typing import Any
+
+import habitat
+import numpy as np
+from gym import spaces
+from habitat.core.embodied_task import SimulatorTaskAction
+
+from habitat_sdb.envs.lab.dataset import GraphEpisode
+from habitat_sdb.envs.lab.simulator import GraphSimulator
+
+
+@habitat.registry.register_task_action
+class GraphMoveAction(SimulatorTaskAction):
+    """0 stops, and 1 + i hops to candidate i."""
+
+    @property
+    def action_space(self) -> spaces.Discrete:
+        return self._sim.action_space
+
+    def reset(self, *args: Any, task: "GraphTask", **kwargs: Any) -> None:
+        task.is_stop_called = False
+
+    def step(self, *args: Any, index: int, task: "GraphTask", **kwargs: Any) -> dict:
+        if not 0 <= index < self.action_space.n:
+            raise ValueError(f"An action is 0 to stop or 1 to {self.action_space.n - 1} to move, not {index}.")
+        task.is_stop_called = index == 0
+        return self._sim.step(index)
+
+
+@habitat.registry.register_task(name="GraphVLN-v0")
+class GraphTask(habitat.EmbodiedTask):
+    is_stop_called = False
+
+    def __init__(self, config: Any, sim: GraphSimulator, dataset: Any) -> None:
+        sim.include(episode.scene_id for episode in dataset.episodes)
+        self.spl_by_described_path = config.spl_by_described_path
+        super().__init__(config=config, sim=sim, dataset=dataset)
+
+    def step(self, action: dict[str, Any], episode: GraphEpisode) -> Any:
+        """Habitat would read a bare integer as the choice of an action; here it is the move's argument."""
+        if isinstance(action["action"], int | np.integer | np.ndarray):
+            action = {"action": "move", "action_args": {"index": np.asarray(action["action"]).item()}}
+        elif action["action"] == "move" and not isinstance(action.get("action_args"), dict):
+            # What `action_space.sample()` gives.
+            action = {"action": "move", "action_args": {"index": int(action["action_args"])}}
+        return super().step(action, episode)
+
+    def _check_episode_is_active(self, *args: Any, **kwargs: Any) -> bool:
+        return not self.is_stop_called

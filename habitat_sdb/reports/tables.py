@@ -1,0 +1,34 @@
+"""Scores for people to read."""
+
+from collections.abc import Mapping
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+HOUSE_LABELS = {
+    "matterport3d": "Matterport3D meshes",
+    "stand_ins": "generated stand-in houses, not Matterport3D pictures",
+    "demo": "generated demo houses",
+}
+_HEADINGS = {"tl": "TL", "ne": "NE", "ndtw": "nDTW"}
+_RATES = ("osr", "sr", "spl", "ndtw", "sdtw", "cls")
+
+
+def print_scores(rows: Mapping[str, Mapping[str, float]]) -> None:
+    """A row for each name. Rates are in percent, TL and NE in metres."""
+    keys = list(dict.fromkeys(key for scores in rows.values() for key in scores))
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column()
+    for key in keys:
+        table.add_column(Text(_HEADINGS.get(key, key.upper() if key in _RATES else key)), justify="right")
+    for name, scores in rows.items():
+        table.add_row(Text(name), *(_cell(key, scores.get(key)) for key in keys))
+    Console(width=200).print(table)
+
+
+def _cell(key: str, value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{100 * value:.1f}" if key in _RATES else f"{value:.2f}"

@@ -1,0 +1,1 @@
+"""Videos of episodes: what the agent saw, weighed and did."""

@@ -1,0 +1,92 @@
+"""Drawing in layout units, which scale to any picture size."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageDraw, ImageFont
+
+BACKGROUND, CARD, TEXT, MUTED = "#0f1319", "#1b222c", "#f2f5f9", "#97a3b4"
+AGENT, REFERENCE, FAILURE, SHADOW = "#ffb020", "#3ddc97", "#ff5d5d", "#0b0e13d8"
+
+Point = Sequence[float]
+
+
+class Box(NamedTuple):
+    left: float
+    top: float
+    width: float
+    height: float
+
+    def at(self, across: float, down: float) -> tuple[float, float]:
+        return self.left + across, self.top + down
+
+
+@cache
+def _font(pixels: int) -> Any:
+    return ImageFont.load_default(max(pixels, 1))
+
+
+class Canvas:
+    def __init__(self, image: Image.Image, scale: float) -> None:
+        self.image, self.scale = image, scale
+        self._draw = ImageDraw.Draw(image, "RGBA")
+
+    def copy(self) -> "Canvas":
+        return Canvas(self.image.copy(), self.scale)
+
+    def pixels(self, box: Box) -> tuple[int, int]:
+        return round(box.width * self.scale), round(box.height * self.scale)
+
+    def paste(self, picture: Image.Image, box: Box) -> None:
+        self.image.paste(picture, (round(box.left * self.scale), round(box.top * self.scale)))
+
+    def rectangle(self, box: Box, colour: str, radius: float = 8) -> None:
+        corners = self._scaled([box.at(0, 0), box.at(box.width, box.height)])
+        self._draw.rounded_rectangle(corners, round(radius * self.scale), colour)
+
+    def disc(self, centre: Point, radius: float, colour: str | None, outline: str | None = None) -> None:
+        corners = self._scaled([(centre[0] + reach, centre[1] + reach) for reach in (-radius, radius)])
+        self._draw.ellipse(corners, colour, outline, max(round(2.5 * self.scale), 1))
+
+    def line(self, points: Iterable[Point], colour: str, width: float) -> None:
+        self._draw.line(self._scaled(points), colour, max(round(width * self.scale), 1), joint="curve")
+
+    def polygon(self, points: Iterable[Point], colour: str) -> None:
+        self._draw.polygon(self._scaled(points), colour)
+
+    def text(self, at: Point, text: str, size: float, colour: str = TEXT, anchor: str = "lm") -> None:
+        self._draw.text(self._scaled([at])[0], " ".join(text.split()), colour, _font(round(size * self.scale)), anchor)
+
+    def text_width(self, text: str, size: float) -> float:
+        return _font(round(size * self.scale)).getlength(text) / self.scale
+
+    def label(self, at: Point, text: str, size: float, colour: str = TEXT, align: float = 0.5) -> None:
+        """Text on a dark pill; `align` is the share of its width that lies left of `at`."""
+        width = self.text_width(text, size) + size
+        pill = Box(at[0] - align * width, at[1] - 0.8 * size, width, 1.6 * size)
+        self.rectangle(pill, SHADOW, 0.5 * size)
+        self.text((pill.left + width / 2, at[1]), text, size, colour, "mm")
+
+    def paragraph(self, box: Box, text: str, largest: int) -> None:
+        """Wrapped, at the largest size that fits. What does not fit even small ends in an ellipsis."""
+        for size in range(largest, 7, -1):
+            lines, room = self._wrapped(text, size, box.width), int(box.height / (1.25 * size))
+            if len(lines) <= room:
+                break
+        else:
+            lines = [*lines[: room - 1], "..."]
+        for number, line in enumerate(lines):
+            self.text(box.at(0, 1.25 * size * (number + 0.5)), line, size)
+
+    def _wrapped(self, text: str, size: int, width: float) -> list[str]:
+        lines: list[str] = []
+        for word in text.split():
+            if lines and self.text_width(f"{lines[-1]} {word}", size) <= width:
+                lines[-1] += f" {word}"
+            else:
+                lines.append(word)
+        return lines
+
+    def _scaled(self, points: Iterable[Point]) -> list[tuple[float, float]]:
+        return [(point[0] * self.scale, point[1] * self.scale) for point in points]

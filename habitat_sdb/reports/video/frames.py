@@ -1,0 +1,165 @@
+"""Composes a story's frames: view, panorama, instruction, map and SDB's weights."""
+
+import math
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageChops, ImageOps
+
+from habitat_sdb.data.angles import direction_of, wrap
+from habitat_sdb.data.houses import House
+from habitat_sdb.envs.metrics import Scores
+from habitat_sdb.reports.video.canvas import (
+    AGENT,
+    BACKGROUND,
+    CARD,
+    FAILURE,
+    MUTED,
+    REFERENCE,
+    SHADOW,
+    TEXT,
+    Box,
+    Canvas,
+)
+from habitat_sdb.reports.video.story import Moment, Story, moments
+from habitat_sdb.reports.video.top_down import TopDownMap
+from habitat_sdb.vision.cameras import camera_axes, focal_length, pinhole
+from habitat_sdb.vision.renderer import PanoramaRenderer, render_picture
+from habitat_sdb.vision.scene import Scene
+
+_VIEW_VFOV_DEG = 62
+
+
+class Layout(NamedTuple):
+    size: tuple[int, int]
+    view: Box
+    panorama: Box
+    instruction: Box
+    map: Box
+    weights: Box
+
+
+_WIDE = Layout(
+    (1280, 720),
+    view=Box(20, 20, 816, 460),
+    panorama=Box(20, 492, 816, 196),
+    instruction=Box(848, 20, 412, 190),
+    map=Box(848, 222, 412, 334),
+    weights=Box(848, 568, 412, 120),
+)
+_TALL = Layout(
+    (640, 720),
+    view=Box(12, 112, 616, 268),
+    panorama=Box(12, 388, 616, 120),
+    instruction=Box(12, 12, 616, 92),
+    map=Box(12, 516, 320, 172),
+    weights=Box(340, 516, 288, 172),
+)
+
+
+class Painter:
+    def __init__(self, story: Story, house: House, scene: Scene, scores: Scores, source: str, size: tuple[int, int]):
+        """`scores` is empty on a test split; `source` says where the pictures come from."""
+        self._story, self._house, self._scene, self._scores, self._size = story, house, scene, scores, size
+        self._trail = story.trail
+        self._layout = layout = _WIDE if size[0] > 1.25 * size[1] else _TALL
+        # Drawing at twice the size and shrinking smooths every edge.
+        self._oversampling = 2 if size[1] <= 1080 else 1
+        scale = self._oversampling * min(size[0] / layout.size[0], size[1] / layout.size[1])
+        pixels = round(layout.size[0] * scale), round(layout.size[1] * scale)
+        self._backdrop = canvas = Canvas(Image.new("RGB", pixels, BACKGROUND), scale)
+
+        has_weights = bool(story.decisions[0].hypothesis_weights)
+        left, top = layout.map[:2]
+        right, bottom = layout.weights.at(*layout.weights[2:])
+        map_box = layout.map if has_weights else Box(left, top, right - left, bottom - top)
+        self._map = TopDownMap(map_box, house, story.episode.path, self._trail)
+        self._map.draw_background(canvas, scene)
+        self._card(layout.instruction, "INSTRUCTION")
+        text_box = Box(*layout.instruction.at(14, 32), layout.instruction.width - 28, layout.instruction.height - 38)
+        canvas.paragraph(text_box, story.episode.instruction, 24)
+        if has_weights:
+            self._card(layout.weights, "SDB HYPOTHESIS WEIGHTS")
+        canvas.text(
+            (layout.view.left, 704),
+            f"{story.title}  |  episode {story.episode.instr_id}  |  {source}",
+            12,
+            MUTED,
+        )
+
+        width, height = canvas.pixels(layout.panorama)
+        angle = [(np.arange(count) - (count - 1) / 2) * math.tau / width for count in (width, height)]
+        rays = camera_axes(angle[0], -angle[1][:, None])[..., 2, :]
+        self._strip_renderer = PanoramaRenderer(rays, width / math.tau, scene.corners_T9.device)
+        self._strip: tuple[int, Image.Image] | None = None
+
+    def frames(self, fps: int) -> Iterator[Image.Image]:
+        for moment, repeats in groupby(moments(self._story, self._house, fps)):
+            frame = self._frame(moment)
+            yield from (frame for _ in repeats)
+
+    def _card(self, box: Box, heading: str) -> None:
+        self._backdrop.rectangle(box, CARD)
+        self._backdrop.text(box.at(14, 18), heading, 12, MUTED)
+
+    def _frame(self, moment: Moment) -> Image.Image:
+        canvas = self._backdrop.copy()
+        self._draw_view(canvas, moment)
+        self._draw_panorama(canvas, moment)
+        self._draw_weights(canvas, moment)
+        self._map.draw_agent(canvas, moment)
+        frame = canvas.image.reduce(self._oversampling)
+        return frame if frame.size == self._size else ImageOps.pad(frame, self._size, color=BACKGROUND)
+
+    def _draw_view(self, canvas: Canvas, moment: Moment) -> None:
+        box, decision = self._layout.view, self._story.decisions[moment.decision]
+        width, height = canvas.pixels(box)
+        axes = camera_axes(moment.heading, moment.elevation)
+        camera = pinhole(np.array(moment.position), axes, focal_length(height, _VIEW_VFOV_DEG), width, height)
+        canvas.paste(render_picture(self._scene, camera, width, height), box)
+
+        action = ["stop", "move"][len(decision.route)] if len(decision.route) < 2 else f"{len(decision.route)} hops"
+        canvas.label(box.at(12, 26), f"step {moment.decision + 1}: {action}", 17, TEXT, 0)
+        if decision.stop_probability is not None:
+            canvas.label(box.at(box.width - 12, 26), f"stop {decision.stop_probability:.0%}", 17, TEXT, 1)
+        if moment.ended and self._scores:
+            verdict, colour = ("Success", REFERENCE) if self._scores["sr"] else ("Failure", FAILURE)
+            text = f"{verdict}: {self._scores['ne']:.1f} m from the goal, SPL {self._scores['spl']:.0%}"
+            canvas.label(box.at(box.width / 2, box.height - 40), text, 24, colour)
+
+    def _draw_panorama(self, canvas: Canvas, moment: Moment) -> None:
+        """All round the last viewpoint reached, with the agent's heading in the middle."""
+        box, here, position_N3 = self._layout.panorama, self._trail[moment.reached], self._house.position_N3
+        if self._strip is None or self._strip[0] != here:
+            strip = self._strip_renderer([self._scene], position_N3[[here]])[0]
+            self._strip = here, Image.fromarray(strip.cpu().numpy())
+        picture = self._strip[1]
+        canvas.paste(ImageChops.offset(picture, -round(moment.heading / math.tau * picture.width), 0), box)
+
+        probabilities = self._story.decisions[moment.decision].probabilities
+        deciding_here = moment.reached == sum(
+            len(earlier.route) for earlier in self._story.decisions[: moment.decision]
+        )
+        for neighbour in np.flatnonzero(self._house.joined_NN[here]).tolist():
+            heading, elevation = direction_of(position_N3[neighbour] - position_N3[here])
+            across = box.width * (0.5 + float(wrap(heading - moment.heading)) / math.tau)
+            down = box.height / 2 - box.width * float(elevation) / math.tau
+            x, y = box.at(min(max(across, 22), box.width - 22), min(max(down, 14), box.height - 40))
+            chosen = self._trail[moment.reached + 1 : moment.reached + 2] == [neighbour]
+            canvas.disc((x, y), 11 if chosen else 8, AGENT if chosen else SHADOW, TEXT)
+            if deciding_here and neighbour in probabilities:
+                canvas.label((x, y + 25), f"{probabilities[neighbour]:.0%}", 13, AGENT if chosen else TEXT)
+
+    def _draw_weights(self, canvas: Canvas, moment: Moment) -> None:
+        box, weights = self._layout.weights, list(self._story.decisions[moment.decision].hypothesis_weights)
+        for slot, weight in enumerate(weights):
+            pitch = (box.height - 40) / len(weights)
+            size, middle = min(14, 0.7 * pitch), 32 + pitch * (slot + 0.5)
+            colour = AGENT if slot == weights.index(max(weights)) else MUTED
+            canvas.text(box.at(14, middle), f"shift {slot}" if slot else "anchor", size, colour)
+            track = Box(*box.at(72, middle - size / 2), box.width - 136, size)
+            canvas.rectangle(track, BACKGROUND, 3)
+            canvas.rectangle(track._replace(width=track.width * weight), colour, 3)
+            canvas.text(box.at(box.width - 14, middle), f"{weight:.3f}", size, colour, "rm")

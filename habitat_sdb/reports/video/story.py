@@ -1,0 +1,98 @@
+"""An episode as a video tells it: a list of decisions, and the camera's pose in every frame."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from habitat_sdb.data.angles import VIEW_HEADINGS, direction_of, nearest_view, wrap
+from habitat_sdb.data.episodes import Episode
+from habitat_sdb.data.folder import DataFolder
+from habitat_sdb.data.houses import House
+from habitat_sdb.policies.model import Model
+from habitat_sdb.policies.randomness import seeds_from_texts
+from habitat_sdb.policies.sdb.policy import WEIGHTS
+from habitat_sdb.trainers.evaluation import open_world
+from habitat_sdb.trainers.rollout import greedy, rollout
+
+_PAUSE_S, _ENDING_S = 0.7, 2.0
+_WALK_M_PER_S, _TURN_RAD_PER_S = 3.5, 2.8
+_GAZE_RAD = math.radians(-8)
+
+
+class Decision(NamedTuple):
+    route: list[int]  # the viewpoints walked through; empty for a plain stop
+    probabilities: dict[int, float]  # by the viewpoint that an option leads to
+    stop_probability: float | None = None
+    hypothesis_weights: Sequence[float] = ()
+
+
+class Story(NamedTuple):
+    title: str
+    episode: Episode
+    decisions: list[Decision]
+
+    @property
+    def trail(self) -> list[int]:
+        return [
+            self.episode.path[0],
+            *(viewpoint for decision in self.decisions for viewpoint in decision.route),
+        ]
+
+
+class Moment(NamedTuple):
+    decision: int
+    reached: int  # the place in the trail of the last viewpoint reached
+    position: tuple[float, ...]
+    heading: float
+    elevation: float
+    ended: bool = False
+
+
+@torch.no_grad()
+def story_of_model(title: str, model: Model, data: DataFolder, episode: Episode) -> Story:
+    world = open_world(model.config, data, [episode])
+    seed_B = seeds_from_texts([episode.instruction], model.config.seed, world.atlas.device)
+    decisions, walked = [], 1
+    for choice in rollout(model, world, [episode], seed_B, greedy):
+        trail, probabilities = world.trails()[episode.instr_id], choice.logits_BA[0].softmax(0).tolist()
+        options = {v: p for v, p in zip(choice.option_BA[0].tolist(), probabilities, strict=True) if v >= 0}
+        weights = choice.extras[WEIGHTS][0].tolist() if WEIGHTS in choice.extras else []
+        decisions.append(Decision(trail[walked:], options, probabilities[0], weights))
+        walked = len(trail)
+    return Story(title, episode, decisions)
+
+
+def story_of_trail(title: str, episode: Episode, trail: Sequence[int]) -> Story:
+    return Story(title, episode, [*(Decision([viewpoint], {}) for viewpoint in trail[1:]), Decision([], {})])
+
+
+def moments(story: Story, house: House, fps: int) -> Iterator[Moment]:
+    """The agent pauses at each decision, then turns toward each hop and glides along it."""
+
+    def eased(seconds: float) -> np.ndarray:
+        share = np.linspace(0, 1, max(round(seconds * fps), 1) + 1)[1:]
+        return share * share * (3 - 2 * share)
+
+    start, heading = (
+        house.position_N3[story.episode.path[0]],
+        VIEW_HEADINGS[nearest_view(story.episode.heading)],
+    )
+    now = Moment(0, 0, tuple(start), float(heading), _GAZE_RAD)
+    for index, decision in enumerate(story.decisions):
+        now = now._replace(decision=index)
+        yield from [now] * len(eased(_PAUSE_S))
+        for viewpoint in decision.route:
+            origin, offset = now, house.position_N3[viewpoint] - now.position
+            toward, climb = direction_of(offset)
+            turn, tilt = float(wrap(toward - now.heading)), float(climb) / 2 + _GAZE_RAD - now.elevation
+            for share in eased(max(abs(turn), abs(tilt)) / _TURN_RAD_PER_S):
+                now = now._replace(heading=origin.heading + share * turn, elevation=origin.elevation + share * tilt)
+                yield now
+            for share in eased(0.3 + float(np.linalg.norm(offset)) / _WALK_M_PER_S):
+                now = now._replace(position=tuple(origin.position + share * offset))
+                yield now
+            now = now._replace(reached=now.reached + 1)
+    yield from [now._replace(ended=True)] * len(eased(_ENDING_S))
