@@ -27,6 +27,10 @@ class _Placeholder(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return _placeholder(cls.__name__, "result")
 
+    def __getitem__(cls, key: Any) -> int:
+        """Habitat fills a colour table from a slice of cv2.applyColorMap's result."""
+        return 0
+
 
 def _placeholder(owner: str, name: str) -> Any:
     if name.startswith("__") or name == _LEFT_OUT:

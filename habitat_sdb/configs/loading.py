@@ -89,17 +89,17 @@ def from_settings(settings: Mapping[str, Any], *layers: Mapping[str, Any]) -> Co
         raise UserError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}.") from error
 
 
-def _check_shape(tree: DictConfig, key: str, value: Any) -> None:
+def _check_shape(tree: DictConfig, key: str, value: Any, prefix: str = "") -> None:
     """OmegaConf does not say which key was given a value where it has a list or a section."""
     if key not in tree or key == "habitat":
         return
     if OmegaConf.is_list(tree[key]) and not isinstance(value, list):
-        raise UserError(f"{key} must be a list, such as [{value}].")
+        raise UserError(f"{prefix}{key} must be a list, such as [{value}].")
     if OmegaConf.is_dict(tree[key]):
         if not isinstance(value, Mapping):
             raise UserError(f"{key} is a section. Set a key in it: {', '.join(map(str, tree[key]))}.")
         for inner_key, inner_value in value.items():
-            _check_shape(tree[key], inner_key, inner_value)
+            _check_shape(tree[key], inner_key, inner_value, f"{key}.")
 
 
 def to_settings(config: Config) -> dict[str, Any]:
@@ -139,7 +139,7 @@ def import_plugins(modules: Any) -> None:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
     return flat

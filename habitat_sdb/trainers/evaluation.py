@@ -39,7 +39,8 @@ def open_world(config: Config, data: DataFolder, episodes: Sequence[Episode], ru
 
 @torch.no_grad()
 def evaluate(model: Model, world: World, episodes: Sequence[Episode]) -> Evaluation:
-    config, trails, own_measures = model.config, {}, []
+    config, own_measures = model.config, []
+    trails: dict[str, list[int]] = {}
     model.policy.eval()
     # Neighbours in length waste least on padding; neighbours in house keep few scenes in memory.
     ordered = sorted(episodes, key=lambda episode: (episode.scan, len(episode.instruction)))

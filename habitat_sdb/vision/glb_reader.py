@@ -1,5 +1,6 @@
 """Reads a .glb as Matterport3D's Habitat release ships it: Z-up, unlit, with Basis or ordinary textures."""
 
+import binascii
 import io
 import struct
 from collections.abc import Iterator
@@ -146,6 +147,11 @@ def _decode(content: bytes) -> Image.Image:
     if opengl_basisu.container_of(content) is None:
         return Image.open(io.BytesIO(content)).convert("RGB")
     texture = opengl_basisu.open(content)
+    # The transcoder turns damaged blocks into wrong colours without a word, but a .basis header has a checksum.
+    if texture.container == "basis":
+        header_size, data_size, checksum = struct.unpack_from("<4xH2xIH", content)
+        if binascii.crc_hqx(content[header_size:][:data_size], 0xFFFF) ^ 0xFFFF != checksum:
+            raise opengl_basisu.BasisuError("wrong checksum")
     image = Image.fromarray(texture.transcode("rgba8").data).convert("RGB")
     return image.transpose(Image.Transpose.FLIP_TOP_BOTTOM) if texture.y_flipped else image
 

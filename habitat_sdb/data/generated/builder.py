@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -86,7 +87,7 @@ class _Builder:
         along = (side.end - side.start) / length
         cuts = [0, *(place for opening in side.openings for place in opening), length]
         solid = []
-        for index, (low, high) in enumerate(zip(cuts, cuts[1:], strict=False)):
+        for index, (low, high) in enumerate(pairwise(cuts)):
             is_door = index % 2 == 1
             if high <= low or (is_door and not lintels):
                 continue

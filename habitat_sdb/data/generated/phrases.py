@@ -26,7 +26,7 @@ _BY_FURNITURE = ("walk past the {}", "go by the {}", "pass the {}")
 _END_BY_ROOM = ("stop in the {}", "wait in the {}", "stay in the {}")
 _END_BY_FURNITURE = ("stop by the {}", "wait near the {}", "stay beside the {}")
 _LINKS = (", ", ", then ", " and ")
-_PHRASES = (_BY_ROOM, _BY_FURNITURE, _END_BY_ROOM, _END_BY_FURNITURE, _LINKS)
+_PHRASES: tuple[tuple[str, ...], ...] = (_BY_ROOM, _BY_FURNITURE, _END_BY_ROOM, _END_BY_FURNITURE, _LINKS)
 
 
 def vocabulary() -> list[str]:

@@ -101,7 +101,7 @@ class GraphSimulator(habitat.Simulator):
     def _look(self) -> None:
         self._scores, self._collided = None, False
         self.readings: dict[str, np.ndarray] = {}
-        for uuid, batched in zip(SENSOR_UUIDS, self.world.observe(self._row), strict=False):
+        for uuid, batched in zip(SENSOR_UUIDS, self.world.observe(self._row)[:-1], strict=True):
             reading = batched[0].cpu().numpy()
             if uuid.startswith("candidate_"):
                 padding = -1 if uuid == "candidate_viewpoint" else 0

@@ -52,25 +52,21 @@ class Duet(Policy):
         """
         initialise(self, 0.7 * self.config.width**-0.5)
         self.text.modalities.weight.zero_()
-        for positions in (
-            self.text.positions,
-            self.panorama.location[1],
-            self.local_position[1],
-            self.global_position[1],
-        ):
-            positions.weight *= 0.3
+        positions = ("positions.weight", "location.1.weight", "_position.1.weight")
         for name, weight in self.named_parameters():
-            if ".reading." in name:
-                weight *= 2 if weight.dim() == 2 else 1
+            if name.endswith(positions):
+                weight.mul_(0.3)
+            elif ".reading." in name:
+                weight.mul_(2 if weight.dim() == 2 else 1)
             elif name.endswith(("output.weight", "head.3.weight")):
-                weight *= 0.1
+                weight.mul_(0.1)
 
     def load_pretrained(self) -> None:
         if self.config.bert:
             load_bert(self.text, self.config.bert)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        parts = {
+        parts: dict[str, list[nn.Module | None]] = {
             "text": [self.text],
             "panorama": [self.panorama],
             "local": [self.local_position, self.local_encoder],

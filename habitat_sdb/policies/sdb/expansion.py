@@ -82,7 +82,8 @@ class Expansion(nn.Module):
         )
         self.feedforward_norm = nn.LayerNorm(width)
         self.feedforward = FeedForward(width, config.feedforward_ratio * min(width, evidence_width))
-        initialise(self)
+        # 0.02 at the paper's width. Unscaled, a narrow host's offsets are too faint ever to part the slots.
+        initialise(self, 0.02 * math.sqrt(768 / width))
         # With the last matrix of each path at zero, a fresh module leaves a trained host's behaviour alone.
         last_layers = [self.attention.output, self.feedforward.output]
         for layer in last_layers + ([self.shifts.restore, self.shifts.alignment.output] if self.shifts else []):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from numba import config, cuda
-from numba.cuda.extending import overload
+from numba.cuda.extending import overload as cuda_overload
 from torch import Tensor
 
 from habitat_sdb.vision.raster import kernels
@@ -23,12 +23,14 @@ BLOCK = (32, 4)
 config.CUDA_LOW_OCCUPANCY_WARNINGS = False
 
 
-@overload(kernels.keep_nearest, target="cuda")
-def _keep_nearest_on_cuda(keys: Array, y: Any, x: Any, key: Any) -> Any:
-    def keep(keys: Array, y: Any, x: Any, key: Any) -> None:
-        cuda.atomic.max(keys, (y, x), key)
+def _keep_nearest(keys: Array, y: Any, x: Any, key: Any) -> None:
+    cuda.atomic.max(keys, (y, x), key)
 
-    return keep
+
+if config.ENABLE_CUDASIM:
+    kernels.keep_nearest = cuda.jit(device=True)(_keep_nearest)
+else:
+    cuda_overload(kernels.keep_nearest, target="cuda", strict=False)(lambda keys, y, x, key: _keep_nearest)
 
 
 @cuda.jit
@@ -121,8 +123,8 @@ def draw(scenes: Sequence[Scene], cameras_F12: Tensor, height: int, width: int) 
     colours_FHW = torch.empty(len(scenes), height, width, dtype=torch.int32, device=device)
     with _torch_stream(device) as stream:
         queue = _view(torch.empty(QUEUE_LENGTH, 2, dtype=torch.int32, device=device))
-        for _, run in groupby(range(len(scenes)), key=lambda frame: id(scenes[frame])):
-            first, count = next(run), 1 + sum(1 for _ in run)
+        for run in (list(frames) for _, frames in groupby(range(len(scenes)), lambda frame: id(scenes[frame]))):
+            first, count = run[0], len(run)
             *scene, boxes = map(_view, scenes[first])
             cameras, colours = (
                 _view(cameras_F12[first : first + count]),

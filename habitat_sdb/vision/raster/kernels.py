@@ -36,18 +36,13 @@ shared = register_jitable(forceinline=True, **_OPTIONS)
 
 
 def keep_nearest(keys: Array, y: Any, x: Any, key: Any) -> None:
-    """The one step that differs by device: GPU threads share a frame, CPU threads never do."""
-    from numba import cuda
-
-    cuda.atomic.max(keys, (y, x), key)
+    """The one step that differs by device: CPU threads never share a frame, but gpu.py makes this atomic."""
+    keys[y, x] = max(keys[y, x], key)
 
 
-@overload(keep_nearest, target="cpu", jit_options={"forceinline": True, **_OPTIONS})
+@overload(keep_nearest, target="cpu", jit_options={"forceinline": True, **_OPTIONS}, strict=False)
 def _keep_nearest_on_cpu(keys: Array, y: Any, x: Any, key: Any) -> Any:
-    def keep(keys: Array, y: Any, x: Any, key: Any) -> None:
-        keys[y, x] = max(keys[y, x], key)
-
-    return keep
+    return keep_nearest
 
 
 @shared

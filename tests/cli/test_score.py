@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.data.episodes import read_episodes
+from habitat_sdb.data.folder import open_data
+
+OPTIONS = ["--dataset", "demo", "--split", "val_seen"]
+
+
+@pytest.fixture
+def perfect():
+    data = open_data(DataConfig(), "demo")
+    return [
+        {"instr_id": e.instr_id, "trajectory": [[data.house(e.scan).viewpoints[index], 0, 0] for index in e.path]}
+        for e in read_episodes(data, "demo", "val_seen")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda rows: rows[0]["trajectory"].pop(1), "which are not connected"),
+        (lambda rows: rows[0]["trajectory"].pop(0), "does not begin at its start"),
+        (lambda rows: rows[0]["trajectory"].clear(), "does not begin at its start"),
+        (lambda rows: rows[0]["trajectory"].append(["cellar", 0, 0]), "cellar, which is not a viewpoint"),
+        (lambda rows: rows[0]["trajectory"].extend(rows[0]["trajectory"][-1:] * 10_000), "limit of 10,000"),
+        (lambda rows: rows.pop(), "misses 1 of"),
+        (lambda rows: rows.append(rows[0]), "appears twice"),
+        (lambda rows: rows[0].update(instr_id="x"), "not in this split: x"),
+        (lambda rows: rows[0].pop("trajectory"), "missing required field `trajectory`"),
+    ],
+)
+def test_a_wrong_prediction_is_named(perfect, tmp_path, refused, damage, message):
+    damage(perfect)
+    (tmp_path / "p.json").write_text(json.dumps(perfect))
+    assert message in refused("score", tmp_path / "p.json", *OPTIONS)
+
+
+@pytest.mark.parametrize("content", [b"", b'[{"instr_id": "0_0", "traj', b"\x1f\x8b\x08\xff", b"[" * 100_000])
+def test_a_broken_file_is_named(tmp_path, refused, content):
+    for name in ("p.json", "p.json.gz"):
+        (tmp_path / name).write_bytes(content)
+        assert f"{name} is truncated or is not JSON" in refused("score", tmp_path / name, *OPTIONS)
+
+
+def test_partial_scores_what_is_there_and_the_input_is_safe(perfect, tmp_path, cli, refused):
+    file = tmp_path / "p.json"
+    file.write_text(json.dumps(perfect[:3]))
+    scores = json.loads(cli("score", file, *OPTIONS, "--partial", "--json")[1])
+    assert (scores["episodes"], scores["spl"]) == (3, pytest.approx(1))
+    assert "would overwrite" in refused("score", file, *OPTIONS, "--partial", "--per-episode", file)

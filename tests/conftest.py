@@ -1,0 +1,82 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from habitat_sdb.cli.main import main
+from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.data.folder import DataFolder
+from tests.helpers import make_world, random_episodes, random_house
+
+settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    os.environ["HABITAT_SDB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def real_root():
+    root = Path(os.environ.get("HABITAT_SDB_DATA", "data")).resolve()
+    if not (root / "expected").is_dir():
+        pytest.skip("needs HABITAT_SDB_DATA with the real graphs, annotations and expected values")
+    return root
+
+
+@pytest.fixture(scope="session")
+def real_data(real_root):
+    return DataFolder(DataConfig(roots=[str(real_root)]))
+
+
+@pytest.fixture
+def houses():
+    return [random_house(0), random_house(1)]
+
+
+@pytest.fixture
+def world(houses):
+    return make_world(houses)
+
+
+@pytest.fixture
+def episodes(houses):
+    return random_episodes(houses)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process, and gives its exit status, standard output and standard error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Runs a command that must fail briefly, and gives its message."""
+
+    def run(*arguments):
+        status, out, err = cli(*arguments)
+        assert status != 0 and not out and len(err.splitlines()) <= 2, (status, out, err)
+        return err
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained_run(tmp_path_factory, own_cache):
+    """The demo's DUET + SDB, trained for long enough to read and look."""
+    run = tmp_path_factory.mktemp("trained") / "run"
+    settings = ["train.iterations=300", "train.sample_weight=0", "train.batch_size=32", "train.validate_every=150"]
+    assert main(["train", "demo", *settings, "--out", str(run)]) == 0
+    return run

@@ -1,0 +1,87 @@
+"""Small generated inputs. Those used by tests/assets/reference_*.json must not change."""
+
+import zlib
+
+import numpy as np
+import torch
+
+from habitat_sdb.configs.loading import load_config
+from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.data.episodes import Episode
+from habitat_sdb.data.folder import DataFolder
+from habitat_sdb.data.houses import House
+from habitat_sdb.envs.atlas import Atlas
+from habitat_sdb.envs.stage import Stage
+from habitat_sdb.envs.world import World
+from habitat_sdb.policies.model import build_model
+from habitat_sdb.policies.randomness import seeds_from_texts
+from habitat_sdb.trainers.rollout import greedy, rollout
+from habitat_sdb.vision.panoramas import FeatureSource
+
+CPU = torch.device("cpu")
+FEATURES = 12
+TEXTS = [
+    "Walk past the piano.",
+    "Cross the kitchen, then enter the office and stop by the bed.",
+    "Wait in the library.",
+]
+TINY_DUET = ["policy.width=16", "policy.feedforward_width=24", "policy.cross_layers=2", "policy.max_steps=8"]
+
+
+def seeded(name, shape, scale=1.0):
+    """RandomState's streams are frozen, unlike Generator's and PyTorch's."""
+    return torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).normal(0, scale, shape)).float()
+
+
+def random_house(seed, size=24):
+    """Viewpoints at uneven heights, joined to those nearby and in a chain so that all are reachable."""
+    position = (np.random.RandomState(seed).uniform(0, 1, (size, 3)) * (14, 8, 2)).round(3)
+    position = position[np.argsort(position[:, 0])]
+    joined = (np.linalg.norm(position[:, None] - position, axis=2) < 3) | np.eye(size, k=1, dtype=bool)
+    joined = (joined | joined.T) & ~np.eye(size, dtype=bool)
+    return House(f"house{seed}", [f"v{index}" for index in range(size)], position, joined)
+
+
+def random_episodes(houses, count=6):
+    episodes = []
+    for number in range(count):
+        house = houses[number % len(houses)]
+        path = tuple(house.shortest_route(number % 5, len(house) - 1 - number % 7))
+        episodes.append(Episode(f"{number}_0", house.scan, TEXTS[number % 3], 0.9 * number, path))
+    return episodes
+
+
+def make_world(houses, width=FEATURES):
+    features = torch.cat([seeded(house.scan, (len(house), 36, width)) for house in houses])
+    return World(Stage(DataFolder(DataConfig()), Atlas(houses, CPU), FeatureSource(features)))
+
+
+def tiny_model(*overrides, seed=0, scramble=True):
+    """With `scramble`, every weight is random and large, so that no path through the network is idle."""
+    torch.manual_seed(seed)
+    sizes = [] if any(override.startswith("policy=") for override in overrides) else TINY_DUET
+    model = build_model(load_config("demo", [*sizes, *overrides]), FEATURES)
+    if scramble:
+        with torch.no_grad():
+            for name, parameter in model.policy.named_parameters():
+                parameter += seeded(f"{seed}{name.removeprefix('host.')}", parameter.shape, 0.25)
+    model.policy.eval()
+    return model
+
+
+def play(model, world, episodes, driver=greedy):
+    seeds = seeds_from_texts([episode.instruction for episode in episodes], 0, CPU)
+    return list(rollout(model, world, episodes, seeds, driver))
+
+
+def logits_by_episode(choices, count):
+    """For each episode and step, the logit of each viewpoint on offer; -1 is stop."""
+    steps = [[] for _ in range(count)]
+    for choice in choices:
+        for row, options, logits in zip(choice.rows, choice.option_BA.tolist(), choice.logits_BA.tolist(), strict=True):
+            steps[row].append({o: logit for o, logit in zip(options, logits, strict=True) if logit > -np.inf})
+    return steps
+
+
+def psnr(ours, expected):
+    return 10 * np.log10(255**2 / max(np.mean((np.asarray(ours, float) - np.asarray(expected, float)) ** 2), 1e-9))

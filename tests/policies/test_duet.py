@@ -1,0 +1,124 @@
+import gzip
+import json
+from pathlib import Path
+
+import networkx as nx
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.configs.schema import DuetConfig
+from habitat_sdb.envs.expert import recover
+from habitat_sdb.policies.duet import topology
+from habitat_sdb.policies.duet.encoders import TextEncoder
+from habitat_sdb.policies.duet.foreign_weights import load_bert, load_reference_duet
+from habitat_sdb.policies.text import TextReader
+from habitat_sdb.trainers.objectives import dagger_loss
+from habitat_sdb.trainers.rollout import greedy
+from tests.helpers import (
+    CPU,
+    TEXTS,
+    logits_by_episode,
+    make_world,
+    play,
+    random_episodes,
+    random_house,
+    seeded,
+    tiny_model,
+)
+
+REFERENCE = json.loads((Path(__file__).parents[1] / "assets" / "reference_duet.json").read_text())
+
+
+def with_reference_weights(*overrides):
+    model = tiny_model("sdb.hypotheses=0", *overrides)
+    weights = {
+        name: seeded(name, shape, 0.3) + (len(shape) == 1 and name.endswith("weight"))
+        for name, shape in REFERENCE["shapes"].items()
+    }
+    load_reference_duet(model.policy, weights)
+    return model
+
+
+@pytest.mark.parametrize("fusion", REFERENCE["cases"])
+def test_logits_and_trajectories_match_the_reference(fusion, world, houses):
+    expected = REFERENCE["cases"][fusion]["episodes"]
+    choices = play(with_reference_weights(f"policy.fusion={fusion}"), world, random_episodes(houses, 4))
+    assert list(world.trails().values()) == [episode["trail"] for episode in expected]
+    for steps, episode in zip(logits_by_episode(choices, 4), expected, strict=True):
+        for ours, theirs in zip(steps, episode["logits"], strict=True):
+            assert {str(viewpoint): logit for viewpoint, logit in ours.items()} == pytest.approx(theirs, abs=1e-4)
+
+
+@pytest.mark.parametrize("fusion", REFERENCE["cases"])
+def test_teacher_loss_and_gradient_match_the_reference(fusion, world, houses):
+    settings = ["train.batch_size=4", "train.teacher_weight=0.2", "train.sample_weight=0"]
+    model, expected = with_reference_weights(f"policy.fusion={fusion}", *settings), REFERENCE["cases"][fusion]
+    loss = dagger_loss(model, world, random_episodes(houses, 4), torch.arange(4)).total
+    loss.backward()
+    assert loss.item() == pytest.approx(expected["teacher_loss"], abs=1e-4)
+    gradient = model.policy.panorama.picture[0].weight.grad
+    assert gradient.norm().item() == pytest.approx(expected["picture_gradient_norm"], rel=1e-3)
+
+
+@pytest.mark.parametrize("rule", ["spl", "ndtw"])
+def test_experts_match_the_reference(rule, world, houses):
+    advice = [[] for _ in range(4)]
+
+    def driver(choice):
+        actions = recover(world, choice.rows, choice.option_BA, rule)
+        for row, options, action in zip(choice.rows, choice.option_BA, actions, strict=True):
+            advice[row].append(options[action].item())
+        return greedy(choice)
+
+    play(with_reference_weights(), world, random_episodes(houses, 4), driver)
+    assert advice == REFERENCE["experts"][rule]
+
+
+@given(st.integers(0, 1000), st.lists(st.integers(0, 100), min_size=1, max_size=10))
+def test_the_map_routes_only_through_visited_places(seed, choices):
+    house = random_house(seed)
+    world, row, seen = make_world([house]), torch.tensor([0]), nx.Graph()
+    world.reset(random_episodes([house], 1))
+    map, visited = topology.empty_map(torch.zeros(1, 2)), set()
+    for choice in choices:
+        observation = world.observe(row)
+        here, neighbours = observation.viewpoint_B.item(), observation.candidate_viewpoint_BC[0].tolist()
+        seen.add_weighted_edges_from(
+            (here, n, np.linalg.norm(house.position_N3[here] - house.position_N3[n])) for n in neighbours
+        )
+        map, _ = topology.arrive(map, observation, torch.zeros(1, 2), torch.zeros(1, len(neighbours), 2))
+        places = map.viewpoint_BM[0, 1:].tolist()
+        visited.add(here)
+        lengths = [[nx.dijkstra_path_length(seen.subgraph({a, b, *visited}), a, b) for b in places] for a in places]
+        np.testing.assert_allclose(map.distance_BMM[0, 1:, 1:], lengths)
+        unvisited = (map.step_BM[0, 1:] == 0).nonzero()[:, 0] + 1
+        slot = unvisited[choice % len(unvisited)]
+        route, goal = topology.route_to(map, slot[None]), places[slot - 1]
+        assert route[0].tolist() == nx.dijkstra_path(seen.subgraph({goal, *visited}), here, goal)[1:]
+        world.walk(row, route)
+
+
+def test_text_encoder_is_berts_first_layers():
+    from transformers import BertModel
+
+    config = DuetConfig(text_layers=2)
+    reader = TextReader.from_config(config)
+    ids, mask = reader(TEXTS, CPU)
+    ours = TextEncoder(config, reader.vocabulary_size).eval()
+    load_bert(ours, config.bert)
+    theirs = BertModel.from_pretrained(config.bert).eval()(ids, mask, output_hidden_states=True).hidden_states[2]
+    torch.testing.assert_close(ours(ids, mask)[mask], theirs[mask], atol=1e-4, rtol=1e-4)
+    with pytest.raises(UserError, match=r"policy\.bert=.*shape"):
+        load_bert(TextEncoder(DuetConfig(text_layers=1, width=24), 10), config.bert)
+
+
+def test_tokens_match_duets_annotations(real_root):
+    records = json.loads(gzip.decompress((real_root / "extra" / "R2R_val_seen_enc.json.gz").read_bytes()))
+    reader = TextReader.from_config(DuetConfig())
+    for record in records:
+        ids, mask = reader(record["instructions"], CPU)
+        assert [row[real].tolist() for row, real in zip(ids, mask, strict=True)] == record["instr_encodings"]
