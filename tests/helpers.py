@@ -1,9 +1,11 @@
 """Small generated inputs. Those used by tests/assets/reference_*.json must not change."""
 
+import re
 import zlib
 
 import numpy as np
 import torch
+from tokenizers import BertWordPieceTokenizer
 
 from habitat_sdb.configs.loading import load_config
 from habitat_sdb.configs.schema import DataConfig
@@ -60,7 +62,9 @@ def tiny_model(*overrides, seed=0, scramble=True):
     """With `scramble`, every weight is random and large, so that no path through the network is idle."""
     torch.manual_seed(seed)
     sizes = [] if any(override.startswith("policy=") for override in overrides) else TINY_DUET
-    model = build_model(load_config("demo", [*sizes, *overrides]), FEATURES)
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *sorted(set(re.findall(r"\w+|[,.]", " ".join(TEXTS).lower())))]
+    tokenizer = BertWordPieceTokenizer({word: index for index, word in enumerate(words)}).to_str()
+    model = build_model(load_config("demo", [*sizes, *overrides]), FEATURES, tokenizer)
     if scramble:
         with torch.no_grad():
             for name, parameter in model.policy.named_parameters():

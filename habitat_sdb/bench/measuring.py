@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,15 +16,20 @@ class Result(NamedTuple):
     unit: str
 
 
+def rate(work: Callable[[], float], device: torch.device) -> float:
+    """`work` returns how much it did."""
+    synchronize(device)
+    start = time.perf_counter()
+    amount = work()
+    synchronize(device)
+    return amount / (time.perf_counter() - start)
+
+
 def median_rate(work: Callable[[int], float], device: torch.device, seconds: float = 6.0, rounds: int = 3) -> float:
     """`work(i)` does round i and returns how much it did. Round 0 warms up and is not counted."""
     work(0)
     rates: list[float] = []
     deadline = time.perf_counter() + seconds
     while len(rates) < rounds or time.perf_counter() < deadline:
-        synchronize(device)
-        start = time.perf_counter()
-        amount = work(len(rates) + 1)
-        synchronize(device)
-        rates.append(amount / (time.perf_counter() - start))
+        rates.append(rate(partial(work, len(rates) + 1), device))
     return statistics.median(rates)

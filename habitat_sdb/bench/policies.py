@@ -1,10 +1,10 @@
 """How fast policies train and act, on real R2R val_unseen episodes with features already in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from habitat_sdb.bench.measuring import Result, median_rate
+from habitat_sdb.bench.measuring import Result, median_rate, rate
 from habitat_sdb.configs.loading import load_config
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode, read_episodes
@@ -13,19 +13,26 @@ from habitat_sdb.envs.atlas import Atlas
 from habitat_sdb.envs.stage import Stage
 from habitat_sdb.envs.world import World
 from habitat_sdb.policies.model import Model, build_model
+from habitat_sdb.runs.clients import NEW_CLIENT
+from habitat_sdb.trainers.federated.client import client_update
+from habitat_sdb.trainers.federated.methods import plan_for
+from habitat_sdb.trainers.federated.server import Message, aggregate
 from habitat_sdb.trainers.learner import Learner, draw_batch
-from habitat_sdb.trainers.objectives import DaggerDriver
+from habitat_sdb.trainers.objectives import TrainingDriver
 from habitat_sdb.trainers.rollout import rollout
 from habitat_sdb.vision.panoramas import FeatureSource
 
 _UNIT = "decisions/s"
+_CLIENTS = 12
 
 
-def _setting(config: Config, device: torch.device, width: int) -> tuple[Model, World, list[Episode]]:
+def _setting(
+    config: Config, device: torch.device, width: int, split: str = "val_unseen"
+) -> tuple[Model, World, list[Episode]]:
     """Weights and features are random, since neither changes the arithmetic."""
     torch.manual_seed(0)
     data = DataFolder(config.data)
-    episodes = read_episodes(data, "r2r", "val_unseen")
+    episodes = read_episodes(data, "r2r", split)
     atlas = Atlas([data.house(scan) for scan in sorted({episode.scan for episode in episodes})], device)
     features = FeatureSource(torch.randn(len(atlas.viewpoint_N), 36, width, device=device))
     model = build_model(config, width)
@@ -58,9 +65,36 @@ def acting(config: Config, device: torch.device, experiment: str, width: int) ->
     model.policy.eval()
 
     def work(round: int) -> int:
-        batch, seeds = draw_batch(episodes, model.config.eval.batch_size, 0, round)
-        seed_B = torch.from_numpy(seeds).to(device)
-        driver = DaggerDriver(world, torch.ones_like(seed_B, dtype=torch.bool), seed_B, "spl")
+        batch, seed_B = draw_batch(episodes, model.config.eval.batch_size, 0, round, device)
+        driver = TrainingDriver(world, len(batch), seed_B)
         return sum(len(choice.rows) for choice in rollout(model, world, batch, seed_B, driver))
 
     return Result(median_rate(work, device), _UNIT)
+
+
+def federated_round(config: Config, device: torch.device, method: str) -> Result:
+    """A steady round of 12 training houses: each already has a model, W and optimiser state, as on a third visit."""
+    model, world, episodes = _setting(_experiment(config, "pfednavi_r2r", []), device, 2048, "train")
+    learner, plan, settings = Learner(model, world), plan_for(method, model.policy), model.config.federated
+    global_weights = {name: tensor.clone() for name, tensor in model.policy.state_dict().items()}
+    by_house = sorted(([e for e in episodes if e.scan == house.scan] for house in world.atlas.houses), key=len)
+    # Evenly through the range of sizes, so that the round is as long as an average one.
+    clients = [by_house[(2 * index + 1) * len(by_house) // (2 * _CLIENTS)] for index in range(_CLIENTS)]
+    state = NEW_CLIENT
+    for round in range(2):
+        state = client_update(
+            learner, plan, global_weights, state._replace(participations=2), clients[0], round, 1e-6
+        ).state
+    iterations = []
+
+    def messages() -> Iterator[Message]:
+        for own in clients:
+            update = client_update(learner, plan, global_weights, state, own, 2, settings.local_epochs)
+            iterations.append(update.report["iterations"])
+            yield from [update.message] if update.message else []
+
+    def work() -> int:
+        aggregate(global_weights, messages(), settings.server_lr)
+        return sum(iterations)
+
+    return Result(rate(work, device), "iterations/s")

@@ -23,9 +23,19 @@ BENCHMARKS: dict[str, Callable[[Config, torch.device], Result]] = {
     "duet_dagger": partial(_duet_training, overrides=[]),
     "duet_sdb_dagger": partial(_duet_training, overrides=["sdb.hypotheses=3"]),
     "duet_eval": partial(policies.acting, experiment="duet_r2r", width=768),
+    "envdrop_teacher": partial(
+        policies.training, experiment="envdrop_r2r", overrides=["train.sample_weight=0"], width=2048
+    ),
+    "envdrop_eval": partial(policies.acting, experiment="envdrop_r2r", width=2048),
+    "pfednavi_round": partial(policies.federated_round, method="pfednavi"),
+    "fedvln_round": partial(policies.federated_round, method="fedvln"),
 }
 # Each of ours beside what it is compared with.
-PEERS = {"render": ("render_habitat_sim_36", "render_habitat_sim_6"), "live": ("encoder_alone",)}
+PEERS = {
+    "render": ("render_habitat_sim_36", "render_habitat_sim_6"),
+    "live": ("encoder_alone",),
+    "pfednavi_round": ("fedvln_round",),
+}
 
 
 def with_peers(names: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ from habitat_sdb.envs.random_walk import random_trails
 from habitat_sdb.reports.tables import print_scores
 from habitat_sdb.reports.video.recording import record_model
 from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.trainers.central import CentralTrainer
+from habitat_sdb.trainers.choice import TRAINERS
 from habitat_sdb.trainers.evaluation import evaluate_run
 
 _SPLIT = "val_unseen"
@@ -21,7 +21,8 @@ _CONTROLS = {
 
 def run(arguments: Namespace) -> None:
     folder = RunFolder(arguments.out)
-    CentralTrainer(experiment_config("demo", arguments), folder).train()
+    config = experiment_config("demo", arguments)
+    TRAINERS[config.trainer](config, folder).train()
     checkpoint, model, result = evaluate_run(folder, _SPLIT)
     rows = {"trained agent": result.scores}
     for name, changes in _CONTROLS.items():

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 
 from habitat_sdb.cli.options import evaluation_changes
 from habitat_sdb.data.episodes import spread_sample
-from habitat_sdb.reports.tables import HOUSE_LABELS, print_scores
+from habitat_sdb.reports.tables import HOUSE_LABELS, print_scores, split_rows
 from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.trainers.evaluation import evaluate_run
@@ -22,8 +22,12 @@ def run(arguments: Namespace) -> None:
         config, predictions = model.config, folder.predictions_path(model.config, split)
         print(describe(checkpoint))
         print(f"{len(result.episodes):,} episodes in {HOUSE_LABELS[config.vision.houses]}; protocol={config.protocol}")
+        scans = {episode.scan for episode in result.episodes}
+        personal = sorted(scans.intersection(model.personal.houses if model.personal else ()))
+        if "clients" in checkpoint.progress:
+            print(f"Personal models in {len(personal)} houses, the global model in {len(scans) - len(personal)}")
         if result.scores:
-            print_scores({split: result.scores})
+            print_scores(split_rows(split, result.scores, result.by_house))
         print(f"Wrote {predictions}" if result.scores else f"{split} has no public goals. Submit {predictions}")
         if arguments.videos:
             from habitat_sdb.reports.video.recording import record_model
@@ -38,7 +42,7 @@ def run(arguments: Namespace) -> None:
             "step": checkpoint.progress["step"],
             "chosen_by": _choice(checkpoint),
         }
-        print(json.dumps(result.scores | about))
+        print(json.dumps(result.scores | about | {"personal_houses": personal} | result.by_house))
 
 
 def _choice(checkpoint: Checkpoint) -> dict | None:
@@ -49,4 +53,6 @@ def _choice(checkpoint: Checkpoint) -> dict | None:
 def describe(checkpoint: Checkpoint) -> str:
     best = _choice(checkpoint)
     reason = f", the best by {best['split']} {best['metric'].upper()} ({best['value']:.1%})" if best else ""
+    if "clients" in checkpoint.progress:
+        return f"Checkpoint of round {checkpoint.progress['step']:,}, the last"
     return f"Checkpoint of step {checkpoint.progress['step']:,}{reason}"

@@ -90,6 +90,11 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--fps", type=_whole_number(1, 120), default=24, metavar="N", help="default: 24")
     sub.add_argument("--out", type=Path, metavar="DIR", help="default: the run's videos/, else ./videos")
 
+    sub = command("export", "write one house's personal model as a run of its own", data=False)
+    sub.add_argument("run", metavar="RUN", help="a federated run's folder")
+    sub.add_argument("--house", required=True, metavar="SCAN")
+    sub.add_argument("--out", type=Path, required=True, metavar="DIR")
+
     sub = command("render", "render the 36 views at one camera position", data=False)
     sub.add_argument("scene", type=Path, metavar="SCENE", help="a Z-up .glb file")
     sub.add_argument("--at", type=float, nargs=3, required=True, metavar=("X", "Y", "Z"), help="in metres")

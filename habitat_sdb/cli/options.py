@@ -19,6 +19,10 @@ def experiment_config(experiment: str, arguments: Namespace) -> Config:
     for name, location in vars(data).items():
         if isinstance(location, str):
             setattr(data, name, _absolute(location))
+    if config.train.init:
+        config.train.init = _absolute(config.train.init)
+    if config.back_translation.speaker:
+        config.back_translation.speaker = _absolute(config.back_translation.speaker)
     return config
 
 

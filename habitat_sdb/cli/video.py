@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> None:
     source = Path(arguments.source)
     # A predictions file inside a run is filmed in that run's houses.
     home = RunFolder(source.resolve().parents[1] if source.is_file() else source)
-    if source.is_file() and not home.checkpoint_path("best").exists():
+    if source.is_file() and not (home.path / "checkpoints").is_dir():
         config, out = experiment_config(DEFAULT_EXPERIMENT, arguments), Path("videos")
     else:
         config, out = home.open(arguments.checkpoint, evaluation_changes(arguments))[1], home.videos

@@ -55,3 +55,9 @@ def gather_tokens(tokens_BNH: Tensor, index_BM: Tensor) -> Tensor:
 def masked_mean(tokens_BNH: Tensor, mask_BN: Tensor) -> Tensor:
     weight_BN = mask_BN / mask_BN.sum(-1, keepdim=True)
     return (weight_BN.unsqueeze(-2).to(tokens_BNH.dtype) @ tokens_BNH).squeeze(-2)
+
+
+def entropy(logits: Tensor) -> Tensor:
+    """Over the last dimension, leaving out masked actions, for which 0 x -inf would be NaN."""
+    log_probability = logits.float().log_softmax(-1)
+    return -(log_probability.exp() * log_probability.masked_fill(logits == -torch.inf, 0)).sum(-1)

@@ -9,7 +9,8 @@ from contextlib import contextmanager
 class Stopwatch:
     """Charges each moment to the innermost open section, so nested sections never count twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, *always_listed: str) -> None:
+        self._always_listed = always_listed
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._open: list[str] = []
         self._since = 0.0
@@ -26,7 +27,7 @@ class Stopwatch:
 
     def take(self) -> dict[str, float]:
         """Seconds in each part since the last call."""
-        seconds = dict.fromkeys(("render", "encode", "policy", "world"), 0.0) | self._seconds
+        seconds = dict.fromkeys(self._always_listed, 0.0) | self._seconds
         self._seconds.clear()
         return seconds
 
@@ -38,4 +39,4 @@ class Stopwatch:
 
 
 # One for the process: rendering happens deep inside Habitat's environments, out of a trainer's reach.
-stopwatch = Stopwatch()
+stopwatch = Stopwatch("render", "encode", "policy", "world")

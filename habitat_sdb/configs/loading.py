@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import Config, DuetConfig, PolicyConfig
+from habitat_sdb.configs.schema import Config, DuetConfig, EnvDropConfig, PolicyConfig
 
 FOLDER = Path(__file__).parent
 DEFAULT_EXPERIMENT = "duet_sdb_r2r"
@@ -32,6 +32,7 @@ def register_policy_schema(schema: type[PolicyConfig]) -> None:
 
 
 register_policy_schema(DuetConfig)
+register_policy_schema(EnvDropConfig)
 
 
 def options(group: str = "") -> list[str]:

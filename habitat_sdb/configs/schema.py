@@ -16,8 +16,8 @@ def one_of(default: str, *others: str) -> Any:
     return field(default=default, metadata={"choices": (default, *others)})
 
 
-def within(default: float | None, low: float, high: float = math.inf) -> Any:
-    return field(default=default, metadata={"range": (low, high)})
+def within(default: float | None, low: float, high: float = math.inf, multiple_of: int | None = None) -> Any:
+    return field(default=default, metadata={"range": (low, high), "multiple_of": multiple_of})
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Section:
                 low, high = limits
                 if not (low <= value <= high and math.isfinite(value)):
                     self.refuse(setting.name, f"at least {low}" if high == math.inf else f"{low} to {high}")
+            if (factor := setting.metadata.get("multiple_of")) and value % factor:
+                self.refuse(setting.name, f"a multiple of {factor}")
 
     def refuse(self, name: str, allowed: str) -> None:
         raise UserError(f"{self.prefix}{name} must be {allowed}, not {getattr(self, name)!r}.")
@@ -79,6 +81,7 @@ class PolicyConfig(Section):
     tokenizer: str = "google-bert/bert-base-uncased"
     max_tokens: int = within(200, 2, 512)
     max_steps: int = within(15, 1, 99)
+    keeps_end_token: ClassVar[bool] = False
 
 
 @dataclass
@@ -100,6 +103,63 @@ class DuetConfig(PolicyConfig):
         super().__post_init__()
         if self.width % self.heads:
             self.refuse("heads", f"a divisor of policy.width ({self.width})")
+
+
+@dataclass
+class EnvDropConfig(PolicyConfig):
+    name: str = "envdrop"
+    max_tokens: int = within(80, 2, 512)
+    max_steps: int = within(36, 2, 1000)
+    keeps_end_token = True
+    width: int = within(512, 2, multiple_of=2)
+    word_width: int = within(256, 1)
+    action_width: int = within(64, 1)
+    angle_width: int = within(128, 4, multiple_of=4)
+    dropout: float = within(0.5, 0, 0.99)
+    feature_dropout: float = within(0.3, 0, 0.99)
+    max_over_padding: bool = False
+
+
+@dataclass
+class SpeakerConfig(Section):
+    prefix = "speaker."
+    width: int = within(512, 2, multiple_of=2)
+    word_width: int = within(256, 1)
+    angle_width: int = within(128, 4, multiple_of=4)
+    dropout: float = within(0.6, 0, 0.99)
+    feature_dropout: float = within(0.3, 0, 0.99)
+    max_tokens: int = within(120, 1, 512)
+
+
+@dataclass
+class BackTranslationConfig(Section):
+    prefix = "back_translation."
+    speaker: str | None = None
+    dropout: float = within(0.4, 0, 0.99)
+    teacher_weight: float = within(0.6, 1e-6)
+
+
+@dataclass
+class FederatedConfig(Section):
+    prefix = "federated."
+    method: str = one_of("pfednavi", "pfednavi_all_layers", "fedvln", "fedvln_finetune", "alone")
+    clients: list[str] = field(default_factory=list)
+    rounds: int = within(365, 1)
+    participation: float = within(0.2, 1e-6, 1)
+    local_epochs: float = within(5.0, 1e-6)
+    finetune_epochs: float = within(5.0, 1e-6)
+    server_lr: float = within(1.0, 0)
+    alpha_lr: float = within(0.1, 0)
+    alpha_steps: int = within(2, 0)
+    alpha_threshold: float = within(0.6, 0)
+    w_init: float = within(0.5, 0, 1)
+    w_optimiser: str = one_of("adam", "sgd")
+    w_lr: float = within(0.1, 0)
+    w_steps: int = within(1, 0)
+    w_max_steps: int = within(50, 0)
+    target_loss: float = within(3.0, 0)
+    validate_every: int = within(5, 1)
+    memory_gb: float = within(4.0, 0)
 
 
 @dataclass
@@ -133,6 +193,9 @@ class SdbConfig(Section):
 class TrainConfig(Section):
     prefix = "train."
     runner: str = one_of("batched", "habitat")
+    init: str | None = None
+    objective: str = one_of("dagger", "actor_critic")
+    optimiser: str = one_of("adamw", "rmsprop")
     iterations: int = within(200_000, 1)
     batch_size: int = within(8, 1)
     lr: float = within(1e-5, 0)
@@ -143,6 +206,9 @@ class TrainConfig(Section):
     teacher_weight: float = within(0.2, 0)
     sample_weight: float = within(1.0, 0)
     expert: str = one_of("spl", "ndtw")
+    discount: float = within(0.9, 0, 1)
+    entropy_weight: float = within(0.01, 0)
+    best_by: str = one_of("spl", "sr", "ndtw", "sdtw", "cls")
     validate_every: int = within(1000, 1)
     log_every: int = within(100, 1)
 
@@ -164,6 +230,7 @@ class Config(Section):
     seed: int = within(0, 0, 2**31 - 1)
     device: str = "auto"
     protocol: str = one_of("corrected", "paper")
+    trainer: str = one_of("central", "federated", "speaker")
     plugins: list[str] = field(default_factory=list)
     data: DataConfig = field(default_factory=DataConfig)
     benchmark: BenchmarkConfig = field(default_factory=BenchmarkConfig)
@@ -171,6 +238,9 @@ class Config(Section):
     policy: PolicyConfig = MISSING
     sdb: SdbConfig = field(default_factory=SdbConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    federated: FederatedConfig = field(default_factory=FederatedConfig)
+    speaker: SpeakerConfig = field(default_factory=SpeakerConfig)
+    back_translation: BackTranslationConfig = field(default_factory=BackTranslationConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     # Merged over habitat-lab's own `habitat` node wherever stock environments are built.
     habitat: dict[str, Any] = field(default_factory=dict)
@@ -179,6 +249,10 @@ class Config(Section):
         super().__post_init__()
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             self.refuse("device", "auto, cpu, cuda or cuda:N")
+        if self.back_translation.speaker and self.trainer != "central":
+            raise UserError("back_translation.speaker works only with trainer=central.")
+        if self.trainer == "federated" and not self.train.teacher_weight:
+            raise UserError("train.teacher_weight must be above 0 in a federation, whose log follows that loss.")
         if derived := {"seed", "dataset", "simulator"} & set(self.habitat):
             raise UserError(f"habitat.{min(derived)} follows from seed, benchmark, data and vision. Set those.")
         if (self.benchmark.name == "demo") != (self.vision.houses == "demo"):

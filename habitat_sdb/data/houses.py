@@ -50,7 +50,9 @@ class House:
     @cached_property
     def edges(self) -> Edges:
         source_E, target_E = np.nonzero(self.joined_NN)
-        heading_E, elevation_E = direction_of(self.position_N3[target_E] - self.position_N3[source_E])
+        # The simulator holds positions in float32, which shows in the direction of a short edge.
+        position_N3 = self.position_N3.astype(np.float32).astype(np.float64)
+        heading_E, elevation_E = direction_of(position_N3[target_E] - position_N3[source_E])
         # Reference agents meet their neighbours while turning through the lowest row of views.
         turn_E12 = np.abs(wrap(heading_E[:, None] - VIEW_HEADINGS[:HEADINGS]))
         first_E = (turn_E12 <= _SIGHTING_RAD).argmax(1)

@@ -1,6 +1,9 @@
 """The benchmarks' scores. Shapes: B episodes, T trail, R reference."""
 
-from collections.abc import Sequence
+import statistics
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -86,3 +89,16 @@ def score_trails(
 
 def mean_scores(rows: Sequence[Scores]) -> Scores:
     return {key: sum(row[key] for row in rows) / len(rows) for key in (rows[0] if rows else ())}
+
+
+def summarise_by_house(episodes: Sequence[Episode], rows: Mapping[str, Scores]) -> dict[str, Any]:
+    """Each house's mean scores, and their mean and standard deviation with every house counting equally."""
+    grouped = defaultdict(list)
+    for episode in episodes:
+        grouped[episode.scan].append(rows[episode.instr_id])
+    houses = {scan: mean_scores(grouped[scan]) for scan in sorted(grouped)}
+    return {
+        "house_mean": mean_scores(list(houses.values())),
+        "house_spread": {key: statistics.pstdev(house[key] for house in houses.values()) for key in SCORE_KEYS},
+        "per_house": [{"house": scan, "episodes": len(grouped[scan]), **scores} for scan, scores in houses.items()],
+    }

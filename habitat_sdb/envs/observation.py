@@ -38,7 +38,7 @@ class Observation(NamedTuple):
 
 # In Habitat each field is a sensor, whose uuid is the field's name without its shape.
 SENSOR_UUIDS = tuple(name.rpartition("_")[0] for name in Observation._fields[:-1])
-INSTRUCTION_UUID = "instruction"
+TEXT_UUIDS = ("instruction", "house")
 
 
 def stack_readings(readings: Sequence[Mapping[str, Any]], device: torch.device) -> Observation:
@@ -46,14 +46,14 @@ def stack_readings(readings: Sequence[Mapping[str, Any]], device: torch.device) 
     stacked = {
         uuid: torch.stack([torch.as_tensor(reading[uuid], device=device) for reading in readings])
         for uuid, value in readings[0].items()
-        if uuid != INSTRUCTION_UUID and isinstance(value, np.ndarray | Tensor | int | float)
+        if uuid not in TEXT_UUIDS and isinstance(value, np.ndarray | Tensor | int | float)
     }
     return Observation._make([*(stacked.pop(uuid) for uuid in SENSOR_UUIDS), stacked]).trimmed()
 
 
-def instruction_text(reading: Mapping[str, Any]) -> str:
-    """The instruction in a Habitat observation, where it travels as zero-padded UTF-8."""
-    return reading[INSTRUCTION_UUID].tobytes().rstrip(b"\0").decode()
+def read_text(sensed: np.ndarray) -> str:
+    """The text of Habitat's `instruction` or `house` observation, which travels as zero-padded UTF-8."""
+    return sensed.tobytes().rstrip(b"\0").decode()
 
 
 def action_toward(reading: Mapping[str, Any], viewpoint: int) -> int:

@@ -1,6 +1,7 @@
 """A batch of episodes in any mix of houses. Shapes: B episodes, T trail, R reference, W hops."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -19,6 +20,16 @@ class World:
 
     def __init__(self, stage: Stage) -> None:
         self.stage, self.atlas = stage, stage.atlas
+        self._feature_scale_BD: Tensor | None = None
+
+    @contextmanager
+    def features_scaled(self, scale_BD: Tensor) -> Iterator[None]:
+        """Within the block, every view that an episode sees is multiplied by that episode's row."""
+        self._feature_scale_BD = scale_BD
+        try:
+            yield
+        finally:
+            self._feature_scale_BD = None
 
     def reset(self, episodes: Sequence[Episode]) -> None:
         self.episodes = episodes
@@ -41,6 +52,12 @@ class World:
         return self.atlas.distance(self.node_B, self.goal_B)
 
     def observe(self, rows: Tensor) -> Observation:
+        observation = self._sense(rows)
+        if self._feature_scale_BD is None:
+            return observation
+        return observation._replace(features_BVD=observation.features_BVD * self._feature_scale_BD[rows, None])
+
+    def _sense(self, rows: Tensor) -> Observation:
         node = self.node_B[rows]
         return Observation(
             self.atlas.viewpoint_N[node],

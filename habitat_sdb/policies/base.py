@@ -5,7 +5,7 @@ rollout drop finished episodes, and SDB run a head on K hypotheses at once, with
 """
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import pick
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 
-# A head may put a per-episode loss of its own into its extras under this key.
-AUXILIARY_LOSS = "auxiliary_loss"
+# Keys of a head's extras: a per-episode loss of its own, and a critic's estimate for the actor-critic objective.
+AUXILIARY_LOSS, VALUE = "auxiliary_loss", "value"
+
+# Taken from the global model; fused with the client's own if alpha says so; always fused; never sent.
+Role = Literal["shared", "selectable", "fused", "local"]
 
 
 class Instruction(NamedTuple):
@@ -36,7 +39,34 @@ class HeadOutput(NamedTuple):
     memory: Any = ()
 
 
-class Policy(nn.Module, ABC):
+class Trainable(nn.Module, ABC):
+    """What a trainer needs to know of any network."""
+
+    @abstractmethod
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        """Named parts that together hold each parameter exactly once."""
+
+    def federated_roles(self) -> dict[str, Role]:
+        """How pFedNavi treats each parameter group. One that is not named is selectable."""
+        return {}
+
+    def clipped_groups(self) -> list[tuple[str, ...]]:
+        """Sets of parameter groups whose gradient norms are clipped together."""
+        return [tuple(self.parameter_groups())]
+
+    def optimiser_overrides(self) -> dict[str, dict[str, float]]:
+        """Optimiser settings of its own for any of the parameter groups."""
+        return {}
+
+    def gauges(self) -> dict[str, float]:
+        """Learned scalars worth a line in the training log."""
+        return {}
+
+    def load_pretrained(self) -> None:
+        """Fetches the weights that a fresh run starts from."""
+
+
+class Policy(Trainable):
     """`history` is the evidence encoder's state, such as a map; `memory` is the head's, such as an LSTM's."""
 
     instruction_width: int
@@ -61,18 +91,3 @@ class Policy(nn.Module, ABC):
     ) -> tuple[Tensor, Any]:
         """The viewpoints to walk through, (B, hops) padded with NO_VIEWPOINT, and the next history."""
         return torch.where(ends_B, NO_VIEWPOINT, pick(evidence.option_BA, action_B))[:, None], history
-
-    @abstractmethod
-    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        """Named parts that together hold each parameter exactly once."""
-
-    def optimiser_overrides(self) -> dict[str, dict[str, float]]:
-        """Optimiser settings of its own for any of the parameter groups."""
-        return {}
-
-    def gauges(self) -> dict[str, float]:
-        """Learned scalars worth a line in the training log."""
-        return {}
-
-    def load_pretrained(self) -> None:
-        """Fetches the weights that a fresh run starts from."""

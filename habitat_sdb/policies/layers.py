@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from habitat_sdb.policies.dropout import Dropout
+
 BERT_EPS = 1e-12
 
 
@@ -31,7 +33,7 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         inner = inner or width
-        self.heads, self.dropout = heads, dropout
+        self.heads, self.dropout = heads, Dropout(dropout)
         self.query = nn.Linear(width, inner)
         self.key_value = nn.Linear(source_width or width, 2 * inner)
         self.output = nn.Linear(inner, width)
@@ -43,7 +45,7 @@ class Attention(nn.Module):
         """The same, for queries that are already projected."""
         query = query_BQH.unflatten(-1, (self.heads, -1)).transpose(1, 2)
         key, value = self.key_value(source_BKH).unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(query, key, value, bias, self.dropout if self.training else 0.0)
+        mixed = F.scaled_dot_product_attention(query, key, value, bias, self.dropout.p if self.training else 0.0)
         return self.output(mixed.transpose(1, 2).flatten(2))
 
 
@@ -52,7 +54,7 @@ class FeedForward(nn.Module):
         super().__init__()
         self.expand, self.dropout, self.output = (
             nn.Linear(width, inner),
-            nn.Dropout(dropout),
+            Dropout(dropout),
             nn.Linear(inner, width),
         )
 
@@ -65,7 +67,7 @@ class PostNorm(nn.Module):
 
     def __init__(self, layer: nn.Module, width: int, dropout: float) -> None:
         super().__init__()
-        self.layer, self.dropout, self.norm = layer, nn.Dropout(dropout), nn.LayerNorm(width, eps=BERT_EPS)
+        self.layer, self.dropout, self.norm = layer, Dropout(dropout), nn.LayerNorm(width, eps=BERT_EPS)
 
     def forward(self, tokens: Tensor, *rest: Tensor) -> Tensor:
         return self.norm(tokens + self.dropout(self.layer(tokens, *rest)))
@@ -87,7 +89,7 @@ class PreNormLayer(nn.Module):
         super().__init__()
         self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width, heads, dropout)
         self.feedforward_norm, self.feedforward = nn.LayerNorm(width), FeedForward(width, inner, dropout)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
 
     def forward(self, tokens_BKH: Tensor, bias: Tensor) -> Tensor:
         normed_BKH = self.attention_norm(tokens_BKH)

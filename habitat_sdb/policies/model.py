@@ -4,9 +4,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from habitat_sdb.configs.loading import register_policy_schema
-from habitat_sdb.configs.schema import Config, DuetConfig, PolicyConfig
+from habitat_sdb.configs.schema import Config, DuetConfig, EnvDropConfig, PolicyConfig
 from habitat_sdb.policies.base import Policy
 from habitat_sdb.policies.duet.policy import Duet
+from habitat_sdb.policies.envdrop.policy import EnvDrop
+from habitat_sdb.policies.envdrop.speaker import Speaker
+from habitat_sdb.policies.personal import PersonalModels
 from habitat_sdb.policies.sdb.policy import Sdb
 from habitat_sdb.policies.text import TextReader
 
@@ -23,16 +26,27 @@ def register_policy(schema: type[PolicyConfig], factory: PolicyFactory) -> None:
 
 
 register_policy(DuetConfig, Duet)
+register_policy(EnvDropConfig, EnvDrop)
 
 
 class Model(NamedTuple):
     config: Config
     reader: TextReader
-    policy: Policy
+    policy: Policy  # with trainer=speaker, a Speaker, which only trainers.speaker calls
     feature_width: int
+    personal: PersonalModels | None = None
+
+    def enter(self, scan: str) -> None:
+        """Switches to the weights that serve in a house."""
+        if self.personal:
+            self.personal.enter(scan)
 
 
-def build_model(config: Config, feature_width: int, reader: TextReader | None = None) -> Model:
-    reader = reader or TextReader.from_config(config.policy)
+def build_model(config: Config, feature_width: int, tokenizer: str | None = None) -> Model:
+    """`tokenizer` is a stored definition, to use in place of the one that the config names."""
+    reader = TextReader(config.policy, tokenizer)
+    if config.trainer == "speaker":
+        speaker: Any = Speaker(config.speaker, reader.vocabulary_size, feature_width)
+        return Model(config, reader, speaker, feature_width)
     policy = _factories[config.policy.name](config.policy, reader.vocabulary_size, feature_width)
     return Model(config, reader, Sdb(policy, config.sdb) if config.sdb.hypotheses else policy, feature_width)

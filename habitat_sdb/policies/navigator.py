@@ -5,14 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.tensors import select_rows
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.base import HeadOutput
+from habitat_sdb.policies.base import HeadOutput, Policy
 from habitat_sdb.policies.model import Model
 
 
 class Navigator:
     def __init__(self, model: Model, instructions: Sequence[str], seed_B: Tensor) -> None:
+        if not isinstance(model.policy, Policy):
+            raise UserError("This run trained a speaker, which does not navigate. Use it as back_translation.speaker.")
         self._policy, self._max_steps = model.policy, model.config.policy.max_steps
         self._instruction = self._policy.encode_instruction(*model.reader(instructions, seed_B.device))
         self._history, self._memory = self._policy.begin(self._instruction, seed_B)

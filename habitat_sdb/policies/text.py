@@ -11,31 +11,39 @@ from habitat_sdb.common.hub import model_file
 from habitat_sdb.configs.schema import PolicyConfig
 
 
+def tokenizer_definition(name: str) -> str:
+    """The content of a tokenizer.json. Checkpoints carry it, so that they need no download."""
+    if name != "demo":
+        return model_file(name, "tokenizer.json").read_text("utf-8")
+    from habitat_sdb.data.generated.phrases import vocabulary
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *vocabulary()]
+    return BertWordPieceTokenizer({word: index for index, word in enumerate(words)}).to_str()
+
+
 class TextReader:
-    def __init__(self, definition: str, max_tokens: int) -> None:
-        """`definition` is the content of a tokenizer.json; checkpoints carry it."""
-        self.definition = definition
-        self._tokenizer = Tokenizer.from_str(definition)
+    def __init__(self, config: PolicyConfig, definition: str | None = None) -> None:
+        self.definition = definition or tokenizer_definition(config.tokenizer)
+        self._tokenizer = Tokenizer.from_str(self.definition)
         self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._max_tokens = max_tokens
+        # DUET cuts a long list of ids, end token and all, and its released weights expect that.
+        self._tokenizer.enable_truncation(config.max_tokens + (0 if config.keeps_end_token else 1))
+        self._max_tokens = config.max_tokens
 
-    @classmethod
-    def from_config(cls, config: PolicyConfig) -> "TextReader":
-        if config.tokenizer != "demo":
-            return cls(model_file(config.tokenizer, "tokenizer.json").read_text("utf-8"), config.max_tokens)
-        from habitat_sdb.data.generated.phrases import vocabulary
+    def special_ids(self) -> tuple[int, int, int]:
+        """The start, end and unknown tokens."""
+        first, last = self._tokenizer.encode("").ids
+        return first, last, self._tokenizer.token_to_id("[UNK]") or self._tokenizer.token_to_id("<unk>") or 0
 
-        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *vocabulary()]
-        tokenizer = BertWordPieceTokenizer({word: index for index, word in enumerate(words)})
-        return cls(tokenizer.to_str(), config.max_tokens)
+    def decode(self, rows: list[list[int]]) -> list[str]:
+        return self._tokenizer.decode_batch(rows)
 
     @property
     def vocabulary_size(self) -> int:
         return self._tokenizer.get_vocab_size()
 
     def __call__(self, texts: Sequence[str], device: torch.device) -> tuple[Tensor, Tensor]:
-        """Ids and their mask, (B, L). Long lists are cut, end token and all, as released weights expect."""
+        """Ids and their mask, (B, L)."""
         rows = [self._tokenizer.encode(text).ids[: self._max_tokens] for text in texts]
         ids_BL = np.full((len(rows), max(map(len, rows))), -1)
         for padded, row in zip(ids_BL, rows, strict=True):

@@ -1,6 +1,7 @@
 """Scores for people to read."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -13,7 +14,7 @@ HOUSE_LABELS = {
     "demo": "generated demo houses",
 }
 _HEADINGS = {"tl": "TL", "ne": "NE", "ndtw": "nDTW"}
-_RATES = ("osr", "sr", "spl", "ndtw", "sdtw", "cls")
+_RATES = ("osr", "sr", "spl", "ndtw", "sdtw", "cls", "bleu")
 
 
 def print_scores(rows: Mapping[str, Mapping[str, float]]) -> None:
@@ -26,6 +27,17 @@ def print_scores(rows: Mapping[str, Mapping[str, float]]) -> None:
     for name, scores in rows.items():
         table.add_row(Text(name), *(_cell(key, scores.get(key)) for key in keys))
     Console(width=200).print(table)
+
+
+def split_rows(split: str, scores: Mapping[str, float], by_house: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
+    """The mean over episodes, which benchmarks report, and then the mean and spread over houses."""
+    if not by_house:
+        return {split: scores}
+    return {
+        split: scores,
+        f"{split}, mean of houses": by_house["house_mean"],
+        f"{split}, SD of houses": by_house["house_spread"],
+    }
 
 
 def _cell(key: str, value: float | None) -> str:

@@ -11,7 +11,7 @@ import torch
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.loading import parse_overrides
-from habitat_sdb.envs.observation import action_toward, instruction_text, stack_readings
+from habitat_sdb.envs.observation import action_toward, read_text, stack_readings
 from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.navigator import Navigator
 from habitat_sdb.policies.randomness import seeds_from_texts
@@ -51,7 +51,8 @@ class CheckpointAgent(habitat.Agent):
                     f"The environment gives {width} features a view, but the checkpoint was trained on "
                     f"{self.model.feature_width}. Build the environment from the run's own habitat.yaml."
                 )
-            texts = [instruction_text(observations)]
+            self.model.enter(read_text(observations["house"]))
+            texts = [read_text(observations["instruction"])]
             self._navigator = Navigator(
                 self.model, texts, seeds_from_texts(texts, self.model.config.seed, self._device)
             )

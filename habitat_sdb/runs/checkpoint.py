@@ -1,4 +1,4 @@
-"""Checkpoints: one safetensors file, so that opening a stranger's runs no code."""
+"""Checkpoints: weights, config, tokenizer and progress in one file."""
 
 import json
 from collections import defaultdict
@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.files import atomic_path
 from habitat_sdb.configs.loading import to_settings
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.policies.model import Model, build_model
-from habitat_sdb.policies.text import TextReader
+from habitat_sdb.policies.personal import PersonalModels
+from habitat_sdb.runs.clients import clients_folder, read_client
+from habitat_sdb.runs.tensor_files import prefixed, read_tensors, write_tensors
 
 FORMAT_VERSION = 1
 POLICY, OPTIMISER = "policy/", "optimiser/"
@@ -34,12 +34,7 @@ def save_checkpoint(
         "feature_width": str(model.feature_width),
         "progress": json.dumps(progress),
     }
-    everything = prefixed(POLICY, model.policy.state_dict()) | dict(tensors or {})
-    with atomic_path(path) as scratch:
-        try:
-            save_file({name: tensor.contiguous() for name, tensor in everything.items()}, scratch, metadata)
-        except SafetensorError as error:
-            raise UserError(f"Cannot write {path} ({error}). The earlier checkpoint is untouched.") from error
+    write_tensors(path, prefixed(POLICY, model.policy.state_dict()) | dict(tensors or {}), metadata)
 
 
 @dataclass(frozen=True)
@@ -63,22 +58,24 @@ class Checkpoint:
             raise UserError(f"{path} is damaged or is not a habitat-sdb checkpoint ({error}).") from error
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:
-        with safe_open(self.path, "pt") as file:
-            names = [name for name in file.keys() if name.startswith(prefix)]  # noqa: SIM118
-            return {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+        return read_tensors(self.path, prefix)
 
     def model(self, config: Config, device: torch.device) -> Model:
-        model = build_model(config, self.feature_width, TextReader(self.tokenizer, config.policy.max_tokens))
+        model, weights = build_model(config, self.feature_width, self.tokenizer), self.tensors(POLICY)
         try:
-            model.policy.load_state_dict(self.tensors(POLICY))
+            model.policy.load_state_dict(weights)
         except RuntimeError as error:
             raise UserError(f"{self.path} does not fit its policy: {' '.join(str(error).split())[:300]}") from error
         model.policy.to(device).eval()
-        return model
+        if not self.progress.get("personal"):
+            return model
 
+        def weights_of(scan: str) -> dict[str, Tensor]:
+            return read_client(clients_folder(self.path), self.progress["clients"][scan], ("weights",)).weights
 
-def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
+        return model._replace(
+            personal=PersonalModels(model.policy, weights, set(self.progress["personal"]), weights_of)
+        )
 
 
 def optimiser_tensors(optimiser: torch.optim.Optimizer, policy: torch.nn.Module) -> dict[str, Tensor]:

@@ -17,7 +17,14 @@ from habitat_sdb.data.folder import configured_roots
 from habitat_sdb.runs.checkpoint import Checkpoint
 
 _MACHINE_KEYS = ("data", "device", "plugins", "vision.scene_memory_gb", "eval.batch_size")
-_RESUME_KEYS = (*_MACHINE_KEYS, "train.iterations", "train.runner", "train.log_every", "train.validate_every")
+_RESUME_KEYS: tuple[str, ...] = (
+    *_MACHINE_KEYS,
+    "train.iterations",
+    "train.runner",
+    "train.log_every",
+    "train.validate_every",
+)
+_RESUME_KEYS += ("federated.rounds", "federated.validate_every", "federated.memory_gb", "train.init")
 _EVALUATION_KEYS = (
     *_MACHINE_KEYS,
     *("seed", "protocol", "eval", "habitat", "benchmark.shuffle_instructions", "vision.blank"),
@@ -45,6 +52,9 @@ class RunFolder:
     def open(self, checkpoint: str = "best", changes: Mapping[str, Any] = {}) -> tuple[Checkpoint, Config]:
         """A checkpoint (best, latest or a path) and its config, with settings for evaluation laid over it."""
         path = self.checkpoint_path(checkpoint) if checkpoint in ("best", "latest") else Path(checkpoint)
+        if checkpoint == "best" and not path.exists():
+            # A federation keeps only its last round, so that nothing is picked on the reported split.
+            path = self.checkpoint_path("latest")
         if not path.is_file():
             raise UserError(f"There is no checkpoint at {path}. Give a folder that `habitat-sdb train` wrote.")
         opened = Checkpoint.open(path)

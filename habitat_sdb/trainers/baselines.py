@@ -12,14 +12,13 @@ from habitat_sdb.configs.habitat import GROUPS
 from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, import_plugins, own_hydra
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.trainers.central import CentralTrainer
+from habitat_sdb.trainers.choice import TRAINERS
 from habitat_sdb.trainers.evaluation import evaluate_run
 
 # Habitat's keys that we translate, or that it fills in by itself.
 _TRANSLATED = ("seed", "dataset.split", "simulator.seed", "simulator.agents_order")
 
 
-@baseline_registry.register_trainer(name="vln")
 class VlnTrainer(BaseTrainer):
     """Takes a tree with our settings at its root, beside `habitat` and `habitat_baselines`."""
 
@@ -30,7 +29,8 @@ class VlnTrainer(BaseTrainer):
         self._run = RunFolder(config.habitat_baselines.checkpoint_folder)
 
     def train(self) -> None:
-        CentralTrainer(self._own_config(), self._run).train()
+        config = self._own_config()
+        TRAINERS[config.trainer](config, self._run).train()
 
     def eval(self) -> None:
         """Scores one checkpoint with habitat.Benchmark, where the stock method would poll a folder for ever."""
@@ -54,10 +54,12 @@ class VlnTrainer(BaseTrainer):
         habitat, baselines = tree.pop("habitat"), tree.pop("habitat_baselines")
         import_plugins(tree["plugins"])
         tree["seed"], tree["benchmark"]["train_split"] = habitat["seed"], habitat["dataset"]["split"]
+        tree["trainer"] = baselines["trainer_name"].removeprefix("vln_")
+        loop, length = ("federated", "rounds") if tree["trainer"] == "federated" else ("train", "iterations")
         for theirs, section, ours in (
-            ("num_updates", "train", "iterations"),
+            ("num_updates", loop, length),
             ("num_environments", "train", "batch_size"),
-            ("checkpoint_interval", "train", "validate_every"),
+            ("checkpoint_interval", loop, "validate_every"),
             ("log_interval", "train", "log_every"),
             ("test_episode_count", "eval", "episodes"),
         ):
@@ -70,3 +72,7 @@ class VlnTrainer(BaseTrainer):
         for key in changed_keys(stock, habitat, _TRANSLATED):
             OmegaConf.update(additions, key, values.get(key))
         return from_settings(tree, {"habitat": OmegaConf.to_container(additions)})
+
+
+for _name in TRAINERS:
+    baseline_registry.register_trainer(VlnTrainer, name=f"vln_{_name}")

@@ -1,6 +1,7 @@
 """Running a model greedily over a split, with either runner, and scoring it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode, has_goals, load_split, spread_sample
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Trails, write_trails
-from habitat_sdb.envs.metrics import Scores, mean_scores, score_trails
+from habitat_sdb.envs.metrics import Scores, mean_scores, score_trails, summarise_by_house
 from habitat_sdb.envs.stage import open_stage
 from habitat_sdb.envs.world import World
 from habitat_sdb.policies.model import Model
@@ -25,7 +26,8 @@ class Evaluation(NamedTuple):
     data: DataFolder
     episodes: Sequence[Episode]
     trails: Trails
-    scores: Scores  # empty on a test split
+    scores: Scores  # means over episodes; empty on a test split
+    by_house: dict[str, Any]
 
 
 def open_world(config: Config, data: DataFolder, episodes: Sequence[Episode], runner: str = "batched") -> World:
@@ -37,27 +39,41 @@ def open_world(config: Config, data: DataFolder, episodes: Sequence[Episode], ru
     return HabitatWorld(stage, config, episodes)
 
 
+def _batches(model: Model, episodes: Sequence[Episode]) -> Iterator[list[Episode]]:
+    """Neighbours in house keep few scenes in memory, and neighbours in length waste least on padding."""
+    ordered, size = sorted(episodes, key=lambda e: (e.scan, len(e.instruction))), model.config.eval.batch_size
+    for _, group in groupby(ordered, lambda episode: model.personal and model.personal.owner(episode.scan)):
+        served_alike = list(group)
+        yield from (served_alike[start : start + size] for start in range(0, len(served_alike), size))
+
+
+def _scored(
+    config: Config, data: DataFolder, episodes: Sequence[Episode], trails: Trails, reported: Scores
+) -> Evaluation:
+    """`reported` are the means that Habitat's measures gave."""
+    if not has_goals(episodes):
+        return Evaluation(data, episodes, trails, {}, {})
+    rows = score_trails(data, episodes, trails, config.spl_by_described_path)
+    return Evaluation(
+        data, episodes, trails, mean_scores(list(rows.values())) | reported, summarise_by_house(episodes, rows)
+    )
+
+
 @torch.no_grad()
 def evaluate(model: Model, world: World, episodes: Sequence[Episode]) -> Evaluation:
     config, own_measures = model.config, []
     trails: dict[str, list[int]] = {}
     model.policy.eval()
-    # Neighbours in length waste least on padding; neighbours in house keep few scenes in memory.
-    ordered = sorted(episodes, key=lambda episode: (episode.scan, len(episode.instruction)))
-    with tqdm(total=len(ordered), desc="Evaluating", unit="episode", leave=False, disable=None) as bar:
-        for start in range(0, len(ordered), config.eval.batch_size):
-            batch = ordered[start : start + config.eval.batch_size]
+    with tqdm(total=len(episodes), desc="Evaluating", unit="episode", leave=False, disable=None) as bar:
+        for batch in _batches(model, episodes):
+            model.enter(batch[0].scan)
             seed_B = seeds_from_texts([episode.instruction for episode in batch], config.seed, world.atlas.device)
             for _ in rollout(model, world, batch, seed_B, greedy):
                 pass
             trails |= world.trails()
             own_measures += world.own_measures()
             bar.update(len(batch))
-    data, scores = world.stage.data, {}
-    if has_goals(episodes):
-        rows = score_trails(data, episodes, trails, config.spl_by_described_path)
-        scores = mean_scores(list(rows.values())) | mean_scores(own_measures)
-    return Evaluation(data, episodes, trails, scores)
+    return _scored(config, world.stage.data, episodes, trails, mean_scores(own_measures))
 
 
 def evaluate_split(model: Model, split: str, runner: str = "batched") -> Evaluation:
@@ -70,8 +86,7 @@ def evaluate_split(model: Model, split: str, runner: str = "batched") -> Evaluat
     from habitat_sdb.envs.lab.benchmark import run_benchmark
     from habitat_sdb.runs.agent import CheckpointAgent
 
-    trails, means = run_benchmark(CheckpointAgent(model), config, split)
-    return Evaluation(data, episodes, trails, means if has_goals(episodes) else {})
+    return _scored(config, data, episodes, *run_benchmark(CheckpointAgent(model), config, split))
 
 
 def evaluate_run(

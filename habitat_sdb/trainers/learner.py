@@ -13,7 +13,7 @@ from habitat_sdb.configs.schema import TrainConfig
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.world import World
 from habitat_sdb.policies.model import Model
-from habitat_sdb.trainers.objectives import dagger_loss, episodes_per_iteration
+from habitat_sdb.trainers.objectives import OBJECTIVES, Objective, episodes_per_iteration
 
 
 @lru_cache(maxsize=2)
@@ -21,11 +21,16 @@ def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
     return np.random.default_rng([seed, 0, epoch]).permutation(size)
 
 
-def draw_batch(episodes: Sequence[Episode], count: int, seed: int, step: int) -> tuple[list[Episode], np.ndarray]:
-    """The step's episodes, from one shuffled pass after another, and a seed for each."""
+def draw_batch(
+    episodes: Sequence[Episode], count: int, seed: int, step: int, device: torch.device
+) -> tuple[list[Episode], Tensor]:
+    """The step's episodes, from one shuffled pass after another, and a seed for each. Also seeds dropout."""
     places = (divmod(place, len(episodes)) for place in range(step * count, (step + 1) * count))
     batch = [episodes[_epoch_order(seed, epoch, len(episodes))[index]] for epoch, index in places]
-    return batch, np.random.default_rng([seed, 1, step]).integers(2**32, size=count)
+    seeds = np.random.default_rng([seed, 1, step]).integers(2**32, size=count)
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(int(seeds[0]))
+    return batch, torch.from_numpy(seeds).to(device)
 
 
 def rate_factor(config: TrainConfig, step: int) -> float:
@@ -34,34 +39,36 @@ def rate_factor(config: TrainConfig, step: int) -> float:
 
 
 class Learner:
-    def __init__(self, model: Model, world: World) -> None:
-        self.model, self.world = model, world
-        config, overrides = model.config.train, model.policy.optimiser_overrides()
-        groups = [
-            {"params": parameters, **overrides.get(name, {})}
-            for name, parameters in model.policy.parameter_groups().items()
-        ]
-        self.optimiser = torch.optim.AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=True)
+    def __init__(self, model: Model, world: World, objective: Objective | None = None) -> None:
+        config, policy = model.config.train, model.policy
+        self.model, self.world, self._objective = model, world, objective or OBJECTIVES[config.objective]
+        named, overrides = policy.parameter_groups(), policy.optimiser_overrides()
+        plain = [parameter for name, group in named.items() if name not in overrides for parameter in group]
+        groups: list[dict] = [{"params": plain}, *({"params": named[name], **overrides[name]} for name in overrides)]
+        self.optimiser: torch.optim.Optimizer
+        if config.optimiser == "rmsprop":
+            self.optimiser = torch.optim.RMSprop(groups, config.lr, weight_decay=config.weight_decay, foreach=True)
+        else:
+            self.optimiser = torch.optim.AdamW(groups, config.lr, weight_decay=config.weight_decay, fused=True)
         self._rates = [group["lr"] for group in self.optimiser.param_groups]
-        self._parameters = list(model.policy.parameters())
+        self._clipped = [[p for name in names for p in named[name]] for names in policy.clipped_groups()]
         self._sums: defaultdict[str, Tensor | float] = defaultdict(float)
         self._steps = self.decisions = 0
 
     def step(self, episodes: Sequence[Episode], seed: int, step: int, factor: float = 1.0) -> None:
         config = self.model.config.train
-        batch, seeds = draw_batch(episodes, episodes_per_iteration(config), seed, step)
-        torch.manual_seed(int(seeds[0]))
+        batch, seed_B = draw_batch(episodes, episodes_per_iteration(config), seed, step, self.world.atlas.device)
         if not self.model.policy.training:
             self.model.policy.train()
-        loss = dagger_loss(self.model, self.world, batch, torch.from_numpy(seeds).to(self.world.atlas.device))
+        loss = self._objective(self.model, self.world, batch, seed_B)
         with stopwatch.section("policy"):
             self.optimiser.zero_grad()
             loss.total.backward()
-            norm = torch.nn.utils.clip_grad_norm_(self._parameters, config.max_grad_norm, foreach=True)
+            norms = [torch.nn.utils.clip_grad_norm_(part, config.max_grad_norm, foreach=True) for part in self._clipped]
             for group, rate in zip(self.optimiser.param_groups, self._rates, strict=True):
                 group["lr"] = rate * factor
             self.optimiser.step()
-        for name, value in {"loss": loss.total.detach(), **loss.parts, "grad_norm": norm}.items():
+        for name, value in {"loss": loss.total.detach(), **loss.parts, "grad_norm": torch.stack(norms).norm()}.items():
             self._sums[name] += value
         self._steps += 1
         self.decisions += loss.decisions

@@ -14,7 +14,7 @@ from habitat.gym import make_gym_from_config
 from habitat_sdb import CheckpointAgent, habitat_config
 from habitat_sdb.data.episodes import read_episodes
 from habitat_sdb.envs.lab.dataset import wrap_episodes
-from habitat_sdb.envs.observation import action_toward, instruction_text
+from habitat_sdb.envs.observation import action_toward, read_text
 
 
 def python(code):
@@ -27,7 +27,7 @@ def test_env_scores_the_reference_path_as_perfect():
     with habitat.Env(habitat_config("demo", ["habitat.task.lab_sensors.rgb.type=PanoramaSensor"])) as env:
         reading = env.reset()
         episode = env.current_episode.graph
-        assert env.observation_space.contains(reading) and instruction_text(reading) == episode.instruction
+        assert env.observation_space.contains(reading) and read_text(reading["instruction"]) == episode.instruction
         assert (env.render() == reading["rgb"][reading["view"]]).all() and reading["rgb"].std() > 10
         assert env.step(16)["viewpoint"] == episode.path[0] and env.sim.previous_step_collided()
         for viewpoint in episode.path[1:]:
@@ -97,6 +97,6 @@ def test_habitat_imports_where_opencv_cannot(tmp_path):
 import sys; sys.path.insert(0, {str(tmp_path)!r})
 import habitat_sdb, habitat
 from habitat_baselines.common.baseline_registry import baseline_registry
-print(baseline_registry.get_trainer("vln").__name__, len(habitat.Env(habitat_sdb.habitat_config()).reset()))
+print(baseline_registry.get_trainer("vln_federated").__name__, len(habitat.Env(habitat_sdb.habitat_config()).reset()))
 """
-    assert python(code) == "VlnTrainer 9\n"
+    assert python(code) == "VlnTrainer 10\n"

@@ -2,7 +2,7 @@ import msgspec
 import pytest
 import torch
 
-from habitat_sdb.trainers.objectives import DaggerDriver
+from habitat_sdb.trainers.objectives import TrainingDriver
 from tests.helpers import play, tiny_model
 
 
@@ -26,6 +26,6 @@ def test_scrambling_the_goals_changes_no_trajectory(world, episodes):
 
 def test_the_teacher_passes_over_places_that_a_map_policy_cannot_choose_again(world, episodes):
     episode = msgspec.structs.replace(episodes[0], path=(0, 1, 2, 1, 2, 3))
-    driver = DaggerDriver(world, torch.tensor([True]), torch.tensor([0]), "spl")
+    driver = TrainingDriver(world, 1, torch.tensor([0]))
     play(tiny_model(), world, [episode], driver)
     assert world.trails()[episode.instr_id][:4] == [0, 1, 2, 3]

@@ -106,7 +106,7 @@ def test_text_encoder_is_berts_first_layers():
     from transformers import BertModel
 
     config = DuetConfig(text_layers=2)
-    reader = TextReader.from_config(config)
+    reader = TextReader(config)
     ids, mask = reader(TEXTS, CPU)
     ours = TextEncoder(config, reader.vocabulary_size).eval()
     load_bert(ours, config.bert)
@@ -118,7 +118,7 @@ def test_text_encoder_is_berts_first_layers():
 
 def test_tokens_match_duets_annotations(real_root):
     records = json.loads(gzip.decompress((real_root / "extra" / "R2R_val_seen_enc.json.gz").read_bytes()))
-    reader = TextReader.from_config(DuetConfig())
+    reader = TextReader(DuetConfig())
     for record in records:
         ids, mask = reader(record["instructions"], CPU)
         assert [row[real].tolist() for row, real in zip(ids, mask, strict=True)] == record["instr_encodings"]

@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.tensors import masked_mean
+from habitat_sdb.common.tensors import entropy, masked_mean
 from habitat_sdb.configs.schema import SdbConfig
 from habitat_sdb.policies.base import AUXILIARY_LOSS, Instruction
 from habitat_sdb.policies.randomness import NOISE_STREAM, uniform
 from habitat_sdb.policies.sdb.policy import CUES, WEIGHTS, Sdb
 from habitat_sdb.policies.sdb.regulariser import Regulariser, terms
-from habitat_sdb.policies.sdb.selection import confidence, moving_average
+from habitat_sdb.policies.sdb.selection import moving_average
 from habitat_sdb.trainers.learner import Learner
-from habitat_sdb.trainers.objectives import DaggerDriver, dagger_loss
+from habitat_sdb.trainers.objectives import TrainingDriver, dagger_loss
 from tests.helpers import CPU, logits_by_episode, play, tiny_model
 
 
@@ -119,8 +119,8 @@ def test_s2_head_calls_a_step(first_step, training, overrides, calls):
 
 def test_s2_confidence_is_finite_and_repeatable(first_step):
     logits = torch.tensor([[0.0, 0.0, -torch.inf], [3.0, -torch.inf, -torch.inf]], requires_grad=True)
-    torch.testing.assert_close(confidence(logits), torch.tensor([-0.693147, 0]))
-    assert torch.autograd.grad(confidence(logits).sum(), logits)[0].isfinite().all()
+    torch.testing.assert_close(entropy(logits), torch.tensor([0.693147, 0]))
+    assert torch.autograd.grad(entropy(logits).sum(), logits)[0].isfinite().all()
     sdb, *inputs, _ = first_step("policy.dropout=0.5")
     first, second = (sdb.train().head(*inputs) for _ in range(2))
     assert torch.equal(first.extras[CUES], second.extras[CUES]) and not torch.equal(first.logits_BA, second.logits_BA)
@@ -257,7 +257,7 @@ def test_s10_the_regulariser_is_summed_over_live_steps_like_the_action_loss(worl
     model.policy.train()
     loss, expected = dagger_loss(model, world, episodes, torch.arange(6)), 0
     for number, episode in enumerate(episodes):
-        driver = DaggerDriver(world, torch.tensor([number < 3]), torch.tensor([number]), "spl")
+        driver = TrainingDriver(world, int(number < 3), torch.tensor([number]), "spl")
         alone = sum(choice.extras[AUXILIARY_LOSS].item() for choice in play(model, world, [episode], driver))
         expected += (0.2 if number < 3 else 1) * alone / 3
     actions = 0.2 * loss.parts["teacher_loss"] + loss.parts["sample_loss"]

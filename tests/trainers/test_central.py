@@ -81,7 +81,7 @@ def test_a_missing_scene_is_named_before_training(real_root, tmp_path, refused):
 
 
 def test_each_pass_draws_every_episode_once():
-    drawn = [episode for step in range(5) for episode in draw_batch(range(10), 4, 0, step)[0]]
+    drawn = [episode for step in range(5) for episode in draw_batch(range(10), 4, 0, step, torch.device("cpu"))[0]]
     assert sorted(drawn[:10]) == sorted(drawn[10:]) == list(range(10)) and drawn[:10] != drawn[10:]
 
 

@@ -14,7 +14,7 @@ habitat:
     split: ${benchmark.train_split}
 
 habitat_baselines:
-  trainer_name: vln
+  trainer_name: vln_${trainer}
   checkpoint_folder: runs/${hydra:job.config_name}
   eval_ckpt_path_dir: ${habitat_baselines.checkpoint_folder}
   eval:

@@ -1,7 +1,7 @@
 """Builds a textured mesh around a graph, given each viewpoint's type of room."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -20,8 +20,10 @@ _BOX_SHADES = np.array([0, 2, 2, 1, 1, 3])
 _BOX_CORNERS = np.array([[x, 2 + y, 4 + z] for z in (0, 1) for y in (0, 1) for x in (0, 1)])
 
 
-def build_house(house: House, rooms: Sequence[str], rng: np.random.Generator) -> list[Surface]:
-    builder = _Builder(rng)
+def build_house(
+    house: House, rooms: Sequence[str], rng: np.random.Generator, looks: Mapping[str, decor.Decor] = decor.ROOMS
+) -> list[Surface]:
+    builder = _Builder(rng, looks)
     for viewpoint, cell in enumerate(plan_cells(house)):
         room = rooms[viewpoint]
         builder.add_floor_and_ceiling(cell, room)
@@ -30,7 +32,7 @@ def build_house(house: House, rooms: Sequence[str], rng: np.random.Generator) ->
             builder.add_steps(side, cell, room)
             if not (side.neighbour >= 0 and rooms[side.neighbour] == room and side.openings):
                 walls += builder.add_wall(side, cell, room, _is_level(house, viewpoint, side.neighbour))
-        if furniture := decor.ROOMS[room].furniture:
+        if furniture := looks[room].furniture:
             builder.add_furniture(decor.FURNITURE[furniture], walls, cell)
     return builder.surfaces()
 
@@ -42,8 +44,8 @@ def _is_level(house: House, viewpoint: int, neighbour: int) -> bool:
 
 
 class _Builder:
-    def __init__(self, rng: np.random.Generator) -> None:
-        self._rng = rng
+    def __init__(self, rng: np.random.Generator, looks: Mapping[str, decor.Decor]) -> None:
+        self._rng, self._looks = rng, looks
         # By (part, room): arrays of triangles whose corners are x, y, z, u, v.
         self._triangles: defaultdict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
 
@@ -55,7 +57,7 @@ class _Builder:
                 image = decor.palette_image()
             else:
                 paint = decor.wall_image if part == "wall" else decor.floor_image
-                image = paint(decor.ROOMS[room], tint, self._rng)
+                image = paint(self._looks[room], tint, self._rng)
             triangles_T35 = np.concatenate(pieces)
             surfaces.append(Surface(triangles_T35[..., :3], triangles_T35[..., 3:], Texture(image)))
         return surfaces

@@ -13,6 +13,7 @@ from habitat_sdb.common.files import cache_folder, write_json
 from habitat_sdb.data.episodes import PathRecord
 from habitat_sdb.data.folder import scene_file
 from habitat_sdb.data.generated.builder import build_house
+from habitat_sdb.data.generated.decor import ROOMS, Decor
 from habitat_sdb.data.generated.floor_plan import CAMERA_HEIGHT_M
 from habitat_sdb.data.generated.phrases import ROOM_NAMES, Speaker
 from habitat_sdb.data.glb_writer import write_glb
@@ -42,7 +43,7 @@ def write_demo(root: Path, seed: int = 0) -> None:
         rng = np.random.default_rng([seed, number])
         house, rooms = make_house(f"demo{number:02d}", rng)
         write_json(root / "connectivity" / f"{house.scan}_connectivity.json", connectivity_entries(house))
-        write_glb(root / scene_file("demo", house.scan), build_house(house, rooms, rng))
+        write_glb(root / scene_file("demo", house.scan), build_house(house, rooms, rng, own_looks(rooms, rng)))
         records = make_paths(house, rooms, rng, 1000 * number, instructions=3 if number < SEEN_HOUSES else 1)
         if number < SEEN_HOUSES:
             splits["val_seen"] += records[:_VAL_SEEN_PATHS]
@@ -74,10 +75,16 @@ def make_house(scan: str, rng: np.random.Generator) -> tuple[House, list[str]]:
     return House(scan, [f"{scan}_{index:02d}" for index in range(len(grid_N2))], position_N3, joined_NN), rooms
 
 
+def own_looks(rooms: list[str], rng: np.random.Generator) -> dict[str, Decor]:
+    """Each house has a favourite floor, laid in three of its rooms."""
+    favourite = ROOMS[rng.choice(rooms)].floor
+    return ROOMS | {room: ROOMS[room]._replace(floor=favourite) for room in rng.choice(rooms, 3, replace=False)}
+
+
 def make_paths(
     house: House, rooms: list[str], rng: np.random.Generator, first_id: int, instructions: int
 ) -> list[PathRecord]:
-    speaker = Speaker(rng)
+    speaker = Speaker(rooms, rng)
     routes = [house.shortest_route(start, goal) for start, goal in product(range(len(house)), repeat=2)]
     routes = [routes[index] for index in rng.permutation(len(routes)) if 3 <= len(routes[index]) <= 5]
     return [

@@ -21,6 +21,8 @@ ROOM_NAMES = {
     "tv": "cinema",
     "rec": "playroom",
 }
+# These mean a different room in each house, which only a model of that house can learn.
+_PET_NAMES = ("den", "snug", "nook")
 _BY_ROOM = ("go through the {}", "walk into the {}", "cross the {}", "enter the {}", "head for the {}")
 _BY_FURNITURE = ("walk past the {}", "go by the {}", "pass the {}")
 _END_BY_ROOM = ("stop in the {}", "wait in the {}", "stay in the {}")
@@ -31,15 +33,16 @@ _PHRASES: tuple[tuple[str, ...], ...] = (_BY_ROOM, _BY_FURNITURE, _END_BY_ROOM, 
 
 def vocabulary() -> list[str]:
     furniture = [str(ROOMS[room].furniture) for room in ROOM_NAMES]
-    texts = [*ROOM_NAMES.values(), *furniture, *(phrase for kind in _PHRASES for phrase in kind), "."]
+    texts = [*ROOM_NAMES.values(), *_PET_NAMES, *furniture, *(phrase for kind in _PHRASES for phrase in kind), "."]
     return sorted(set(re.findall(r"\w+|[,.]", " ".join(texts))))
 
 
 class Speaker:
-    """Each house has its own, with favourite phrases and its own taste for naming furniture over rooms."""
+    """Each house has its own, with favourite phrases, a taste for naming furniture, and a pet name for one room."""
 
-    def __init__(self, rng: np.random.Generator) -> None:
+    def __init__(self, rooms: Sequence[str], rng: np.random.Generator) -> None:
         self._rng = rng
+        self._names = ROOM_NAMES | {rng.choice(rooms): rng.choice(_PET_NAMES)}
         self._furniture_share = rng.uniform(0.1, 0.6)
         self._habits = {kind: rng.dirichlet(np.full(len(kind), 0.7)) for kind in _PHRASES}
 
@@ -53,7 +56,7 @@ class Speaker:
     def _clause(self, room: str, by_room: tuple[str, ...], by_furniture: tuple[str, ...]) -> str:
         if self._rng.random() < self._furniture_share:
             return self._choose(by_furniture).format(ROOMS[room].furniture)
-        return self._choose(by_room).format(ROOM_NAMES[room])
+        return self._choose(by_room).format(self._names[room])
 
     def _choose(self, kind: tuple[str, ...]) -> str:
         return kind[self._rng.choice(len(kind), p=self._habits[kind])]

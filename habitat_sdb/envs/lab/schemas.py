@@ -19,7 +19,7 @@ from habitat_sdb.configs.habitat import habitat_yaml
 from habitat_sdb.configs.loading import load_config, own_hydra
 from habitat_sdb.configs.schema import BenchmarkConfig, Config, DataConfig, VisionConfig
 from habitat_sdb.envs.metrics import SCORE_KEYS
-from habitat_sdb.envs.observation import INSTRUCTION_UUID, SENSOR_UUIDS
+from habitat_sdb.envs.observation import SENSOR_UUIDS, TEXT_UUIDS
 
 
 @dataclass
@@ -41,7 +41,7 @@ class GraphSimulatorConfig(stock.SimulatorConfig):
 
 def _sensors() -> dict[str, Any]:
     sensors = {uuid: {"type": "GraphObservationSensor"} for uuid in SENSOR_UUIDS}
-    return {INSTRUCTION_UUID: {"type": "InstructionTextSensor"}, **sensors}
+    return {uuid: {"type": "GraphTextSensor"} for uuid in TEXT_UUIDS} | sensors
 
 
 def _measures() -> dict[str, Any]:

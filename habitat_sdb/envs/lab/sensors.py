@@ -12,6 +12,8 @@ from habitat_sdb.data.houses import MAX_VIEWPOINTS
 from habitat_sdb.envs.lab.dataset import GraphEpisode
 from habitat_sdb.envs.lab.simulator import GraphSimulator
 
+_FILE_NAME_BYTES = 255
+
 
 class GraphSensor(habitat.Sensor):
     kind = habitat.SensorTypes.TENSOR
@@ -48,16 +50,20 @@ class GraphObservationSensor(GraphSensor):
 
 
 @habitat.registry.register_sensor
-class InstructionTextSensor(GraphSensor):
-    """Zero-padded UTF-8: an array passes through gym and VectorEnv, and suits any agent's tokenizer."""
+class GraphTextSensor(GraphSensor):
+    """The `instruction`, or the name of the `house`, by which an agent picks its personal model.
+
+    Zero-padded UTF-8: an array passes through gym and VectorEnv, and suits any agent's tokenizer.
+    """
 
     kind = habitat.SensorTypes.TEXT
 
     def _get_observation_space(self, *args: Any, **kwargs: Any) -> spaces.Box:
-        return spaces.Box(0, 255, (MAX_INSTRUCTION_BYTES,), np.uint8)
+        return spaces.Box(0, 255, (_FILE_NAME_BYTES if self._name == "house" else MAX_INSTRUCTION_BYTES,), np.uint8)
 
     def get_observation(self, *args: Any, episode: GraphEpisode, **kwargs: Any) -> np.ndarray:
-        return np.frombuffer(episode.graph.instruction.encode().ljust(MAX_INSTRUCTION_BYTES, b"\0"), np.uint8).copy()
+        text = episode.graph.scan if self._name == "house" else episode.graph.instruction
+        return np.frombuffer(text.encode().ljust(self.observation_space.shape[0], b"\0"), np.uint8).copy()
 
 
 @habitat.registry.register_sensor

@@ -40,7 +40,7 @@ class HabitatWorld(World):
             env.current_episode = episode
             self._readings.append(env.reset())
 
-    def observe(self, rows: Tensor) -> Observation:
+    def _sense(self, rows: Tensor) -> Observation:
         return stack_readings([self._readings[row] for row in rows.tolist()], self.atlas.device)
 
     def walk(self, rows: Tensor, route_BW: Tensor) -> None:

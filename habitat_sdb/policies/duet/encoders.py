@@ -10,6 +10,7 @@ from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.envs.observation import Observation
 from habitat_sdb.policies.base import Instruction
 from habitat_sdb.policies.bearings import angle_features, view_direction
+from habitat_sdb.policies.dropout import Dropout, FeatureDropout
 from habitat_sdb.policies.layers import (
     BERT_EPS,
     Attention,
@@ -33,7 +34,7 @@ class TextEncoder(nn.Module):
         self.words = nn.Embedding(vocabulary_size, config.width)
         self.positions = nn.Embedding(_MAX_POSITIONS, config.width)
         self.modalities = nn.Embedding(2, config.width)
-        self.norm, self.dropout = nn.LayerNorm(config.width, eps=BERT_EPS), nn.Dropout(config.dropout)
+        self.norm, self.dropout = nn.LayerNorm(config.width, eps=BERT_EPS), Dropout(config.dropout)
         self.layers = nn.ModuleList(BertLayer(*_sizes(config)) for _ in range(config.text_layers))
 
     def forward(self, ids_BL: Tensor, mask_BL: Tensor) -> Tensor:
@@ -47,11 +48,11 @@ class TextEncoder(nn.Module):
 class PanoramaEncoder(nn.Module):
     def __init__(self, config: DuetConfig, feature_width: int) -> None:
         super().__init__()
-        self.feature_dropout = nn.Dropout(config.feature_dropout)
+        self.feature_dropout = FeatureDropout(config.feature_dropout)
         self.picture = normed_projection(feature_width, config.width)
         self.location = normed_projection(7, config.width)
         self.kinds = nn.Embedding(3, config.width)  # view, candidate, object
-        self.norm, self.dropout = nn.LayerNorm(config.width, eps=BERT_EPS), nn.Dropout(config.dropout)
+        self.norm, self.dropout = nn.LayerNorm(config.width, eps=BERT_EPS), Dropout(config.dropout)
         self.layers = nn.ModuleList(PreNormLayer(*_sizes(config)) for _ in range(config.panorama_layers))
         self.final_norm = nn.LayerNorm(config.width, eps=BERT_EPS) if self.layers else nn.Identity()
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import gather_tokens, masked_mean, pick
 from habitat_sdb.configs.schema import DuetConfig
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Policy
+from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Policy, Role
 from habitat_sdb.policies.duet import topology
 from habitat_sdb.policies.duet.encoders import CrossEncoder, PanoramaEncoder, TextEncoder, scoring_head
 from habitat_sdb.policies.duet.foreign_weights import load_bert
@@ -67,13 +67,17 @@ class Duet(Policy):
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
         parts: dict[str, list[nn.Module | None]] = {
-            "text": [self.text],
+            "text": [self.text.words, self.text.positions, self.text.modalities, self.text.norm, self.text.layers[:-1]],
+            "projection": [self.text.layers[-1:]],
             "panorama": [self.panorama],
             "local": [self.local_position, self.local_encoder],
             "global": [self.global_position, self.global_encoder, self.global_steps, self.distance_bias],
             "heads": [self.local_head, self.global_head, self.fusion_head],
         }
         return {name: [p for part in group if part for p in part.parameters()] for name, group in parts.items()}
+
+    def federated_roles(self) -> dict[str, Role]:
+        return {"text": "shared", "projection": "fused"}
 
     def encode_instruction(self, ids_BL: Tensor, mask_BL: Tensor) -> Instruction:
         return Instruction(self.text(ids_BL, mask_BL), mask_BL)

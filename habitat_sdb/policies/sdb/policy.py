@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import masked_mean, pick, select_rows
 from habitat_sdb.configs.schema import SdbConfig
 from habitat_sdb.envs.observation import Observation
-from habitat_sdb.policies.base import AUXILIARY_LOSS, Evidence, HeadOutput, Instruction, Policy
+from habitat_sdb.policies.base import AUXILIARY_LOSS, Evidence, HeadOutput, Instruction, Policy, Role
 from habitat_sdb.policies.randomness import SLOT_STREAM, uniform
 from habitat_sdb.policies.sdb.expansion import Expansion
 from habitat_sdb.policies.sdb.regulariser import Regulariser
@@ -18,6 +18,7 @@ from habitat_sdb.policies.sdb.selection import Controller, cues, moving_average
 
 # Extras: the weights that decided the step (the moving average, when one slot is chosen) and Eq. 10's cues.
 WEIGHTS, CUES = "hypothesis_weights", "hypothesis_cues"
+_LOSS_SCALES = "sdb_loss_scales"
 
 
 class Memory(NamedTuple):
@@ -114,14 +115,24 @@ class Sdb(Policy):
         parts = {
             "sdb_expansion": self.expansion,
             "sdb_selection": self.controller,
-            "sdb_loss_scales": self.regulariser,
+            _LOSS_SCALES: self.regulariser,
         }
         return self.host.parameter_groups() | {name: list(part.parameters()) for name, part in parts.items() if part}
 
     def optimiser_overrides(self) -> dict[str, dict[str, float]]:
         """The loss only ever pushes omega and m down, so their own small rate sets how fast they decay."""
-        own = {"sdb_loss_scales": {"lr": self.config.loss_scale_lr, "weight_decay": 0.0}}
+        own = {_LOSS_SCALES: {"lr": self.config.loss_scale_lr, "weight_decay": 0.0}} if self.regulariser else {}
         return self.host.optimiser_overrides() | own
+
+    def federated_roles(self) -> dict[str, Role]:
+        """omega and m play no part in the imitation loss, by which layers are chosen."""
+        own: dict[str, Role] = {_LOSS_SCALES: "shared"} if self.regulariser else {}
+        return self.host.federated_roles() | own
+
+    def clipped_groups(self) -> list[tuple[str, ...]]:
+        """SDB's gradients are clipped with those of the host's head."""
+        *others, last = self.host.clipped_groups()
+        return [*others, (*last, *(name for name in self.parameter_groups() if name.startswith("sdb_")))]
 
     def gauges(self) -> dict[str, float]:
         own = {}

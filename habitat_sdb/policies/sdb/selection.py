@@ -4,15 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from habitat_sdb.common.tensors import entropy
 from habitat_sdb.policies.layers import initialise
 
 _HIDDEN = 32
-
-
-def confidence(logits: Tensor) -> Tensor:
-    """Minus the entropy over the valid actions of the last dimension."""
-    log_probability = logits.float().log_softmax(-1)
-    return (log_probability.exp() * log_probability.masked_fill(logits == -torch.inf, 0)).sum(-1)
 
 
 def cues(descriptor_BKH: Tensor, previous_BH: Tensor, logits_BKA: Tensor | None, wanted: list[str]) -> Tensor:
@@ -22,7 +17,7 @@ def cues(descriptor_BKH: Tensor, previous_BH: Tensor, logits_BKA: Tensor | None,
     stability = F.cosine_similarity(descriptor_BKH, previous_BH[:, None], dim=2)
     columns = [
         alignment if "alignment" in wanted else absent_BK,
-        absent_BK if logits_BKA is None else confidence(logits_BKA),
+        absent_BK if logits_BKA is None else -entropy(logits_BKA),
         stability if "stability" in wanted else absent_BK,
     ]
     return torch.stack(columns, 2)

@@ -54,6 +54,7 @@ class Moment(NamedTuple):
 @torch.no_grad()
 def story_of_model(title: str, model: Model, data: DataFolder, episode: Episode) -> Story:
     world = open_world(model.config, data, [episode])
+    model.enter(episode.scan)
     seed_B = seeds_from_texts([episode.instruction], model.config.seed, world.atlas.device)
     decisions, walked = [], 1
     for choice in rollout(model, world, [episode], seed_B, greedy):

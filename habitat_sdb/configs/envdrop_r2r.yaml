@@ -1,0 +1,11 @@
+# EnvDrop on R2R at the paper's size.
+defaults:
+  - habitat_sdb_schema
+  - benchmark: r2r
+  - vision: resnet152
+  - policy: envdrop
+  - optional preset: ${policy}_paper
+  - _self_
+
+sdb:
+  hypotheses: 0

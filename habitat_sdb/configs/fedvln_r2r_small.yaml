@@ -1,0 +1,7 @@
+# FedVLN in the setting of pfednavi_r2r_small.
+defaults:
+  - pfednavi_r2r_small
+  - _self_
+
+federated:
+  method: fedvln

@@ -1,0 +1,1 @@
+encoder: resnet152.tv_in1k

@@ -1,0 +1,95 @@
+"""EnvDrop's follower as a Policy. Shapes: B episodes, L tokens, V views, C candidates, H width, F evidence."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from habitat_sdb.configs.schema import EnvDropConfig
+from habitat_sdb.data.angles import VIEWS
+from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
+from habitat_sdb.policies.base import VALUE, Evidence, HeadOutput, Instruction, Policy, Role
+from habitat_sdb.policies.bearings import view_direction
+from habitat_sdb.policies.dropout import Dropout, FeatureDropout
+from habitat_sdb.policies.envdrop.parts import DotAttention, repeated_angles, run_packed, view_tokens
+
+_REFERENCE_NAMES = {
+    "text.words": "encoder.embedding",
+    "text.lstm": "encoder.lstm",
+    "projection": "encoder.encoder2decoder",
+    "action_embedding": "decoder.embedding.0",
+    "visual_attention.query": "decoder.feat_att_layer.linear_in",
+    "recurrence": "decoder.lstm",
+    "instruction_attention.query": "decoder.attention_layer.linear_in",
+    "instruction_attention.output": "decoder.attention_layer.linear_out",
+    "candidate_scoring.query": "decoder.candidate_att_layer.linear_in",
+    "critic.0": "critic.state2value.0",
+    "critic.3": "critic.state2value.3",
+}
+DECODER_GROUPS = ("action_embedding", "visual_attention", "recurrence", "instruction_attention", "candidate_scoring")
+
+
+class EnvDrop(Policy):
+    def __init__(self, config: EnvDropConfig, vocabulary_size: int, feature_width: int) -> None:
+        super().__init__()
+        self.config = config
+        self.instruction_width = width = config.width
+        self.evidence_width = feature_width + config.angle_width
+        self.dropout, self.feature_dropout = Dropout(config.dropout), FeatureDropout(config.feature_dropout)
+        words = nn.Embedding(vocabulary_size, config.word_width, padding_idx=0)
+        lstm = nn.LSTM(config.word_width, width // 2, batch_first=True, bidirectional=True)
+        self.text = nn.ModuleDict({"words": words, "lstm": lstm})
+        self.projection = nn.Linear(width, width)
+        self.action_embedding = nn.Linear(config.angle_width, config.action_width)
+        self.visual_attention = DotAttention(width, self.evidence_width, mixing=False)
+        self.recurrence = nn.LSTMCell(config.action_width + self.evidence_width, width)
+        self.instruction_attention = DotAttention(width, width)
+        self.candidate_scoring = DotAttention(width, self.evidence_width, mixing=False)
+        self.critic = nn.Sequential(nn.Linear(width, width), nn.ReLU(), Dropout(config.dropout), nn.Linear(width, 1))
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        names = ("text", "projection", *DECODER_GROUPS, "critic")
+        return {name: list(self.get_submodule(name).parameters()) for name in names}
+
+    def federated_roles(self) -> dict[str, Role]:
+        return {"text": "shared", "projection": "fused", "critic": "local"}
+
+    def clipped_groups(self) -> list[tuple[str, ...]]:
+        return [("text", "projection"), DECODER_GROUPS]
+
+    def encode_instruction(self, ids_BL: Tensor, mask_BL: Tensor) -> Instruction:
+        context_BLH, cells = run_packed(self.text["lstm"], self.dropout(self.text["words"](ids_BL)), mask_BL)
+        # The reference's maximum includes the zero padding, so its result depends on the rest of the batch.
+        pooled = (
+            context_BLH if self.config.max_over_padding else context_BLH.masked_fill(~mask_BL[..., None], -torch.inf)
+        )
+        first_memory = self.projection(pooled.amax(1)).tanh(), torch.cat([cells[1], cells[0]], 1)
+        return Instruction(self.dropout(context_BLH), mask_BL, first_memory)
+
+    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[tuple, tuple[Tensor, Tensor]]:
+        return (), instruction.detail
+
+    def encode_evidence(self, observation: Observation, history: tuple) -> tuple[Evidence, tuple]:
+        tokens_BNF = view_tokens(observation, self.config.angle_width, self.feature_dropout)
+        mask_BN = F.pad(observation.candidate_mask_BC, (VIEWS, 0), value=True)
+        option_BA = F.pad(observation.candidate_viewpoint_BC, (1, 0), value=NO_VIEWPOINT)
+        pose = repeated_angles(view_direction(observation.view_B), self.config.angle_width)
+        return Evidence(tokens_BNF, mask_BN, option_BA, pose), history
+
+    def head(self, instruction: Instruction, evidence: Evidence, memory: tuple[Tensor, Tensor]) -> HeadOutput:
+        drop, (views_BVF, candidates_BCF) = self.dropout, evidence.tokens_BNH.tensor_split([VIEWS], 1)
+        action = drop(self.action_embedding(evidence.detail).tanh())
+        seen_BF = self.visual_attention.summary(drop(memory[0])[:, None], views_BVF)[:, 0]
+        hidden_BH, cell_BH = self.recurrence(torch.cat([action, seen_BF], 1), memory)
+        mixed_B1H = self.instruction_attention(drop(hidden_BH)[:, None], instruction.tokens_BLH, instruction.mask_BL)
+        scores_BC = self.candidate_scoring.scores(drop(mixed_B1H), candidates_BCF)[:, 0]
+        # Stop is a candidate of all zeros, so its logit is 0.
+        logits_BA = F.pad(scores_BC.masked_fill(~evidence.mask_BN[:, VIEWS:], -torch.inf), (1, 0))
+        extras = {VALUE: self.critic(hidden_BH)[:, 0]} if self.training else {}
+        return HeadOutput(logits_BA, extras, (mixed_B1H[:, 0], cell_BH))
+
+    def load_reference(self, weights: Mapping[str, Tensor]) -> None:
+        """The reference implementation's state dicts, behind `encoder.`, `decoder.` and `critic.`."""
+        names = (name.rpartition(".") for name in self.state_dict())
+        self.load_state_dict({f"{part}.{kind}": weights[f"{_REFERENCE_NAMES[part]}.{kind}"] for part, _, kind in names})

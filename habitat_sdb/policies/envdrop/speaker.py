@@ -1,0 +1,73 @@
+"""EnvDrop's speaker, which describes a path. Shapes: B paths, T steps, V views, L tokens, F evidence, H width."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from habitat_sdb.configs.schema import SpeakerConfig
+from habitat_sdb.policies.base import Trainable
+from habitat_sdb.policies.dropout import Dropout, FeatureDropout
+from habitat_sdb.policies.envdrop.parts import DotAttention, run_packed
+from habitat_sdb.policies.text import TextReader
+
+
+class Journey(NamedTuple):
+    taken_BTF: Tensor  # the candidate taken at each step; zeros for the final stop
+    views_BTVF: Tensor
+    mask_BT: Tensor
+
+
+class Speaker(Trainable):
+    """Unlike the reference, it keeps padding out of its LSTMs, so a description never depends on its batch."""
+
+    def __init__(self, config: SpeakerConfig, vocabulary_size: int, feature_width: int) -> None:
+        super().__init__()
+        self.config, width, evidence_width = config, config.width, feature_width + config.angle_width
+        self.dropout, self.feature_dropout = Dropout(config.dropout), FeatureDropout(config.feature_dropout)
+        self.path_lstm = nn.LSTM(evidence_width, width // 2, batch_first=True, bidirectional=True)
+        self.view_attention = DotAttention(width, evidence_width)
+        self.post_lstm = nn.LSTM(width, width // 2, batch_first=True, bidirectional=True)
+        self.words = nn.Embedding(vocabulary_size, config.word_width, padding_idx=0)
+        self.word_lstm = nn.LSTM(config.word_width, width, batch_first=True)
+        self.path_attention = DotAttention(width, width)
+        self.vocabulary = nn.Linear(width, vocabulary_size)
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        encoder = self.path_lstm, self.view_attention, self.post_lstm
+        decoder = self.words, self.word_lstm, self.path_attention, self.vocabulary
+        parts = {"encoder": encoder, "decoder": decoder}
+        return {name: [p for part in group for p in part.parameters()] for name, group in parts.items()}
+
+    def clipped_groups(self) -> list[tuple[str, ...]]:
+        return [("encoder",), ("decoder",)]
+
+    def loss(self, journey: Journey, ids_BL: Tensor, mask_BL: Tensor) -> Tensor:
+        """The mean cross-entropy of each token after the first."""
+        states_BLH, _ = self._decode(ids_BL[:, :-1], self._encode(journey), journey.mask_BT, None)
+        return F.cross_entropy(self.vocabulary(states_BLH[mask_BL[:, 1:]]), ids_BL[:, 1:][mask_BL[:, 1:]])
+
+    @torch.no_grad()
+    def describe(self, journey: Journey, reader: TextReader) -> list[str]:
+        """Greedy, and never the unknown token."""
+        path_BTH, state = self._encode(journey), None
+        first, last, unknown = reader.special_ids()
+        words = [torch.full((len(path_BTH), 1), first, device=path_BTH.device)]
+        ended_B1 = torch.zeros_like(words[0], dtype=torch.bool)
+        while len(words) <= self.config.max_tokens and not ended_B1.all():
+            states_B1H, state = self._decode(words[-1], path_BTH, journey.mask_BT, state)
+            logits = self.vocabulary(states_B1H)
+            logits[..., unknown] = -torch.inf
+            words.append(logits.argmax(2).masked_fill(ended_B1, last))
+            ended_B1 = words[-1] == last
+        return reader.decode(torch.cat(words, 1).tolist())
+
+    def _encode(self, journey: Journey) -> Tensor:
+        steps_BTH = self.dropout(run_packed(self.path_lstm, journey.taken_BTF, journey.mask_BT)[0])
+        seen = self.view_attention(steps_BTH.flatten(0, 1)[:, None], journey.views_BTVF.flatten(0, 1))
+        return self.dropout(run_packed(self.post_lstm, self.dropout(seen.view_as(steps_BTH)), journey.mask_BT)[0])
+
+    def _decode(self, ids_BL: Tensor, path_BTH: Tensor, mask_BT: Tensor, state: tuple | None) -> tuple[Tensor, tuple]:
+        outputs_BLH, after = self.word_lstm(self.dropout(self.words(ids_BL)), state)
+        return self.dropout(self.path_attention(self.dropout(outputs_BLH), path_BTH, mask_BT)), after

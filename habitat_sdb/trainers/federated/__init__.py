@@ -1,0 +1,1 @@
+"""Federated training, a house per client: pFedNavi, FedVLN and their yardsticks."""

@@ -1,0 +1,37 @@
+"""What a server receives, and what it makes of it."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from habitat_sdb.runs.clients import Weights
+
+
+class Message(NamedTuple):
+    weights: Weights
+    examples: int
+
+    @property
+    def bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.weights.values())
+
+
+def all_finite(weights: Mapping[str, Tensor]) -> bool:
+    return bool(torch.stack([tensor.sum() for tensor in weights.values()]).isfinite().all())
+
+
+def aggregate(global_weights: Weights, messages: Iterable[Message], server_lr: float) -> Weights:
+    """Moves toward the clients' size-weighted mean. Messages are read one at a time and never kept."""
+    sums: Weights = {}
+    examples = 0
+    for message in messages:
+        examples += message.examples
+        for name, tensor in message.weights.items():
+            # In float64 the order of the clients cannot show in the float32 result.
+            if name not in sums:
+                sums[name] = torch.zeros_like(global_weights[name], dtype=torch.float64)
+            sums[name].add_(tensor.to(sums[name].device), alpha=message.examples)
+    moved = {name: global_weights[name].double().lerp_(total / examples, server_lr) for name, total in sums.items()}
+    return {name: moved.get(name, tensor).to(tensor.dtype) for name, tensor in global_weights.items()}

@@ -1,0 +1,62 @@
+"""What every trainer starts from: its episodes, its world and its first weights."""
+
+from pathlib import Path
+
+import torch
+
+from habitat_sdb.common.errors import UserError, name_a_few
+from habitat_sdb.configs.loading import changed_keys, from_settings, to_settings
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.data.episodes import Episode, has_goals, load_split, spread_sample
+from habitat_sdb.data.folder import open_data
+from habitat_sdb.envs.world import World
+from habitat_sdb.policies.model import Model, build_model
+from habitat_sdb.policies.sdb.policy import Sdb
+from habitat_sdb.runs.checkpoint import Checkpoint
+from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.trainers.evaluation import open_world
+
+
+def open_splits(config: Config) -> tuple[list[Episode], dict[str, list[Episode]], World]:
+    """The training episodes, each validation split, and a world that holds all their houses."""
+    benchmark = config.benchmark
+    data = open_data(config.data, benchmark.name)
+    splits = {name: load_split(data, benchmark, name) for name in (benchmark.train_split, *benchmark.validation_splits)}
+    for name, episodes in splits.items():
+        if not has_goals(episodes):
+            raise UserError(f"The split {name} has no goals, so it can neither train nor validate.")
+    training = splits[benchmark.train_split]
+    validation = {name: spread_sample(splits[name], config.eval.episodes) for name in benchmark.validation_splits}
+    everything = [episode for episodes in (training, *validation.values()) for episode in episodes]
+    return training, validation, open_world(config, data, everything, config.train.runner)
+
+
+def open_trained(setting: str, source: str, config: Config, device: torch.device) -> Model:
+    """The model in a run's folder or a checkpoint file, which must have seen the same kind of features."""
+    checkpoint = Checkpoint.open(Path(source)) if Path(source).is_file() else RunFolder(source).open()[0]
+    theirs = from_settings(checkpoint.settings)
+    same_features = ("houses", "scene_memory_gb")
+    if changed := changed_keys(to_settings(theirs)["vision"], to_settings(config)["vision"], same_features):
+        raise UserError(f"{setting}={source} was trained with another vision.{name_a_few(changed)}. Match it.")
+    return checkpoint.model(theirs, device)
+
+
+def starting_model(config: Config, world: World, resumed: Checkpoint | None) -> Model:
+    device, source = world.atlas.device, config.train.init
+    if resumed:
+        return resumed.model(config, device)._replace(personal=None)
+    donor = open_trained("train.init", source, config, device) if source else None
+    torch.manual_seed(config.seed)
+    model = build_model(config, world.stage.panoramas.width, donor.reader.definition if donor else None)
+    if donor:
+        # A fresh SDB may be put around a trained host.
+        wraps = isinstance(model.policy, Sdb) and not isinstance(donor.policy, Sdb)
+        try:
+            model.policy.get_submodule("host" if wraps else "").load_state_dict(donor.policy.state_dict())
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())[:200]
+            raise UserError(f"train.init={source} holds another policy or size: {reason}") from error
+    else:
+        model.policy.load_pretrained()
+    model.policy.to(device)
+    return model
