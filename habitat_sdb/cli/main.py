@@ -122,7 +122,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if stray:
         arguments.overrides += stray
     # A command's user expects `plugins=[module]` to find module.py in the current folder, as `python -m` would.
-    if any(word.startswith("plugins=") or word.endswith((".yaml", ".yml")) for word in argv or sys.argv):
+    if any(re.search(r"^\+?plugins=|\.ya?ml$", word, re.IGNORECASE) for word in argv or sys.argv):
         sys.path.append(os.getcwd())
     try:
         importlib.import_module(f"habitat_sdb.cli.{arguments.command}").run(arguments)

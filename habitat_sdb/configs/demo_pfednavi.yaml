@@ -9,11 +9,10 @@ defaults:
 
 trainer: federated
 federated:
-  rounds: 24
+  rounds: 20
   participation: 0.2
   local_epochs: 2
   finetune_epochs: 1
-  validate_every: 8
   target_loss: 1.0
 sdb:
   hypotheses: 0

@@ -45,7 +45,7 @@ def options(group: str = "") -> list[str]:
 def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
     """`experiment` is a name, or a YAML file of settings whose `experiment` key names the one to start from."""
     layers = [parse_overrides([override]) for override in overrides]
-    if Path(experiment).suffix in (".yaml", ".yml"):
+    if Path(experiment).suffix.lower() in (".yaml", ".yml"):
         layers.insert(0, read_yaml(Path(experiment)))
         experiment = str(layers[0].pop("experiment", DEFAULT_EXPERIMENT))
     if experiment not in options():
@@ -124,8 +124,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
             settings = OmegaConf.to_container(OmegaConf.load(file))
     except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
-    if not isinstance(settings, dict):
-        raise UserError(f"{path} must hold `key: value` settings, not a list.")
+    if not (settings and isinstance(settings, dict)):
+        raise UserError(f"{path} holds no `key: value` settings.")
     return cast(dict, settings)
 
 

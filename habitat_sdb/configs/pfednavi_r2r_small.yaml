@@ -13,6 +13,7 @@ federated:
   local_epochs: 2
   finetune_epochs: 1
   validate_every: 10
+  checkpoint_every: 10
   target_loss: 5.0
 sdb:
   hypotheses: 0

@@ -158,7 +158,8 @@ class FederatedConfig(Section):
     w_steps: int = within(1, 0)
     w_max_steps: int = within(50, 0)
     target_loss: float = within(3.0, 0)
-    validate_every: int = within(5, 1)
+    validate_every: int = within(1, 1)
+    checkpoint_every: int = within(5, 1)
     memory_gb: float = within(4.0, 0)
 
 

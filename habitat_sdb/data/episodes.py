@@ -50,7 +50,8 @@ def read_episodes(data: DataFolder, dataset: str, split: str) -> list[Episode]:
         except ValueError as error:
             raise UserError(f"{file}: path {record.path_id} {error}.") from error
         for instr_id, text in record.texts().items():
-            episodes.append(Episode(instr_id, record.scan, text.strip(), record.heading, path))
+            words = " ".join(text.replace("\0", " ").split())
+            episodes.append(Episode(instr_id, record.scan, words, record.heading, path))
     if not episodes:
         raise UserError(f"{file} holds no episodes.")
     if repeated := [key for key, count in Counter(e.instr_id for e in episodes).items() if count > 1]:

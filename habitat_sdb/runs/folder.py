@@ -24,7 +24,13 @@ _RESUME_KEYS: tuple[str, ...] = (
     "train.log_every",
     "train.validate_every",
 )
-_RESUME_KEYS += ("federated.rounds", "federated.validate_every", "federated.memory_gb", "train.init")
+_RESUME_KEYS += (
+    "federated.rounds",
+    "federated.validate_every",
+    "federated.checkpoint_every",
+    "federated.memory_gb",
+    "train.init",
+)
 _EVALUATION_KEYS = (
     *_MACHINE_KEYS,
     *("seed", "protocol", "eval", "habitat", "benchmark.shuffle_instructions", "vision.blank"),

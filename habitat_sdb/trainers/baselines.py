@@ -59,7 +59,7 @@ class VlnTrainer(BaseTrainer):
         for theirs, section, ours in (
             ("num_updates", loop, length),
             ("num_environments", "train", "batch_size"),
-            ("checkpoint_interval", loop, "validate_every"),
+            ("checkpoint_interval", loop, "checkpoint_every" if loop == "federated" else "validate_every"),
             ("log_interval", "train", "log_every"),
             ("test_episode_count", "eval", "episodes"),
         ):

@@ -1,4 +1,4 @@
-"""What a training iteration minimises. Shapes: B episodes, T steps."""
+"""What a training iteration minimises. Shapes: B episodes."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,20 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.tensors import entropy, pick
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import TrainConfig
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.expert import NO_TARGET, STOP, follow_reference, recover
-from habitat_sdb.envs.metrics import SUCCESS_RADIUS_M
 from habitat_sdb.envs.world import World
-from habitat_sdb.policies.base import AUXILIARY_LOSS, VALUE
+from habitat_sdb.policies.base import AUXILIARY_LOSS
 from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.randomness import sample_actions
+from habitat_sdb.trainers.actor_critic import Experience
 from habitat_sdb.trainers.rollout import Choice, rollout
-
-_STOP_REWARD = 2.0
 
 
 class Loss(NamedTuple):
@@ -76,18 +72,21 @@ def _play(
     episodes: Sequence[Episode],
     seed_B: Tensor,
     driver: TrainingDriver,
-    after_step: Callable[[Choice], None] = lambda choice: None,
+    experience: Experience | None = None,
 ) -> Played:
     imitation_B = auxiliary_B = torch.zeros(len(episodes), device=seed_B.device)
-    decisions = 0
+    decisions, last_step = 0, model.config.policy.max_steps - 1
     for choice in rollout(model, world, episodes, seed_B, driver):
+        decisions += len(choice.rows)
         with stopwatch.section("policy"):
-            after_step(choice)
+            if experience:
+                experience.add(choice, driver.action_B, driver.distance_B, world.distance_to_goal()[choice.rows])
+                if choice.step == last_step:
+                    continue
             step_B = F.cross_entropy(choice.logits_BA, driver.target_B, ignore_index=NO_TARGET, reduction="none")
             imitation_B = imitation_B.index_add(0, choice.rows, step_B)
             if AUXILIARY_LOSS in choice.extras:
                 auxiliary_B = auxiliary_B.index_add(0, choice.rows, choice.extras[AUXILIARY_LOSS])
-        decisions += len(choice.rows)
     return Played(imitation_B, auxiliary_B, decisions)
 
 
@@ -97,15 +96,12 @@ def imitation_loss(model: Model, world: World, episodes: Sequence[Episode], seed
     return Loss(played.imitation_B.mean(), {}, played.decisions)
 
 
-def _weighted(config: TrainConfig, forced: int, played: Played, sampled_loss: Tensor) -> Loss:
-    teacher_loss = played.imitation_B[:forced].sum() / config.batch_size
-    taught_auxiliary, sampled_auxiliary = (
-        part.sum() / config.batch_size for part in played.auxiliary_B.tensor_split([forced])
-    )
-    total = config.teacher_weight * (teacher_loss + taught_auxiliary) + config.sample_weight * (
-        sampled_loss + sampled_auxiliary
-    )
-    parts = {"teacher_loss": teacher_loss, "sample_loss": sampled_loss, "auxiliary_loss": played.auxiliary_B.mean()}
+def _weighted(config: TrainConfig, forced: int, played: Played, sample_loss: Tensor) -> Loss:
+    teacher_loss, auxiliary_B = played.imitation_B[:forced].sum() / config.batch_size, played.auxiliary_B
+    taught = teacher_loss + auxiliary_B[:forced].sum() / config.batch_size
+    sampled = sample_loss + auxiliary_B[forced:].sum() / config.batch_size
+    parts = {"teacher_loss": teacher_loss, "sample_loss": sample_loss, "auxiliary_loss": auxiliary_B.mean()}
+    total = config.teacher_weight * taught + config.sample_weight * sampled
     return Loss(total, {name: value.detach() for name, value in parts.items()}, played.decisions)
 
 
@@ -121,40 +117,9 @@ def actor_critic_loss(model: Model, world: World, episodes: Sequence[Episode], s
     """A teacher-forced batch, and a sampled one that is rewarded for nearing the goal and stopping there."""
     config = model.config.train
     forced = config.batch_size if config.teacher_weight else 0
-    driver, columns = TrainingDriver(world, forced, seed_B), []
-
-    def record(choice: Choice) -> None:
-        if choice.step == model.config.policy.max_steps - 1:
-            driver.target_B = torch.full_like(driver.target_B, NO_TARGET)
-        if VALUE not in choice.extras:
-            raise UserError(f"policy={model.config.policy.name} has no critic. Use train.objective=dagger.")
-        before_B, after_B = driver.distance_B, world.distance_to_goal()[choice.rows]
-        reward_B = torch.where(
-            driver.action_B == STOP,
-            torch.where(after_B < SUCCESS_RADIUS_M, _STOP_REWARD, -_STOP_REWARD),
-            (before_B - after_B).sign(),
-        )
-        log_probability_BA = choice.logits_BA.log_softmax(1)
-        step = [
-            pick(log_probability_BA, driver.action_B),
-            entropy(choice.logits_BA),
-            choice.extras[VALUE],
-            reward_B.float(),
-        ]
-        live_B5 = torch.stack([*step, torch.ones_like(step[0])], 1)
-        columns.append(live_B5.new_zeros(len(episodes), 5).index_copy(0, choice.rows, live_B5)[forced:])
-
-    played = _play(model, world, episodes, seed_B, driver, record)
-    # The last permitted step cannot move. It only gives the value from which unfinished episodes bootstrap.
-    out_of_steps = len(columns) == model.config.policy.max_steps > 1
-    future_B = columns.pop()[:, 2].detach() if out_of_steps else torch.zeros_like(columns[0][:, 2])
-    log_probability_BT, entropy_BT, value_BT, reward_BT, live_BT = torch.stack(columns, 1).unbind(2)
-    returns = [future_B := reward_B.detach() + config.discount * future_B for reward_B in reward_BT.unbind(1)[::-1]]
-    advantage_BT = torch.stack(returns[::-1], 1) - value_BT
-    step_BT = (
-        -log_probability_BT * advantage_BT.detach() + advantage_BT.square() / 2 - config.entropy_weight * entropy_BT
-    )
-    return _weighted(config, forced, played, step_BT.sum() / live_BT.detach().sum().clamp_min(1))
+    experience = Experience(model.config, len(episodes))
+    played = _play(model, world, episodes, seed_B, TrainingDriver(world, forced, seed_B), experience)
+    return _weighted(config, forced, played, experience.loss(first=forced))
 
 
 OBJECTIVES: dict[str, Objective] = {"dagger": dagger_loss, "actor_critic": actor_critic_loss}

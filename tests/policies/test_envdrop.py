@@ -23,7 +23,8 @@ def test_logits_and_trajectories_match_the_reference(world, episodes):
     choices = play(with_reference_weights(), world, episodes)
     assert list(world.trails().values()) == [episode["trail"] for episode in REFERENCE["episodes"]]
     for steps, episode in zip(logits_by_episode(choices, 6), REFERENCE["episodes"], strict=True):
-        for (stop, *moves), theirs in zip(map(dict.values, steps), episode["logits"], strict=True):
+        # Our seventh decision is the forced stop, which the reference does not work out.
+        for (stop, *moves), theirs in zip(map(dict.values, steps[:6]), episode["logits"], strict=True):
             assert [*moves, stop] == pytest.approx(theirs, abs=1e-4)
 
 

@@ -14,13 +14,14 @@ from habitat_sdb.runs.clients import ClientState, ClientStore
 from tests.trainers.test_central import logged
 
 FEW = ["federated.clients=[demo00,demo01,demo02,demo03]", "federated.participation=0.5", "federated.local_epochs=0.2"]
+SEVEN_ROUNDS = ["federated.rounds=7", "federated.target_loss=0", "federated.validate_every=7"]
 FEW += ["federated.w_max_steps=3", "federated.finetune_epochs=0.1"]
 
 
 @pytest.fixture(scope="module")
 def federated_run(tmp_path_factory):
     run = tmp_path_factory.mktemp("federated") / "run"
-    assert main(["train", "demo_pfednavi", "federated.rounds=7", "federated.target_loss=0", "--out", str(run)]) == 0
+    assert main(["train", "demo_pfednavi", *SEVEN_ROUNDS, "--out", str(run)]) == 0
     return run
 
 
@@ -104,7 +105,7 @@ def test_p9_the_log_times_every_stage_and_admits_an_unreached_target(federated_r
     stages = row["stage_seconds"]
     assert min(stages.values()) > 0 and stages["total"] == pytest.approx(sum(stages.values()) / 2)
     assert row["bytes_up"] == row["bytes_down"] > 0 and any("alpha" in client for client in row["clients"])
-    again = cli("train", "demo_pfednavi", "federated.rounds=7", "federated.target_loss=0", "--out", federated_run)
+    again = cli("train", "demo_pfednavi", *SEVEN_ROUNDS, "--out", federated_run)
     assert "Loss 0: not reached" in again[1]
 
 

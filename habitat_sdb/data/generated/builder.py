@@ -75,12 +75,15 @@ class _Builder:
         """Outward faces below the floor and above the ceiling close the gaps between cells at other heights."""
         if side.neighbour < 0:
             return
-        ceiling_z = cell.floor_z + ROOM_HEIGHT_M
+        ceiling_z, along = cell.floor_z + ROOM_HEIGHT_M, side.end - side.start
+        # Set back a little, or they would flicker against the neighbour's wall.
+        inward = 0.01 * np.array([-along[1], along[0]]) / np.hypot(*along)
+        start, end = side.end + inward, side.start + inward
         if cell.has_floor:
-            riser = _upright(side.end, side.start, cell.floor_z - 0.3, cell.floor_z)
+            riser = _upright(start, end, cell.floor_z - 0.3, cell.floor_z)
             self._add(("floor", room), riser, riser[:, ::2] / _TEXTURE_M)
         if cell.has_ceiling:
-            soffit = _upright(side.end, side.start, ceiling_z, ceiling_z + 0.3)
+            soffit = _upright(start, end, ceiling_z, ceiling_z + 0.3)
             self._add(_PALETTE, soffit, _palette_uv(decor.FRAME_COLOUR, 2))
 
     def add_wall(self, side: Side, cell: Cell, room: str, lintels: bool) -> list[np.ndarray]:

@@ -62,7 +62,7 @@ class PanoramaEncoder(nn.Module):
         view_BV = torch.arange(VIEWS, device=candidate_BC.device).expand(len(candidate_BC), -1)
         used_BV = ((view_BV[..., None] == candidate_view_BC[:, None]) & candidate_BC[:, None]).any(2)
         present = torch.cat([candidate_BC, ~used_BV], 1)
-        order_BP = present.argsort(dim=1, descending=True, stable=True)[:, : int(present.sum(1).max())]
+        order_BP = present.byte().argsort(dim=1, descending=True, stable=True)[:, : int(present.sum(1).max())]
 
         view_BP = torch.cat([candidate_view_BC, view_BV], 1).gather(1, order_BP)
         directions = torch.cat([observation.candidate_direction_BC2, view_direction(view_BV)], 1)

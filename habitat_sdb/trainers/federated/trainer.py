@@ -18,10 +18,10 @@ from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.predictions import write_trails
 from habitat_sdb.policies.personal import PersonalModels
 from habitat_sdb.runs.checkpoint import save_checkpoint
-from habitat_sdb.runs.clients import ClientStore, clients_folder
+from habitat_sdb.runs.clients import ClientStore, Weights, clients_folder
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.log import RunLog
-from habitat_sdb.trainers.evaluation import evaluate
+from habitat_sdb.trainers.evaluation import Evaluation, evaluate
 from habitat_sdb.trainers.federated.client import client_update
 from habitat_sdb.trainers.federated.methods import plan_for
 from habitat_sdb.trainers.federated.server import Message, aggregate
@@ -82,8 +82,10 @@ class FederatedTrainer:
             bar.set_postfix(loss=self._round(round))
             if round == rounds and self._settings.method == "fedvln_finetune":
                 self._fine_tune(round)
-            if round == rounds or round % self._settings.validate_every == 0:
-                self._validate_and_save(round)
+            if round == rounds or round % self._settings.checkpoint_every == 0:
+                self._save(round, self._validate(round))
+            elif round % self._settings.validate_every == 0:
+                self._validate(round)
 
     def _note(self, round: int, houses: list[str], problem: str) -> None:
         if houses:
@@ -114,24 +116,23 @@ class FederatedTrainer:
         stopwatch.take()
         started = time.perf_counter()
         self._global = aggregate(self._global, messages(), settings.server_lr)
-        total, seconds = time.perf_counter() - started, Counter[str]()
+        return self._log_round(round, reports, sum(sent), time.perf_counter() - started)
+
+    def _log_round(self, round: int, reports: list[dict[str, Any]], bytes_up: int, seconds: float) -> float | None:
+        stages = Counter[str]()
         for report in reports:
-            seconds.update(report.pop("seconds"))
-        trained = [report for report in reports if "loss" in report]
-        loss = (
-            sum(r["loss"] * r["iterations"] for r in trained) / sum(r["iterations"] for r in trained)
-            if trained
-            else None
-        )
-        if loss is not None and loss <= settings.target_loss:
+            stages.update(report.pop("seconds"))
+        losses = [(report["loss"], report["iterations"]) for report in reports if "loss" in report]
+        loss = sum(mean * steps for mean, steps in losses) / sum(steps for _, steps in losses) if losses else None
+        if loss is not None and loss <= self._settings.target_loss:
             self._progress["target_round"] = self._progress["target_round"] or round
         shared_bytes = sum(tensor.nbytes for name, tensor in self._global.items() if name not in self._plan.private)
         values = {
             "loss": loss,
             "gradient_steps": sum(report["iterations"] for report in reports),
-            "bytes_up": sum(sent),
+            "bytes_up": bytes_up,
             "bytes_down": shared_bytes * len(reports),
-            "stage_seconds": {**seconds, "exchange": total - sum(seconds.values()), "total": total},
+            "stage_seconds": {**stages, "exchange": seconds - sum(stages.values()), "total": seconds},
             "seconds": stopwatch.take(),
             "clients": reports,
         }
@@ -150,25 +151,29 @@ class FederatedTrainer:
             self._store.put(scan, state._replace(weights=update.state.weights), f"{round}-tuned")
             self._personal.add(scan)
 
-    def _validate_and_save(self, round: int) -> None:
-        policy, scores, by_house = self._model.policy, {}, {}
-        policy.load_state_dict(self._global)
-        personal = PersonalModels(
-            policy, self._global, self._personal, lambda scan: self._store.get(scan, ("weights",)).weights
-        )
-        results = {
-            name: evaluate(self._model._replace(personal=personal), self._world, split)
-            for name, split in self._validation.items()
-        }
-        for split, result in results.items():
-            scores[split], by_house[split] = result.scores, result.by_house
-            self._log.write(round, split, {**result.scores, **result.by_house, "houses": self.config.vision.houses})
-            tqdm.write(f"Round {round:,}: {split} SR {result.scores['sr']:.1%}", sys.stderr)
+    def _validate(self, round: int) -> dict[str, Evaluation]:
+        def weights_of(scan: str) -> Weights:
+            return self._store.get(scan, ("weights",)).weights
 
-        policy.load_state_dict(self._global)
-        self._progress |= {"step": round, "scores": scores, "by_house": by_house, "personal": sorted(self._personal)}
-        self._progress["clients"] = self._store.write_all()
+        self._model.policy.load_state_dict(self._global)
+        personal = PersonalModels(self._model.policy, self._global, self._personal, weights_of)
+        model = self._model._replace(personal=personal)
+        results = {split: evaluate(model, self._world, episodes) for split, episodes in self._validation.items()}
+        for split, result in results.items():
+            self._log.write(round, split, {**result.scores, **result.by_house, "houses": self.config.vision.houses})
+        return results
+
+    def _save(self, round: int, results: dict[str, Evaluation]) -> None:
+        self._progress |= {
+            "step": round,
+            "scores": {split: result.scores for split, result in results.items()},
+            "by_house": {split: result.by_house for split, result in results.items()},
+            "personal": sorted(self._personal),
+            "clients": self._store.write_all(),
+        }
+        self._model.policy.load_state_dict(self._global)
         save_checkpoint(self.run.checkpoint_path("latest"), self._model, self._progress)
         self._store.forget_older()
         for split, result in results.items():
             write_trails(self.run.predictions_path(self.config, split), result.trails, result.episodes, result.data)
+            tqdm.write(f"Round {round:,}: {split} SR {result.scores['sr']:.1%}", sys.stderr)
