@@ -19,8 +19,9 @@ class Dropout(nn.Dropout):
             return super().forward(values)
         dropped = round(self.p * _LEVELS)
         draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-        kept = draws[: values.numel()].view(values.shape) >= dropped - _LEVELS // 2
-        return values * kept.to(values.dtype).mul_(_LEVELS / (_LEVELS - dropped))
+        kept = draws[: values.numel()].view(values.shape).ge_(dropped - _LEVELS // 2)
+        scale = kept.to(values.dtype).mul_(_LEVELS / (_LEVELS - dropped))
+        return values * scale if values.requires_grad else scale.mul_(values)
 
 
 class FeatureDropout(Dropout):

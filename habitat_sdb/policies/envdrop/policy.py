@@ -1,6 +1,7 @@
 """EnvDrop's follower as a Policy. Shapes: B episodes, L tokens, V views, C candidates, H width, F evidence."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,8 @@ from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.base import VALUE, Evidence, HeadOutput, Instruction, Policy, Role
 from habitat_sdb.policies.bearings import view_direction
 from habitat_sdb.policies.dropout import Dropout, FeatureDropout
-from habitat_sdb.policies.envdrop.parts import DotAttention, repeated_angles, run_packed, view_tokens
+from habitat_sdb.policies.envdrop.parts import DotAttention, repeated_angles, view_tokens
+from habitat_sdb.policies.recurrence import RepeatedLinear, lstm_update, run_packed
 
 _REFERENCE_NAMES = {
     "text.words": "encoder.embedding",
@@ -28,6 +30,12 @@ _REFERENCE_NAMES = {
     "critic.3": "critic.state2value.3",
 }
 DECODER_GROUPS = ("action_embedding", "visual_attention", "recurrence", "instruction_attention", "candidate_scoring")
+
+
+class Memory(NamedTuple):
+    mixed_BH: Tensor  # the LSTM is fed its output after attention to the instruction, not its own hidden state
+    cell_BH: Tensor
+    linear: RepeatedLinear
 
 
 class EnvDrop(Policy):
@@ -67,8 +75,8 @@ class EnvDrop(Policy):
         first_memory = self.projection(pooled.amax(1)).tanh(), torch.cat([cells[1], cells[0]], 1)
         return Instruction(self.dropout(context_BLH), mask_BL, first_memory)
 
-    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[tuple, tuple[Tensor, Tensor]]:
-        return (), instruction.detail
+    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[tuple, Memory]:
+        return (), Memory._make([*instruction.detail, RepeatedLinear()])
 
     def encode_evidence(self, observation: Observation, history: tuple) -> tuple[Evidence, tuple]:
         tokens_BNF = view_tokens(observation, self.config.angle_width, self.feature_dropout)
@@ -77,17 +85,19 @@ class EnvDrop(Policy):
         pose = repeated_angles(view_direction(observation.view_B), self.config.angle_width)
         return Evidence(tokens_BNF, mask_BN, option_BA, pose), history
 
-    def head(self, instruction: Instruction, evidence: Evidence, memory: tuple[Tensor, Tensor]) -> HeadOutput:
-        drop, (views_BVF, candidates_BCF) = self.dropout, evidence.tokens_BNH.tensor_split([VIEWS], 1)
+    def head(self, instruction: Instruction, evidence: Evidence, memory: Memory) -> HeadOutput:
+        drop, linear, lstm = self.dropout, memory.linear, self.recurrence
+        views_BVF, candidates_BCF = evidence.tokens_BNH.tensor_split([VIEWS], 1)
         action = drop(self.action_embedding(evidence.detail).tanh())
-        seen_BF = self.visual_attention.summary(drop(memory[0])[:, None], views_BVF)[:, 0]
-        hidden_BH, cell_BH = self.recurrence(torch.cat([action, seen_BF], 1), memory)
-        mixed_B1H = self.instruction_attention(drop(hidden_BH)[:, None], instruction.tokens_BLH, instruction.mask_BL)
-        scores_BC = self.candidate_scoring.scores(drop(mixed_B1H), candidates_BCF)[:, 0]
+        seen_BF = self.visual_attention.summary(drop(memory.mixed_BH)[:, None], views_BVF, None, linear)[:, 0]
+        gates = linear(torch.cat([action, seen_BF], 1), lstm.weight_ih) + linear(memory.mixed_BH, lstm.weight_hh)
+        hidden_BH, cell_BH = lstm_update(gates + (lstm.bias_ih + lstm.bias_hh), memory.cell_BH)
+        mixed_B1H = self.instruction_attention(drop(hidden_BH)[:, None], *instruction[:2], linear)
+        scores_BC = self.candidate_scoring.scores(drop(mixed_B1H), candidates_BCF, linear)[:, 0]
         # Stop is a candidate of all zeros, so its logit is 0.
         logits_BA = F.pad(scores_BC.masked_fill(~evidence.mask_BN[:, VIEWS:], -torch.inf), (1, 0))
         extras = {VALUE: self.critic(hidden_BH)[:, 0]} if self.training else {}
-        return HeadOutput(logits_BA, extras, (mixed_B1H[:, 0], cell_BH))
+        return HeadOutput(logits_BA, extras, Memory(mixed_B1H[:, 0], cell_BH, linear))
 
     def load_reference(self, weights: Mapping[str, Tensor]) -> None:
         """The reference implementation's state dicts, behind `encoder.`, `decoder.` and `critic.`."""

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from habitat_sdb.configs.schema import SpeakerConfig
 from habitat_sdb.policies.base import Trainable
 from habitat_sdb.policies.dropout import Dropout, FeatureDropout
-from habitat_sdb.policies.envdrop.parts import DotAttention, run_packed
+from habitat_sdb.policies.envdrop.parts import DotAttention
+from habitat_sdb.policies.recurrence import run_packed
 from habitat_sdb.policies.text import TextReader
 
 
