@@ -29,7 +29,7 @@ _CLIENTS = 12
 def _setting(
     config: Config, device: torch.device, width: int, split: str = "val_unseen"
 ) -> tuple[Model, World, list[Episode]]:
-    """Weights and features are random, since neither changes the arithmetic."""
+    """Weights and features are random, so that no download or scene is needed."""
     torch.manual_seed(0)
     data = DataFolder(config.data)
     episodes = read_episodes(data, "r2r", split)

@@ -52,6 +52,9 @@ class Checkpoint:
                 metadata = file.metadata() or {}
             if (version := int(metadata["habitat_sdb_format"])) > FORMAT_VERSION:
                 raise UserError(f"{path} has format {version}, newer than {FORMAT_VERSION}. Upgrade habitat-sdb.")
+            if "${" in metadata["config"]:
+                # OmegaConf would fill it in, from environment variables too, and a model's name goes to the hub.
+                raise ValueError("its config holds an interpolation")
             settings, progress = json.loads(metadata["config"]), json.loads(metadata["progress"])
             return cls(path, settings, metadata["tokenizer"], int(metadata["feature_width"]), progress)
         except (SafetensorError, OSError, KeyError, ValueError) as error:

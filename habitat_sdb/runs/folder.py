@@ -17,19 +17,10 @@ from habitat_sdb.data.folder import configured_roots
 from habitat_sdb.runs.checkpoint import Checkpoint
 
 _MACHINE_KEYS = ("data", "device", "plugins", "vision.scene_memory_gb", "eval.batch_size")
-_RESUME_KEYS: tuple[str, ...] = (
+_RESUME_KEYS = (
     *_MACHINE_KEYS,
-    "train.iterations",
-    "train.runner",
-    "train.log_every",
-    "train.validate_every",
-)
-_RESUME_KEYS += (
-    "federated.rounds",
-    "federated.validate_every",
-    "federated.checkpoint_every",
-    "federated.memory_gb",
-    "train.init",
+    *(f"train.{key}" for key in ("iterations", "runner", "init", "log_every", "validate_every")),
+    *(f"federated.{key}" for key in ("rounds", "validate_every", "checkpoint_every", "memory_gb")),
 )
 _EVALUATION_KEYS = (
     *_MACHINE_KEYS,

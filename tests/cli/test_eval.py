@@ -77,6 +77,13 @@ def test_mistakes_are_named(trained_run, refused, tmp_path):
     assert "is damaged" in refused("eval", trained_run, "--checkpoint", copy)
     rewrite_metadata(best, copy, habitat_sdb_format="99")
     assert "Upgrade habitat-sdb" in refused("eval", trained_run, "--checkpoint", copy)
+    rewrite_metadata(best, copy, config='{"vision": {"encoder": "${oc.env:HOME}"}}')
+    assert "interpolation" in refused("eval", trained_run, "--checkpoint", copy)
+
+
+def test_an_unregistered_measure_is_named(trained_run, cli):
+    status, _, err = cli("eval", trained_run, "--runner", "habitat", "habitat.task.measurements.mine.type=Absent")
+    assert status == 1 and "mine's type Absent is not registered" in err
 
 
 def test_a_stored_run_imports_no_plug_in(trained_run, cli, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 from gym import spaces
 from habitat.core.embodied_task import SimulatorTaskAction
 
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.envs.lab.dataset import GraphEpisode
 from habitat_sdb.envs.lab.simulator import GraphSimulator
 
@@ -34,6 +35,11 @@ class GraphTask(habitat.EmbodiedTask):
     is_stop_called = False
 
     def __init__(self, config: Any, sim: GraphSimulator, dataset: Any) -> None:
+        registry = habitat.registry
+        for entries, find in ((config.lab_sensors, registry.get_sensor), (config.measurements, registry.get_measure)):
+            for name, entry in entries.items():
+                if find(entry.get("type")) is None:
+                    raise UserError(f"{name}'s type {entry.get('type')} is not registered. Add plugins=[its_module].")
         sim.include(episode.scene_id for episode in dataset.episodes)
         self.spl_by_described_path = config.spl_by_described_path
         super().__init__(config=config, sim=sim, dataset=dataset)
