@@ -78,6 +78,7 @@ def _write_mp4(path: Path, frames: Iterable[Image.Image], size: tuple[int, int],
             quality=None,
             codec="libx264",
             macro_block_size=2,
+            ffmpeg_log_level="error",
             output_params=options,
         )
         with closing(writer):
