@@ -11,7 +11,7 @@ from habitat_sdb.reports.tables import print_scores
 from habitat_sdb.reports.video.recording import record_model
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.trainers.choice import TRAINERS
-from habitat_sdb.trainers.evaluation import evaluate_run
+from habitat_sdb.trainers.results import evaluate_run
 
 _CONTROLS = {
     "  instructions shuffled": {"benchmark": {"shuffle_instructions": True}},

@@ -12,7 +12,7 @@ from habitat_sdb.reports.plan_change import plan_change
 from habitat_sdb.reports.tables import picture_label, print_scores, split_rows
 from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.trainers.evaluation import default_split, evaluate_run
+from habitat_sdb.trainers.results import default_split, evaluate_run
 
 
 def run(arguments: Namespace) -> None:

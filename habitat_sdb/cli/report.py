@@ -14,7 +14,7 @@ from habitat_sdb.data.predictions import Prediction
 from habitat_sdb.reports.page.agents import read_agent
 from habitat_sdb.reports.page.writing import Report
 from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.trainers.evaluation import evaluate_run
+from habitat_sdb.trainers.results import evaluate_run
 
 _MOST_SOURCES = 8
 

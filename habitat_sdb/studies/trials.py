@@ -16,7 +16,7 @@ from habitat_sdb.runs.folder import MACHINE_KEYS, RunFolder
 from habitat_sdb.runs.log import read_log
 from habitat_sdb.studies.design import is_comparable
 from habitat_sdb.trainers.choice import TRAINERS
-from habitat_sdb.trainers.evaluation import evaluate_run
+from habitat_sdb.trainers.results import evaluate_run
 
 
 class Scored(msgspec.Struct):

@@ -13,7 +13,7 @@ from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, im
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.trainers.choice import TRAINERS
-from habitat_sdb.trainers.evaluation import evaluate_run
+from habitat_sdb.trainers.results import evaluate_run
 
 # Habitat's keys that we translate, or that it fills in by itself.
 _TRANSLATED = ("seed", "dataset.split", "simulator.seed", "simulator.agents_order")

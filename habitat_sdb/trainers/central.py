@@ -22,6 +22,7 @@ from habitat_sdb.trainers.learner import Learner, rate_factor
 from habitat_sdb.trainers.objectives import Objective
 from habitat_sdb.trainers.pretraining import pretraining_loss, validate
 from habitat_sdb.trainers.reasoning import Reasoning
+from habitat_sdb.trainers.results import save_evaluation
 from habitat_sdb.trainers.setup import open_splits, open_trained, starting_model
 from habitat_sdb.trainers.speaker import BackTranslation, bleu, speaker_loss
 
@@ -62,7 +63,7 @@ class CentralTrainer:
 
     def _keep_predictions(self) -> None:
         for split, result in self._results.items():
-            result.save(self.run, self.config, split)
+            save_evaluation(result, self.run, self.config, split)
 
     def _loop(self) -> None:
         train, first = self.config.train, self._progress["step"]

@@ -1,6 +1,6 @@
 """Running a model greedily over a split, with either runner, and scoring it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -8,23 +8,18 @@ import torch
 from tqdm import tqdm
 
 from habitat_sdb.common import preemption, ranks
-from habitat_sdb.common.files import write_json
 from habitat_sdb.common.randomness import seeds_from_texts
 from habitat_sdb.common.tensors import resolve_device
-from habitat_sdb.configs.datasets import layout_of
-from habitat_sdb.configs.policies import EnvDropConfig
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Answer, Episode, has_goals, spread_sample
 from habitat_sdb.data.folder import DataFolder, open_data
-from habitat_sdb.data.predictions import Predictions, write_predictions
+from habitat_sdb.data.predictions import Predictions
 from habitat_sdb.envs.metrics import Scores, mean_scores, score_predictions, summarise_by_house
 from habitat_sdb.envs.stage import open_stage
 from habitat_sdb.envs.world import World
 from habitat_sdb.policies.decisions import Decision
 from habitat_sdb.policies.model import Model
-from habitat_sdb.runs.checkpoint import Checkpoint
-from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.trainers.rollout import greedy, rollout
 
 
@@ -35,12 +30,6 @@ class Evaluation(NamedTuple):
     scores: Scores  # means over episodes; empty on a test split
     by_house: dict[str, Any]
     traces: dict[str, list[Decision]]
-
-    def save(self, run: RunFolder, config: Config, split: str) -> None:
-        if ranks.leads():
-            path = run.predictions_path(config, split)
-            write_json(run.traces_path(path), self.traces)
-            write_predictions(path, config.benchmark.name, self.predictions, self.episodes, self.data)
 
 
 class _Walked(NamedTuple):
@@ -124,25 +113,3 @@ def evaluate_split(model: Model, split: str, runner: str = "batched") -> Evaluat
     recorded, means = run_benchmark(CheckpointAgent(model), config, split)
     walked = _Walked(recorded.trails, recorded.answers, recorded.traces, [means] * len(recorded.trails))
     return _scored(config, data, episodes, walked)
-
-
-def default_split(config: Config) -> str:
-    return "val_unseen_house" if layout_of(config.benchmark.name) == "soon" else "val_unseen"
-
-
-def evaluate_run(
-    run: RunFolder,
-    split: str | None,
-    checkpoint: str = "best",
-    runner: str = "batched",
-    changes: Mapping[str, Any] = {},
-) -> tuple[Checkpoint, Model, Evaluation]:
-    """Evaluates a stored checkpoint and writes its predictions into the run's folder."""
-    opened, config = run.open(checkpoint, changes)
-    split = split or default_split(config)
-    if config.protocol == "paper" and isinstance(config.policy, EnvDropConfig) and split.startswith("test"):
-        config.policy.mask_visited = True  # as the reference does, for submissions alone
-    model = opened.model(config, resolve_device(config.device))
-    result = evaluate_split(model, split, runner)
-    result.save(run, config, split)
-    return opened, model, result

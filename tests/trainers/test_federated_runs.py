@@ -88,7 +88,7 @@ def test_one_house_is_exported_alone(federated_run, cli, refused, tmp_path):
 def test_a_video_uses_the_personal_model(federated_run):
     from habitat_sdb.reports.video.story import story_of_model
     from habitat_sdb.runs.folder import RunFolder
-    from habitat_sdb.trainers.evaluation import evaluate_run
+    from habitat_sdb.trainers.results import evaluate_run
 
     _, model, result = evaluate_run(RunFolder(federated_run), "val_seen")
     episodes = [episode for episode in result.episodes if episode.scan in model.personal.houses][::16]

@@ -22,6 +22,7 @@ from habitat_sdb.trainers.federated import privacy
 from habitat_sdb.trainers.federated.homes import Homes, SimulatedHomes
 from habitat_sdb.trainers.federated.methods import plan_for
 from habitat_sdb.trainers.federated.server import Message, aggregate, fault_in
+from habitat_sdb.trainers.results import save_evaluation
 from habitat_sdb.trainers.setup import starting_model
 
 
@@ -206,7 +207,7 @@ class FederatedTrainer:
         }
         # Predictions go first, since a run that was killed after its last checkpoint is not taken up again.
         for split, result in results.items():
-            result.save(self.run, self.config, split)
+            save_evaluation(result, self.run, self.config, split)
             self._log.say(f"Round {round:,}: {split} SR {result.scores['sr']:.1%}")
         self._model.policy.load_state_dict(self._global)
         self.run.save("latest", self._model, self._progress)
