@@ -284,6 +284,7 @@ class Rules(NamedTuple):
 class Config(Section):
     seed: int = within(0, 0, 2**31 - 1)
     device: str = "auto"
+    compile: bool | None = None
     protocol: str = one_of("corrected", "paper")
     trainer: str = one_of("central", "federated", "speaker", "pretrain", "reasoning")
     plugins: list[str] = field(default_factory=list)

@@ -24,7 +24,7 @@ from habitat_sdb.runs.checkpoint import Checkpoint, save_checkpoint
 from habitat_sdb.runs.released import ReleasedCheckpoint, open_checkpoint
 from habitat_sdb.runs.tensor_files import verify
 
-MACHINE_KEYS = ("data", "device", "plugins", "vision.scene_memory_gb", "vision.compile", "eval.batch_size")
+MACHINE_KEYS = ("data", "device", "compile", "plugins", "vision.scene_memory_gb", "vision.compile", "eval.batch_size")
 # Compared through VisionConfig.identity, and by the checksum once the pictures are open.
 _PICTURE_KEYS = tuple(f"vision.{key}" for key in (*VisionConfig().identity, "checksum"))
 _RESUME_KEYS = (
@@ -41,7 +41,7 @@ _EVALUATION_KEYS = (
     *MACHINE_KEYS,
     *_PICTURE_KEYS,
     *("seed", "protocol", "eval", "habitat", "benchmark.shuffle_instructions", "benchmark.languages", "vision.blank"),
-    *("policy.max_steps", "policy.mask_visited", "sdb.rho", "sdb.execution", "sdb.confident"),
+    *("train.precision", "policy.max_steps", "policy.mask_visited", "sdb.rho", "sdb.execution", "sdb.confident"),
     *(f"policy.{key}" for key in ("cache_gb", "thought_source", "beams", "max_thought_tokens", "repetition_penalty")),
 )
 
