@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.configs.schema import VisionConfig
 from habitat_sdb.data import boxes
 from habitat_sdb.data.angles import wrap
@@ -38,43 +40,79 @@ def _categories(vision: VisionConfig, data: DataFolder, names: Iterable[str]) ->
     return list(map(Categories(data.beside_annotations("r2r", vision.object_names, remedy)), names))
 
 
+class _ObjectTable:
+    """A row for each object, fetched a node at a time and then kept on the device. Row 0 is the padding."""
+
+    def __init__(self, count_N: np.ndarray, width: int, fetch: Callable[[int], Tensor], device: torch.device) -> None:
+        self.first_N = 1 + np.cumsum(count_N) - count_N
+        self.values_XD = torch.zeros(1 + int(count_N.sum()), width, device=device)
+        self.known_N = count_N == 0
+        self._fetch = fetch
+
+    def fill(self, nodes: np.ndarray) -> None:
+        for node in np.unique(nodes[~self.known_N[nodes]]):
+            values_OD = self._fetch(node)
+            if values_OD.is_cpu:
+                values_OD = upload(values_OD.contiguous(), self.values_XD.device)
+            self.values_XD[self.first_N[node] :][: len(values_OD)] = values_OD
+            self.known_N[node] = True
+
+
 class Objects(ABC):
     """An object is known by its node and its place among that node's objects."""
 
     def __init__(
-        self, listed: Sequence[Sequence[Answer]], categories: Sequence[int] | None, width: int, device: torch.device
+        self,
+        houses: Sequence[House],
+        listed: Sequence[Sequence[Answer]],
+        categories: Sequence[int] | None,
+        width: int,
+        device: torch.device,
     ) -> None:
-        self.listed, self.width, self._device = listed, width, device
-        counts = np.array([len(objects) for objects in listed])
-        self.slots = max(int(counts.max()), 1)
-        # Row 0 of the tables is the padding.
-        self._first = 1 + np.cumsum(counts) - counts
+        self.listed = listed
+        self.width = width
+        self._device = device
+        self._scan_N = np.repeat([house.scan for house in houses], [len(house) for house in houses])
+        self._preloaded_N = np.zeros(len(listed), bool)
+        self._preloaded: set[str] = set()
+        self._count_N = np.array([len(objects) for objects in listed])
+        self.slots = max(int(self._count_N.max()), 1)
+        self._features = _ObjectTable(self._count_N, width, self._fetch, device)
         slot_O = np.arange(self.slots)
-        self._row_NO = torch.from_numpy((self._first[:, None] + slot_O) * (slot_O < counts[:, None])).to(device)
+        row_NO = (self._features.first_N[:, None] + slot_O) * (slot_O < self._count_N[:, None])
+        self._row_NO = torch.from_numpy(row_NO).to(device)
         places = [(*(o.direction or ()), *(o.size or ())) for objects in listed for o in objects]
         self._boxes_X4 = torch.tensor([(0.0,) * 4, *places], device=device)
         if categories is not None:
             self._boxes_X4 = torch.cat([self._boxes_X4, self._boxes_X4.new_tensor([0, *categories])[:, None]], 1)
         self.box_width = self._boxes_X4.size(1)
-        self._features_XD = torch.zeros(len(self._boxes_X4), width, device=device)
-        self._known = counts == 0
 
     @abstractmethod
     def _fetch(self, node: int) -> Tensor:
         """(that node's objects, D)."""
 
     @abstractmethod
-    def class_logits(self, node_B: Tensor) -> Tensor:
+    def class_logits(self, node_B: Tensor, preloaded: bool = False) -> Tensor:
         """(B, O, classes), for pretraining."""
 
-    def observe(self, node_B: Tensor) -> tuple[Tensor, Tensor]:
-        """Features (B, O, D), and boxes (B, O, 4): heading, elevation, height and width. Padding is all zeros."""
-        if not self._known.all():
-            nodes = node_B.cpu().numpy()
-            for node in np.unique(nodes[~self._known[nodes]]):
-                self._features_XD[self._first[node] :][: len(self.listed[node])] = self._fetch(node)
-                self._known[node] = True
-        return F.embedding(self._row_NO[node_B], self._features_XD), self._boxes_X4[self._row_NO[node_B]]
+    def preload(self, scans: Sequence[str]) -> None:
+        """Puts every object of these scans on the device. It costs next to nothing once they are there."""
+        if not self._preloaded.issuperset(scans):
+            self._preloaded_N |= np.isin(self._scan_N, list(scans))
+            self._features.fill(np.flatnonzero(self._preloaded_N))
+            self._preloaded.update(scans)
+
+    def observe(self, node_B: Tensor, preloaded: bool = False) -> tuple[Tensor, Tensor]:
+        """Features (B, O, D), and boxes (B, O, 4): heading, elevation, height and width. Padding is all zeros.
+
+        `preloaded` promises that `preload` has had these nodes' scans, so the host need not read the nodes.
+        """
+        return self._look_up(self._features, node_B, preloaded), self._boxes_X4[self._row_NO[node_B]]
+
+    def _look_up(self, table: _ObjectTable, node_B: Tensor, preloaded: bool) -> Tensor:
+        if not preloaded and not table.known_N.all():
+            table.fill(node_B.cpu().numpy())
+        return F.embedding(self._row_NO[node_B], table.values_XD)
 
     def sought(self, node: int, target: Target, goal: int) -> int:
         """Which of a node's objects is the target, as seen from its goal viewpoint of that number."""
@@ -110,10 +148,10 @@ class CroppedObjects(Objects):
         self._boxes = [found for house in houses for found in data.boxes(str(vision.objects), house.scan)]
         listed = [[Answer(name, box.direction, box.size) for name, box in found.items()] for found in self._boxes]
         names = (box.name for found in self._boxes for box in found.values())
-        super().__init__(listed, _categories(vision, data, names), panoramas.width, device)
+        super().__init__(houses, listed, _categories(vision, data, names), panoramas.width, device)
 
-    def class_logits(self, node_B: Tensor) -> Tensor:
-        return self._panoramas.classify(self.observe(node_B)[0])
+    def class_logits(self, node_B: Tensor, preloaded: bool = False) -> Tensor:
+        return self._panoramas.classify(self.observe(node_B, preloaded)[0])
 
     def _is_labelled(self, target: Target) -> bool:
         """SOON's pseudo-labels belong to the published detections, not to these."""
@@ -122,7 +160,7 @@ class CroppedObjects(Objects):
     def _fetch(self, node: int) -> Tensor:
         shot, found = self._shots[node], list(self._boxes[node].values())
         key, name = self._panoramas.key(shot.house), digest(shot.viewpoint, found)
-        features_OD = feature_cache.read(key + "-objects", name, self._features_XD[: len(found)])
+        features_OD = feature_cache.read(key + "-objects", name, self._features.values_XD[: len(found)])
         if features_OD is None:
             share = (np.arange(self._size) + 0.5) / self._size
             directions = np.stack([box.rays(share, share[:, None]) for box in found]).astype(np.float32)
@@ -141,12 +179,20 @@ class StoredObjects(Objects):
         self._columns = 0
         listed = [self._describe(key) if key in present else [] for key in self._keys]
         names = (name for key, found in zip(self._keys, listed, strict=True) if found for name in self._names(key))
-        super().__init__(listed, _categories(vision, data, names), width_without_logits(self._columns), device)
+        super().__init__(houses, listed, _categories(vision, data, names), width_without_logits(self._columns), device)
 
-    def class_logits(self, node_B: Tensor) -> Tensor:
-        first = self.width if self._columns > self.width else 0
-        rows = [self._read(node)[:, first:] for node in node_B.tolist()]
-        return torch.stack([F.pad(row, (0, 0, 0, self.slots - len(row))) for row in rows]).to(self._device)
+    def class_logits(self, node_B: Tensor, preloaded: bool = False) -> Tensor:
+        if self._columns == self.width and not self._blank:
+            return self.observe(node_B, preloaded)[0]
+        if preloaded:
+            self._logits.fill(np.flatnonzero(self._preloaded_N))
+        return self._look_up(self._logits, node_B, preloaded)
+
+    @cached_property
+    def _logits(self) -> _ObjectTable:
+        """The file's last columns have a table of their own, since only pretraining reads them."""
+        classes = self._columns - self.width or self.width
+        return _ObjectTable(self._count_N, classes, lambda node: self._read(node)[:, -classes:], self._device)
 
     def _describe(self, key: str) -> list[Answer]:
         try:
@@ -178,8 +224,6 @@ class StoredObjects(Objects):
         return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
 
     def _read(self, node: int) -> Tensor:
-        if not self.listed[node]:
-            return torch.zeros(0, self._columns)
         values = torch.from_numpy(np.asarray(self._file[self._keys[node]], np.float32))
         if not values.isfinite().all():
             raise UserError(f"{self._path}: the objects of {self._keys[node]} hold a value that is not finite.")

@@ -36,16 +36,19 @@ class Panoramas(LazyFeatures):
         # A policy with a vision model of its own needs none here, unless there are objects to encode.
         self._encoder = ColourEncoder() if config.pixels and not config.objects else build_encoder(config, device)
         self.checksum = self._encoder.checksum
-        self._index_of = {house.scan: index for index, house in enumerate(houses)}
         self._keys: dict[House, str] = {}
         super().__init__(houses, self._encoder.width, self._encoder.dtype, device)
 
-    def features(self, node_B: Tensor, visits: Visits | None = None) -> Tensor:
+    def preload(self, scans: Sequence[str]) -> None:
+        if not self._config.gives_pixels:
+            super().preload(scans)
+
+    def features(self, node_B: Tensor, visits: Visits | None = None, preloaded: bool = False) -> Tensor:
         """Pixels, if the policy holds the encoder."""
         if self._config.gives_pixels:
             return self.pixels(node_B.cpu().numpy(), visits)
         if not (self._config.augment and visits):
-            return super().features(node_B)
+            return super().features(node_B, preloaded=preloaded)
         nodes = node_B.cpu().numpy()
         # In order of house, so that a tight budget loads none twice in one step.
         order = torch.from_numpy(nodes.argsort(kind="stable"))
@@ -125,10 +128,6 @@ class Panoramas(LazyFeatures):
             synchronize(self._device)
         return features.to(self._features.dtype)
 
-    def _unknown_in(self, house_index: int) -> np.ndarray:
-        first, end = np.searchsorted(self._house_of, [house_index, house_index + 1])
-        return first + np.flatnonzero(~self._known[first:end])
-
     def _will_be_drawn(self, house_index: int) -> bool:
         """A house that has any features already may well have all that this run needs."""
         house = self._houses[house_index]
@@ -145,7 +144,7 @@ class Panoramas(LazyFeatures):
         for start in range(0, len(nodes), self._batch_size):
             batch = nodes[start : start + self._batch_size]
             features_NVD = self._encode(batch)
-            self._learn(batch, features_NVD)
+            self._store(batch, features_NVD)
             for node, features_VD in zip(batch, features_NVD.cpu(), strict=True):
                 feature_cache.write(*self._address(node), features_VD)
             if not (self._config.augment or self._config.blank or self._config.objects):
@@ -162,4 +161,4 @@ class Panoramas(LazyFeatures):
             if (features_1VD := feature_cache.read(*self._address(node), self._features[:1])) is None:
                 yield node
             else:
-                self._learn(np.array([node]), features_1VD)
+                self._store(np.array([node]), features_1VD)

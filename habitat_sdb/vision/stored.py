@@ -1,6 +1,7 @@
 """Features that were worked out beforehand, from a TSV or HDF5 file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,6 +20,19 @@ _WIDTH_BEFORE_LOGITS = {768 + 1000: 768, 2048 + 1000: 2048, 2048 + 1601: 2048}
 
 def width_without_logits(columns: int) -> int:
     return _WIDTH_BEFORE_LOGITS.get(columns, columns)
+
+
+class _ClassLogits(LazyFeatures):
+    """A file's last columns. They have a table of their own, since only pretraining reads them."""
+
+    def __init__(
+        self, read: Callable[[np.ndarray], torch.Tensor], houses: Sequence[House], classes: int, device: torch.device
+    ) -> None:
+        super().__init__(houses, classes, torch.float32, device)
+        self._read = read
+
+    def _fetch(self, nodes: np.ndarray) -> None:
+        self._store(nodes, self._read(nodes)[..., -self.width :].contiguous())
 
 
 class StoredFeatures(LazyFeatures):
@@ -43,10 +57,16 @@ class StoredFeatures(LazyFeatures):
             raise UserError(f"{self._file.path}: {odd[0]} does not have the {self._columns} columns of the others.")
         return torch.from_numpy(np.stack(rows))
 
-    def class_logits(self, node_B: torch.Tensor) -> torch.Tensor:
+    def class_logits(self, node_B: torch.Tensor, preloaded: bool = False) -> torch.Tensor:
         if self._columns == self.width:
-            return super().class_logits(node_B)
-        return self.read(node_B.cpu().numpy())[..., self.width :].to(self._device)
+            return super().class_logits(node_B, preloaded)
+        if preloaded:
+            self._logits.preload(list(self._preloaded))
+        return self._logits.features(node_B, preloaded=preloaded)
+
+    @cached_property
+    def _logits(self) -> _ClassLogits:
+        return _ClassLogits(self.read, self._houses, self._columns - self.width, self._device)
 
     def _fetch(self, nodes: np.ndarray) -> None:
-        self._learn(nodes, self.read(nodes)[..., : self.width] * (not self._blank))
+        self._store(nodes, self.read(nodes)[..., : self.width] * (not self._blank))
