@@ -3,6 +3,7 @@
 import re
 import sys
 import zlib
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 from tokenizers import BertWordPieceTokenizer
 
 from habitat_sdb.common.randomness import seeds_from_texts
+from habitat_sdb.common.tensors import select_rows
 from habitat_sdb.configs.loading import load_config
 from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.episodes import Episode
@@ -20,7 +22,9 @@ from habitat_sdb.envs.stage import Stage
 from habitat_sdb.envs.world import World
 from habitat_sdb.policies.model import build_model
 from habitat_sdb.runs.checkpoint import Checkpoint
-from habitat_sdb.trainers.rollout import greedy, rollout
+from habitat_sdb.trainers.feedback import argmax
+from habitat_sdb.trainers.prediction import Traces
+from habitat_sdb.trainers.rollout import Options, rollout, shapes_for
 from habitat_sdb.vision.features import FeatureSource
 
 CPU = torch.device("cpu")
@@ -76,9 +80,33 @@ def tiny_model(*overrides, seed=0, scramble=True, feature_width=FEATURES):
     return model
 
 
-def play(model, world, episodes, driver=greedy):
-    seeds = seeds_from_texts([episode.instruction for episode in episodes], 0, CPU)
-    return list(rollout(model, world, episodes, seeds, driver))
+class Step(NamedTuple):
+    rows: torch.Tensor
+    option_BA: torch.Tensor
+    logits_BA: torch.Tensor
+    extras: dict
+
+
+class Played(list):
+    """The live episodes' outputs at each step. It also has their `trails`, named `objects` and `thoughts`."""
+
+
+def play(model, world, episodes, feedback=argmax, seeds=None, **options):
+    seeds = seeds_from_texts([episode.instruction for episode in episodes], 0) if seeds is None else seeds
+    with shapes_for(model, world):
+        recorded = rollout(model, world, episodes, seeds, Options(feedback, model.config.policy.max_steps, **options))
+    trajectory, played = recorded.trajectory, Played()
+    columns = Step(trajectory.episode_D, trajectory.offer.option_BA, *trajectory.output[:2])
+    for step in range(int(trajectory.step_D[trajectory.live_D].max()) + 1):
+        played.append(select_rows(columns, (trajectory.live_D & (trajectory.step_D == step)).nonzero()[:, 0]))
+    traces = Traces(episodes, recorded, CPU)
+    played.trails = [[episode.path[0], *hops] for episode, hops in zip(episodes, traces.hops(), strict=True)]
+    played.objects, played.thoughts = traces.named_objects(), recorded.thoughts
+    return played
+
+
+def start(world, episodes):
+    return world.reset(episodes, torch.arange(len(episodes)))
 
 
 def logits_by_episode(choices, count):
@@ -112,8 +140,9 @@ def reference_weights(reference):
 
 def assert_walks_like(reference, model, world, episodes):
     with torch.no_grad():
-        walked = logits_by_episode(play(model, world, episodes), len(episodes))
-    assert list(world.trails().values()) == [episode["trail"] for episode in reference["episodes"]]
+        played = play(model, world, episodes)
+    walked = logits_by_episode(played, len(episodes))
+    assert played.trails == [episode["trail"] for episode in reference["episodes"]]
     ours = [[{str(viewpoint): logit for viewpoint, logit in step.items()} for step in steps] for steps in walked]
     torch.testing.assert_close(ours, [episode["logits"] for episode in reference["episodes"]], atol=1e-4, rtol=0)
 

@@ -1,6 +1,7 @@
 """How fast policies train and act, on real R2R val_unseen episodes with features already in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -15,15 +16,20 @@ from habitat_sdb.envs.stage import Stage
 from habitat_sdb.envs.world import World
 from habitat_sdb.policies.model import Model, build_model
 from habitat_sdb.runs.clients import NEW_CLIENT
+from habitat_sdb.trainers.evaluation import evaluate
 from habitat_sdb.trainers.federated.client import client_update
 from habitat_sdb.trainers.federated.methods import plan_for
 from habitat_sdb.trainers.federated.server import Message, aggregate
+from habitat_sdb.trainers.feedback import teacher
 from habitat_sdb.trainers.learner import Learner, Order
-from habitat_sdb.trainers.objectives import TrainingDriver
-from habitat_sdb.trainers.rollout import rollout
+from habitat_sdb.trainers.rollout import enable_compiling, runs_statically
 from habitat_sdb.vision.features import FeatureSource
 
 _UNIT = "decisions/s"
+# Enough for the usual shapes to have been compiled and checked.
+_COMPILING_ROUNDS = 60
+# With static shapes, an evaluation's batches follow one another through the same places.
+STATIC_BATCHES = 8
 _CLIENTS = 12
 # The paper's five would take five times as long, and hide more of what personalising costs.
 _LOCAL_EPOCHS = 1
@@ -46,10 +52,17 @@ def _setting(
 def _experiment(config: Config, name: str, overrides: Sequence[str]) -> Config:
     experiment = load_config(name, overrides)
     experiment.data = config.data
+    experiment.compile = config.compile
     return experiment
 
 
-def training(config: Config, device: torch.device, experiment: str, overrides: Sequence[str], width: int) -> Result:
+class Workload(NamedTuple):
+    model: Model
+    work: Callable[[int], int]  # does the round of that number, and returns its decisions
+
+
+def training(config: Config, device: torch.device, experiment: str, overrides: Sequence[str], width: int) -> Workload:
+    """A round is one iteration."""
     model, world, episodes = _setting(_experiment(config, experiment, overrides), device, width)
     learner = Learner(model, world)
 
@@ -58,28 +71,37 @@ def training(config: Config, device: torch.device, experiment: str, overrides: S
         learner.step(episodes, 0, round)
         return learner.decisions
 
-    return Result(median_rate(work, device), _UNIT)
+    return Workload(model, work)
 
 
-@torch.no_grad()
-def acting(
+def evaluating(
     config: Config,
     device: torch.device,
     experiment: str,
     width: int,
     overrides: Sequence[str] = (),
     repeat: bool = False,
-) -> Result:
-    """Along the reference paths, so that the work does not depend on the weights. With `repeat`, the same each time."""
+) -> Workload:
+    """A round is `evaluate` on some episodes, which with `repeat` are the same each time.
+
+    The network runs at every step but the teacher moves, so that the work does not depend on the weights.
+    """
     model, world, episodes = _setting(_experiment(config, experiment, overrides), device, width)
-    model.policy.eval()
+    enable_compiling(model, world, repays=True)
+    count = model.config.eval.batch_size * (STATIC_BATCHES if runs_statically(model, world) else 1)
 
     def work(round: int) -> int:
-        batch = Order(episodes, 0).at(model.config.eval.batch_size, 0 if repeat else round)
-        seed_B = torch.arange(len(batch), device=device)
-        driver = TrainingDriver(world, len(batch), seed_B)
-        return sum(len(choice.rows) for choice in rollout(model, world, batch, seed_B, driver))
+        chosen = list(dict.fromkeys(Order(episodes, 0).at(count, 0 if repeat else round)))
+        evaluate(model, world, chosen, teacher)
+        return sum(min(len(episode.path), model.config.policy.max_steps) for episode in chosen)
 
+    return Workload(model, work)
+
+
+def decision_rate(config: Config, device: torch.device, workload: Callable[[Config, torch.device], Workload]) -> Result:
+    model, work = workload(config, device)
+    for round in range(_COMPILING_ROUNDS if model.compiler.enabled else 0):
+        work(round)
     return Result(median_rate(work, device), _UNIT)
 
 

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from habitat_sdb.bench import commands, growth, pictures, policies
+from habitat_sdb.bench import commands, growth, launches, pictures, policies
 from habitat_sdb.bench.measuring import Result
 from habitat_sdb.configs.schema import Config
 
@@ -17,6 +17,32 @@ _TEACHER = ["train.sample_weight=0"]
 _SMALL_T5 = ["policy.blip=null", "policy.tokenizer=google/flan-t5-small", "policy.language_model=google/flan-t5-small"]
 _duet_training = partial(policies.training, experiment="duet_r2r", width=768)
 
+WORKLOADS: dict[str, partial[policies.Workload]] = {
+    "duet_teacher": partial(_duet_training, overrides=_TEACHER),
+    "duet_dagger": partial(_duet_training, overrides=[]),
+    "duet_sdb_dagger": partial(_duet_training, overrides=["sdb.hypotheses=3"]),
+    "duet_eval": partial(policies.evaluating, experiment="duet_r2r", width=768),
+    "duet_sdb_eval": partial(policies.evaluating, experiment="duet_sdb_r2r", width=768),
+    "goat_teacher": partial(
+        policies.training, experiment="goat_r2r", overrides=[*_TEACHER, "train.batch_size=8"], width=768
+    ),
+    "goat_eval": partial(policies.evaluating, experiment="goat_r2r", width=768),
+    "navgpt2_teacher": partial(
+        policies.training, experiment="navgpt2_r2r", overrides=[*_TEACHER, *_SMALL_T5], width=768
+    ),
+    "navgpt2_eval": partial(
+        policies.evaluating, experiment="navgpt2_r2r", overrides=[*_SMALL_T5, "eval.batch_size=8"], width=768
+    ),
+    "navgpt2_eval_seen": partial(
+        policies.evaluating,
+        experiment="navgpt2_r2r",
+        overrides=[*_SMALL_T5, "eval.batch_size=8"],
+        width=768,
+        repeat=True,
+    ),
+    "envdrop_teacher": partial(policies.training, experiment="envdrop_r2r", overrides=_TEACHER, width=2048),
+    "envdrop_eval": partial(policies.evaluating, experiment="envdrop_r2r", width=2048),
+}
 BENCHMARKS: dict[str, Callable[[Config, torch.device], Result]] = {
     **{name: partial(pictures.render, triangles=triangles) for name, triangles in _SCENES.items()},
     **{
@@ -26,33 +52,13 @@ BENCHMARKS: dict[str, Callable[[Config, torch.device], Result]] = {
     },
     "live": pictures.live,
     "encoder_alone": pictures.encoder_alone,
-    "duet_teacher": partial(_duet_training, overrides=["train.sample_weight=0"]),
-    "duet_dagger": partial(_duet_training, overrides=[]),
-    "duet_sdb_dagger": partial(_duet_training, overrides=["sdb.hypotheses=3"]),
-    "duet_eval": partial(policies.acting, experiment="duet_r2r", width=768),
-    "duet_sdb_eval": partial(policies.acting, experiment="duet_sdb_r2r", width=768),
-    "goat_teacher": partial(
-        policies.training, experiment="goat_r2r", overrides=[*_TEACHER, "train.batch_size=8"], width=768
-    ),
-    "goat_eval": partial(policies.acting, experiment="goat_r2r", width=768),
-    "navgpt2_teacher": partial(
-        policies.training, experiment="navgpt2_r2r", overrides=[*_TEACHER, *_SMALL_T5], width=768
-    ),
-    "navgpt2_eval": partial(
-        policies.acting, experiment="navgpt2_r2r", overrides=[*_SMALL_T5, "eval.batch_size=8"], width=768
-    ),
-    "navgpt2_eval_seen": partial(
-        policies.acting, experiment="navgpt2_r2r", overrides=[*_SMALL_T5, "eval.batch_size=8"], width=768, repeat=True
-    ),
-    "envdrop_teacher": partial(
-        policies.training, experiment="envdrop_r2r", overrides=["train.sample_weight=0"], width=2048
-    ),
-    "envdrop_eval": partial(policies.acting, experiment="envdrop_r2r", width=2048),
+    **{name: partial(policies.decision_rate, workload=workload) for name, workload in WORKLOADS.items()},
     "pfednavi_round": partial(policies.federated_round, method="pfednavi"),
     "fedvln_round": partial(policies.federated_round, method="fedvln"),
 }
-# These run whole commands, and give several results each.
+# These give several results each.
 SERIES: dict[str, Callable[[Config], Iterator[tuple[str, Result]]]] = {
+    "launches": partial(launches.count_launches, workloads=WORKLOADS),
     **{f"commands_{size}": partial(commands.time_commands, size=size) for size in commands.SIZES},
     **{f"growth_{kind}": partial(growth.time_growth, kind=kind) for kind in growth.KINDS},
 }

@@ -11,9 +11,9 @@ ACTION_STREAM, SLOT_STREAM, NOISE_STREAM, LOOK_STREAM, SHAKE_STREAM, MASK_STREAM
 _MASK_32 = 0xFFFFFFFF
 
 
-def seeds_from_texts(texts: Sequence[str], seed: int, device: torch.device) -> Tensor:
+def seeds_from_texts(texts: Sequence[str], seed: int) -> Tensor:
     """Evaluation's seeds come from the instruction, which is all that a habitat.Agent knows of its episode."""
-    return torch.tensor([zlib.crc32(text.encode(), seed) for text in texts], device=device)
+    return torch.tensor([zlib.crc32(text.encode(), seed) for text in texts])
 
 
 def _scramble(bits: Tensor) -> Tensor:
@@ -31,6 +31,6 @@ def uniform(seed_B: Tensor, step: Tensor | int, stream: int, shape: tuple[int, .
     return ((bits + 0.5) / 2**23).view(len(seed_B), *shape)
 
 
-def sample_actions(logits_BA: Tensor, seed_B: Tensor, step: int) -> Tensor:
+def sample_actions(logits_BA: Tensor, seed_B: Tensor, step: Tensor | int) -> Tensor:
     gumbel_BA = -torch.log(-torch.log(uniform(seed_B, step, ACTION_STREAM, logits_BA.shape[1:])))
     return (logits_BA.detach() + gumbel_BA).argmax(1)

@@ -1,6 +1,6 @@
 """Small tensor helpers. Shapes: B episodes, N items, H width."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -47,7 +47,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: T) -> T:
     elif isinstance(tree, dict):
         mapped = {key: map_tensors(function, value) for key, value in tree.items()}
     elif isinstance(tree, tuple):
-        mapped = getattr(tree, "_make", tuple)(map_tensors(function, item) for item in tree)
+        mapped = getattr(tree, "_make", tuple)([map_tensors(function, item) for item in tree])
     return mapped
 
 
@@ -63,6 +63,50 @@ def zip_tensors(function: Callable[[Tensor, Tensor], Tensor], first: T, second: 
             zip_tensors(function, *pair) for pair in zip(first, second, strict=True)
         )
     return zipped
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
+    return found
+
+
+def concatenate(trees: Sequence[T], padding: Mapping[str, float] = {}, name: str = "") -> T:
+    """Joins trees of one form along the first dimension. Others are padded with 0, or by the field's name."""
+    first: Any = trees[0]
+    joined: Any = first
+    if isinstance(first, Tensor):
+        joined = _join(list(trees), padding.get(name, 0))
+    elif isinstance(first, dict):
+        joined = {key: concatenate([tree[key] for tree in trees], padding, key) for key in first}  # type: ignore[index]
+    elif isinstance(first, tuple):
+        fields = zip(getattr(first, "_fields", [name] * len(first)), zip(*trees, strict=True), strict=True)
+        joined = getattr(first, "_make", tuple)([concatenate(parts, padding, field) for field, parts in fields])
+    return joined
+
+
+def _join(parts: list[Any], padding: float) -> Tensor:
+    if all(part.shape[1:] == parts[0].shape[1:] for part in parts):
+        return torch.cat(parts)
+    sizes = list(zip(*(part.shape for part in parts), strict=True))
+    joined = parts[0].new_full((sum(sizes[0]), *map(max, sizes[1:])), padding)
+    start = 0
+    for part in parts:
+        joined[(slice(start, start + len(part)), *map(slice, part.shape[1:]))] = part
+        start += len(part)
+    return joined
+
+
+def to_host(tree: T, device: torch.device) -> T:
+    """Copies every tensor from `device` to the CPU, with one wait in all."""
+    copied = map_tensors(lambda tensor: tensor.detach().to("cpu", non_blocking=True), tree)
+    synchronize(device)
+    return copied
+
+
+def to_float32(tree: T) -> T:
+    """Widens whatever autocast left in bf16."""
+    return map_tensors(lambda tensor: tensor.float() if tensor.dtype == torch.bfloat16 else tensor, tree)
 
 
 def select_rows(tree: T, rows: Tensor) -> T:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
 
 
@@ -26,6 +27,7 @@ class Candidates(NamedTuple):
 class Atlas:
     def __init__(self, houses: Sequence[House], device: torch.device) -> None:
         self.houses, self.device = houses, device
+        self._pinned = False
         self.house_named = {house.scan: house for house in houses}
         sizes = np.array([len(house) for house in houses])
         firsts = np.cumsum(sizes) - sizes
@@ -75,12 +77,38 @@ class Atlas:
         hops = [house.routes[1].ravel().astype(np.int64) + self.first_node[house.scan] for house in self.houses]
         return self._tensor(np.concatenate(hops))
 
-    def nodes(self, scans: Sequence[str], walks: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
-        """Walks as (B, T) nodes, padded by repeating the last, and their lengths."""
-        longest = max(map(len, walks))
+    @cached_property
+    def most_hops(self) -> int:
+        """The number of edges in the longest of all shortest routes."""
+        most = 0
+        for house in self.houses:
+            distance_NN, first_hop_NN = house.routes
+            place, target = np.nonzero(np.isfinite(distance_NN))
+            hops = 0
+            while (moving := place != target).any():
+                target = target[moving]
+                place = first_hop_NN[place[moving], target]
+                hops += 1
+            most = max(most, hops)
+        return most
+
+    def pin_for_compiling(self, with_hops: bool) -> None:
+        """Builds what a compiled step reads, and tells CUDA graphs that the tables never move, so none is copied."""
+        if with_hops:
+            _ = self.most_hops
+        if not self._pinned:
+            pairs = self._row_N, self._distances, self._first_hops
+            for table in (self.viewpoint_N, self.position_N3, *pairs, *self.candidates):
+                torch._dynamo.mark_static_address(table, guard=False)
+            self._pinned = True
+
+    def nodes(self, scans: Sequence[str], walks: Sequence[Sequence[int]], width: int = 0) -> tuple[Tensor, Tensor]:
+        """Walks as (B, T) nodes, padded to at least `width` by repeating the last, and their lengths."""
+        longest = max(width, *map(len, walks))
         padded = np.array([[*walk, *[walk[-1]] * (longest - len(walk))] for walk in walks])
         first = np.array([self.first_node[scan] for scan in scans])
-        return self._tensor(padded + first[:, None]), self._tensor(np.array([len(walk) for walk in walks]))
+        lengths = np.array([len(walk) for walk in walks])
+        return upload(padded + first[:, None], self.device), upload(lengths, self.device)
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)

@@ -1,4 +1,4 @@
-"""Which of a policy's options the teacher would take. Shapes: B episodes, A actions, R reference.
+"""Which of a policy's actions the teacher would take. Shapes: B episodes, A actions, R reference.
 
 `option_BA` holds the viewpoint that each action leads to: NO_VIEWPOINT for stop (action 0) and where masked.
 """
@@ -6,49 +6,54 @@
 import torch
 from torch import Tensor
 
+from habitat_sdb.common.shapes import is_static
 from habitat_sdb.common.tensors import pick
+from habitat_sdb.envs.atlas import Atlas
 from habitat_sdb.envs.metrics import extend_alignment
 from habitat_sdb.envs.observation import NO_VIEWPOINT
-from habitat_sdb.envs.world import World
+from habitat_sdb.envs.state import EnvState
 
 STOP = 0
 NO_TARGET = -100
 
 
-def follow_reference(world: World, rows: Tensor, option_BA: Tensor, progress_B: Tensor) -> tuple[Tensor, Tensor]:
-    """The action toward the first node after place `progress_B` of the reference that is on offer, and its place.
+def teacher_action(atlas: Atlas, state: EnvState, option_BA: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the action toward the first node ahead in the reference that is on offer, and that node's place.
 
-    That is the next node, unless the path returns to one that the policy cannot choose again. Stops at the end.
+    That is the next node, unless the path returns to one that the policy cannot choose again. It stops at the end.
     """
-    reference_BR = world.atlas.viewpoint_N[world.reference_BR[rows]]
-    place_R = torch.arange(reference_BR.size(1), device=rows.device)
+    reference_BR = atlas.viewpoint_N[state.reference_BR]
+    place_R = torch.arange(reference_BR.size(1), device=option_BA.device)
     offered_BR, action_BR = (reference_BR[:, :, None] == option_BA[:, None]).max(2)
-    ahead_BR = (place_R > progress_B[:, None]) & (place_R < world.reference_length_B[rows, None])
+    ahead_BR = (place_R > state.progress_B[:, None]) & (place_R < state.reference_length_B[:, None])
     found_B, place_B = (offered_BR & ahead_BR).max(1)
     return torch.where(found_B, pick(action_BR, place_B), STOP), place_B
 
 
-def recover(world: World, rows: Tensor, option_BA: Tensor, rule: str) -> Tensor:
-    """DAgger's expert, which stops at the goal and otherwise takes the best option by the `spl` or `ndtw` rule."""
-    atlas, node_B1, goal_B1 = world.atlas, world.node_B[rows, None], world.goal_B[rows, None]
+def expert_action(atlas: Atlas, state: EnvState, option_BA: Tensor, rule: str) -> Tensor:
+    """DAgger's expert stops at the goal, and otherwise takes the best action by the `spl` or `ndtw` rule."""
+    node_B1 = state.node_B[:, None]
     offered_BA = option_BA != NO_VIEWPOINT
     target_BA = torch.where(offered_BA, atlas.beside(node_B1, option_BA), node_B1)
     if rule == "ndtw":
-        cost_BA = _warping_cost(world, rows, target_BA)
+        cost_BA = _warping_cost(atlas, state, target_BA)
     else:
-        cost_BA = atlas.distance(target_BA, goal_B1) + atlas.distance(node_B1, target_BA)
+        cost_BA = atlas.distance(target_BA, state.goal_B[:, None]) + atlas.distance(node_B1, target_BA)
     # Every node on a shortest route costs the same; rounding lets the first win, not floating-point noise.
-    best_B = cost_BA.masked_fill(~offered_BA, torch.inf).round(decimals=9).argmin(1)
-    return torch.where((node_B1 == goal_B1)[:, 0], STOP, torch.where(offered_BA.any(1), best_B, NO_TARGET))
+    best_B = (cost_BA * 1e9).round().masked_fill(~offered_BA, torch.inf).argmin(1)
+    return torch.where(state.node_B == state.goal_B, STOP, torch.where(offered_BA.any(1), best_B, NO_TARGET))
 
 
-def _warping_cost(world: World, rows: Tensor, target_BA: Tensor) -> Tensor:
-    """The DTW cost of the trail so far followed by the shortest route to each target."""
-    atlas, reference_B1R = world.atlas, world.reference_BR[rows, None]
-    row_BAR = world.alignment()[rows, None].expand(-1, target_BA.size(1), -1)
-    node_BA = world.node_B[rows, None].expand_as(target_BA)
-    while (moving_BA := node_BA != target_BA).any():
+def _warping_cost(atlas: Atlas, state: EnvState, target_BA: Tensor) -> Tensor:
+    """Returns the DTW cost of the path so far followed by the shortest route to each target."""
+    assert state.alignment_BR is not None
+    row_BAR = state.alignment_BR[:, None].expand(-1, target_BA.size(1), -1)
+    node_BA = state.node_B[:, None].expand_as(target_BA)
+    for _ in range(atlas.most_hops):
+        moving_BA = node_BA != target_BA
+        if not is_static() and not moving_BA.any():
+            break
         node_BA = atlas.first_hop(node_BA, target_BA)
-        extended_BAR = extend_alignment(row_BAR, atlas.distance(node_BA[..., None], reference_B1R))
+        extended_BAR = extend_alignment(row_BAR, atlas.distance(node_BA[..., None], state.reference_BR[:, None]))
         row_BAR = torch.where(moving_BA[..., None], extended_BAR, row_BAR)
-    return pick(row_BAR.mT, world.reference_length_B[rows] - 1)
+    return pick(row_BAR.mT, state.reference_length_B - 1)

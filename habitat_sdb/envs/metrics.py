@@ -33,12 +33,9 @@ def extend_alignment(row: Tensor, cost: Tensor) -> Tensor:
     return total + (from_above - (total - cost)).cummin(-1).values
 
 
-def align(cost_BTR: Tensor, trail_BT: Tensor, repeats_BT: Tensor | None = None, row_BR: Tensor | None = None) -> Tensor:
-    """The last row of dynamic time warping between each trail and reference, (B, R). Places may count again.
-
-    To carry on from an earlier result, give it as `row_BR`, and the trail from the place where that one ended.
-    """
-    row_BR = cost_BTR[:, 0].cumsum(-1) if row_BR is None else row_BR
+def align(cost_BTR: Tensor, trail_BT: Tensor, repeats_BT: Tensor | None = None) -> Tensor:
+    """The last row of dynamic time warping between each trail and reference, (B, R). Places may count again."""
+    row_BR = cost_BTR[:, 0].cumsum(-1)
     count_BT = F.pad(trail_BT.diff() != 0, (1, 0)).long()
     count_BT = count_BT if repeats_BT is None else count_BT + repeats_BT
     for step, most in enumerate(count_BT.amax(0).tolist()):

@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from habitat_sdb.common.shapes import is_static
+from habitat_sdb.common.transfer import upload
+
 NO_VIEWPOINT = -1
 # Sensors of a benchmark with objects: (B, O, D), and (B, O, 4) of heading, elevation, height and width.
 # With vision.object_names, a box ends in a fifth number: its category.
@@ -36,6 +39,8 @@ class Observation(NamedTuple):
 
     def trimmed(self) -> "Observation":
         """Without the candidate columns that are padding in every episode."""
+        if is_static():
+            return self
         width = max(int(self.candidate_mask_BC.any(0).sum()), 1)
         kept: dict[str, Any] = {
             name: getattr(self, name)[:, :width] for name in self._fields if name.startswith("candidate_")
@@ -51,11 +56,16 @@ TEXT_UUIDS = ("instruction", "house", "pictures")
 def stack_readings(readings: Sequence[Mapping[str, Any]], device: torch.device) -> Observation:
     """One batch from the observations of several Habitat environments."""
     stacked = {
-        uuid: torch.stack([torch.as_tensor(reading[uuid], device=device) for reading in readings])
+        uuid: _stack([reading[uuid] for reading in readings], device)
         for uuid, value in readings[0].items()
         if uuid not in TEXT_UUIDS and isinstance(value, np.ndarray | Tensor | int | float)
     }
     return Observation._make([*(stacked.pop(uuid) for uuid in SENSOR_UUIDS), stacked]).trimmed()
+
+
+def _stack(values: list[Any], device: torch.device) -> Tensor:
+    stacked = torch.stack([torch.as_tensor(value) for value in values])
+    return upload(stacked, device) if stacked.is_cpu else stacked.to(device)
 
 
 def read_text(sensed: np.ndarray) -> str:

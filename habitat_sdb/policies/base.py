@@ -8,10 +8,12 @@ from abc import ABC, abstractmethod
 from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from habitat_sdb.common.tensors import pick
+from habitat_sdb.common.tensors import concatenate, map_tensors, pick, select_rows
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
+from habitat_sdb.policies.steps import Steps
 from habitat_sdb.policies.text import TextReader
 
 # Keys of a head's extras: a per-episode loss of its own, and a critic's estimate for the actor-critic objective.
@@ -37,6 +39,14 @@ class Evidence(NamedTuple):
     option_BA: Tensor  # the viewpoint that each action leads to; NO_VIEWPOINT for stop (0) and where masked
     detail: Any = ()
     instruction: Any = ()  # an Instruction, from a policy whose tokens change at every step
+    layout: Any = ()  # the Offer's
+
+
+class Offer(NamedTuple):
+    """What a replayable policy knows of a step without running its network."""
+
+    option_BA: Tensor
+    layout: Any = ()  # all else that `encode_steps` needs from the history; padding it with zeros changes nothing
 
 
 class HeadOutput(NamedTuple):
@@ -72,12 +82,41 @@ class Trainable(nn.Module, ABC):
         """Fetches the weights that a fresh run starts from."""
 
 
-class Policy(Trainable):
-    """`history` is the evidence encoder's state, such as a map; `memory` is the head's, such as an LSTM's."""
+class Walker(nn.Module):
+    """The part of a policy that needs no network. By itself, it moves to neighbours one hop at a time."""
+
+    def empty_history(self, seed_B: Tensor) -> Any:
+        """Returns the first history of a rollout in which the network does not run."""
+        return ()
+
+    def offer_actions(self, observation: Observation, history: Any) -> tuple[Offer, Any]:
+        """Returns the actions that `encode_evidence` would offer, and the next history."""
+        return Offer(F.pad(observation.candidate_viewpoint_BC, (1, 0), value=NO_VIEWPOINT)), history
+
+    def route(
+        self, history: Any, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
+    ) -> tuple[Tensor, Any]:
+        """The viewpoints to walk through, (B, hops) padded with NO_VIEWPOINT, and the next history."""
+        return torch.where(ends_B, NO_VIEWPOINT, pick(evidence.option_BA, action_B))[:, None], history
+
+    def overflowed(self, history: Any) -> Tensor | None:
+        """With static shapes: which episodes' histories have outgrown their room, if they can."""
+        return None
+
+
+class Policy(Trainable, Walker):
+    """`history` is the evidence encoder's state, such as a map; `memory` is the head's, such as an LSTM's.
+
+    A `replayable` policy implements `offer_actions` and `encode_steps`, and keeps to static shapes when asked. It can
+    then be compiled, and learn from a whole trajectory in one pass. Any other runs eagerly, step by step.
+    """
 
     instruction_width: int
     evidence_width: int
     thinks = False
+    replayable = False
+    recurrent = True  # whether `head` must see an episode's steps in order
+    compiles_text = True  # torch.compile cannot trace an LSTM
 
     def read_with(self, reader: TextReader) -> None:
         """Called once, with the tokenizer that the ids will come from."""
@@ -108,8 +147,33 @@ class Policy(Trainable):
         """Each episode's thought at this step, if the policy `thinks`. It never affects the action."""
         raise NotImplementedError
 
-    def route(
-        self, history: Any, evidence: Evidence, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
-    ) -> tuple[Tensor, Any]:
-        """The viewpoints to walk through, (B, hops) padded with NO_VIEWPOINT, and the next history."""
-        return torch.where(ends_B, NO_VIEWPOINT, pick(evidence.option_BA, action_B))[:, None], history
+    def keeps_static_shapes(self) -> bool:
+        """Whether it can in its present mode, training or evaluation."""
+        return self.replayable
+
+    def encode_steps(self, observation: Observation, offer: Offer, steps: Steps) -> Evidence:
+        """Returns the evidence of every recorded decision at once. Each argument has a row for each decision."""
+        raise NotImplementedError
+
+    def head_steps(self, instruction: Instruction, evidence: Evidence, memory: Any, steps: Steps) -> HeadOutput:
+        """Runs `head` on every decision, given each episode's instruction and first memory.
+
+        A recurrent policy's decisions are a full grid, one step after another.
+        """
+        if not self.recurrent:
+            instruction, memory = select_rows((instruction, memory), steps.episode_D)
+            return self.head(instruction, evidence, memory)
+        outputs = []
+        for start in range(0, len(steps.episode_D), steps.episodes):
+            rows = slice(start, start + steps.episodes)
+            step_evidence = map_tensors(lambda values: values[rows].clone(), evidence)  # noqa: B023
+            output = _head_step(self, instruction, step_evidence, memory)
+            memory = output.memory
+            outputs.append(output._replace(memory=()))
+        return concatenate(outputs)
+
+
+@torch.compiler.nested_compile_region
+def _head_step(policy: Policy, instruction: Instruction, evidence: Evidence, memory: Any) -> HeadOutput:
+    """It is compiled once for all steps. No two of its inputs and outputs may share memory, hence the clones."""
+    return map_tensors(Tensor.clone, policy.head(instruction, evidence, memory))

@@ -18,13 +18,17 @@ class Decision(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def decisions_of(
-    logits_BA: Tensor, option_BA: Tensor, extras: Mapping[str, Tensor], route_BW: Tensor, thoughts: Sequence[str] = ()
+    probability_BA: Tensor,
+    option_BA: Tensor,
+    extras: Mapping[str, Tensor],
+    route_BW: Tensor,
+    thoughts: Sequence[str] = (),
 ) -> list[Decision]:
     def listed(values: Tensor | None) -> list:
         return [[] for _ in route_BW] if values is None else values.double().round(decimals=4).tolist()
 
     said: Sequence[str | None] = thoughts or [None for _ in route_BW]
-    columns = map(listed, (logits_BA.softmax(1), extras.get(WEIGHTS), extras.get(CUES)))
+    columns = map(listed, (probability_BA, extras.get(WEIGHTS), extras.get(CUES)))
     return [
         Decision(
             [viewpoint for viewpoint in route if viewpoint >= 0],

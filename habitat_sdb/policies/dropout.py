@@ -1,6 +1,6 @@
 """Dropout that is quick on a CPU, and switching dropout off without leaving training mode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -8,14 +8,32 @@ import torch
 from torch import Tensor, nn
 
 _LEVELS = 2**16
+# A plain global, which torch.compile can follow.
+_suspended = False
 
 
 class Dropout(nn.Dropout):
     """PyTorch's CPU generator is serial and spends a whole draw on each element; this gets four from a quicker one."""
 
+    rate: Tensor
+
+    def __init__(self, p: float) -> None:
+        super().__init__(p)
+        self._drops = p > 0
+        # A compiled graph reads the rate from here, so that `dropout_off` needs no second graph.
+        self.register_buffer("rate", torch.tensor(p, dtype=torch.float32), persistent=False)
+
+    @property
+    def active(self) -> bool:
+        drops = self._drops if torch.compiler.is_compiling() else self.p > 0
+        return drops and self.training and not _suspended
+
     def forward(self, values: Tensor) -> Tensor:
-        if not (self.training and self.p):
+        if not self.active:
             return values
+        if torch.compiler.is_compiling():
+            kept = torch.rand_like(values, dtype=torch.float32) >= self.rate
+            return values * kept / (1 - self.rate)
         if values.is_cuda:
             return super().forward(values)
         scale = self._scale(values)
@@ -23,7 +41,7 @@ class Dropout(nn.Dropout):
 
     def onto(self, residual: Tensor, values: Tensor) -> Tensor:
         """`residual + self(values)`, in one pass."""
-        if not (self.training and self.p) or values.is_cuda:
+        if not self.active or values.is_cuda or torch.compiler.is_compiling():
             return residual + self(values)
         return torch.addcmul(residual, values, self._scale(values))
 
@@ -39,13 +57,30 @@ class FeatureDropout(Dropout):
 
 
 @contextmanager
-def dropout_off(network: nn.Module, kind: type[nn.Dropout] = nn.Dropout) -> Iterator[None]:
-    """Evaluation mode would also change SDB's selection, and cuDNN refuses to differentiate an LSTM in it."""
-    rates = {module: module.p for module in network.modules() if isinstance(module, kind)}
-    for module in rates:
-        module.p = 0.0
+def dropout_suspended() -> Iterator[None]:
+    """Switches off every `Dropout` of ours. Unlike `eval()` it changes no module, so a compiled graph may hold it."""
+    global _suspended
+    before = _suspended
+    _suspended = True
     try:
         yield
     finally:
-        for module, rate in rates.items():
-            module.p = rate
+        _suspended = before
+
+
+@contextmanager
+def dropout_off(network: nn.Module, kind: type[nn.Dropout] = nn.Dropout) -> Iterator[None]:
+    """Evaluation mode would also change SDB's selection, and cuDNN refuses to differentiate an LSTM in it."""
+    rates = {module: module.p for module in network.modules() if isinstance(module, kind) and module.p}
+    _set_rates(dict.fromkeys(rates, 0.0))
+    try:
+        yield
+    finally:
+        _set_rates(rates)
+
+
+def _set_rates(rates: Mapping[nn.Dropout, float]) -> None:
+    for module, rate in rates.items():
+        module.p = rate
+        if isinstance(module, Dropout):
+            module.rate.fill_(rate)

@@ -43,11 +43,11 @@ class Attention(nn.Module):
         """The same, for queries that are already projected."""
         query = query_BQH.unflatten(-1, (self.heads, -1)).transpose(1, 2)
         key, value = key_value_BKH.unflatten(-1, (2, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        rate = self.dropout.p if self.training else 0.0
-        if rate and not query.is_cuda:
-            # With dropout, PyTorch has no fused attention on a CPU, and draws its mask slowly.
+        if self.dropout.active and (torch.compiler.is_compiling() or not query.is_cuda):
+            # Fused attention would fix the rate in a compiled graph, and on a CPU has no kernel with dropout.
             mixed = self.dropout(torch.add(bias, query @ key.mT, alpha=query.size(-1) ** -0.5).softmax(-1)) @ value
         else:
+            rate = self.dropout.p if self.dropout.active else 0.0
             mixed = F.scaled_dot_product_attention(query, key, value, bias, rate)
         return self.output(packing.pack(mixed.transpose(1, 2).flatten(2)))
 

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from habitat_sdb.common.shapes import is_static
+
 SUMMED_FROM_ELEMENTS = 1 << 16
 _ROWS_PER_PRODUCT, _FEW_ROWS, _LARGE_WEIGHT = 1024, 128, 1 << 19
 # PyTorch multiplies with MKL, which leaves AVX-512 unused on AMD processors. oneDNN is twice as fast there.
@@ -102,7 +104,7 @@ def summed_gradients() -> Iterator[None]:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.numel() < SUMMED_FROM_ELEMENTS or weight.is_cuda or torch.is_autocast_enabled("cpu"):
+    if is_static() or weight.numel() < SUMMED_FROM_ELEMENTS or weight.is_cuda or torch.is_autocast_enabled("cpu"):
         return F.linear(inputs, weight, bias)
     if not torch.is_grad_enabled():
         return _product(inputs, weight, bias)

@@ -4,11 +4,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
+import torch
+
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.loading import register_policy_schema
 from habitat_sdb.configs.policies import DuetConfig, EnvDropConfig, GoatConfig, NavGptConfig, PolicyConfig
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.policies.base import Policy
+from habitat_sdb.policies.compiler import Compiler
 from habitat_sdb.policies.duet.policy import Duet
 from habitat_sdb.policies.duet.pretraining import Pretraining
 from habitat_sdb.policies.envdrop.policy import EnvDrop
@@ -43,7 +46,17 @@ class Model(NamedTuple):
     reader: TextReader
     policy: Policy  # with trainer=speaker, a Speaker, which only trainers.speaker calls
     feature_width: int
+    compiler: Compiler
     personal: PersonalModels | None = None
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        """The precision that training, evaluation and the Habitat agent all run the policy in."""
+        precision = self.config.train.precision
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        halved = precision == "bf16" or (precision == "auto" and native)
+        # The cache would hand a weight that was cast without gradients, as in SDB's trials, to a pass with them.
+        cached = not (torch.is_grad_enabled() or self.compiler.enabled)
+        return torch.autocast(device.type, torch.bfloat16, halved, cache_enabled=cached)
 
     def check_width(self, width: int) -> None:
         if width != self.feature_width:
@@ -63,7 +76,7 @@ def build_model(config: Config, feature_width: int, tokenizer: str | None = None
     reader = TextReader(config.policy, tokenizer)
     if config.trainer == "speaker":
         speaker: Any = Speaker(config.speaker, reader.vocabulary_size, feature_width)
-        return Model(config, reader, speaker, feature_width)
+        return Model(config, reader, speaker, feature_width, Compiler())
     own = config.policy
     if config.protocol == "paper" and isinstance(own, EnvDropConfig):
         own = dataclasses.replace(own, max_over_padding=True)
@@ -73,9 +86,11 @@ def build_model(config: Config, feature_width: int, tokenizer: str | None = None
     policy.read_with(reader)
     if config.trainer == "reasoning":
         cast(NavGpt, policy.requires_grad_(False)).language.learn()
-        return Model(config, reader, policy, feature_width)
+        return Model(config, reader, policy, feature_width, Compiler())
     if config.trainer == "pretrain":
-        return Model(config, reader, Pretraining(cast(Duet, policy), config.pretrain), feature_width)
+        return Model(config, reader, Pretraining(cast(Duet, policy), config.pretrain), feature_width, Compiler())
     if config.vision.tune:
         policy = Sighted(policy, config.vision)
-    return Model(config, reader, Sdb(policy, config.sdb) if config.sdb.hypotheses else policy, feature_width)
+    return Model(
+        config, reader, Sdb(policy, config.sdb) if config.sdb.hypotheses else policy, feature_width, Compiler()
+    )

@@ -1,71 +1,116 @@
-"""A policy at work on a batch of episodes. The rollout and the Habitat agent both drive one."""
+"""A policy at work on a batch of episodes, as pure functions. The rollout and the Habitat agent both call them.
 
-from collections.abc import Sequence
+Shapes: B episodes, T steps, A actions, W hops.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.tensors import pick, select_rows
+from habitat_sdb.common.tensors import pick, to_float32
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.base import CONTEXT, OBJECT_LOGITS, HeadOutput, Instruction, Policy
+from habitat_sdb.policies.base import CONTEXT, OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Offer, Policy, Walker
 from habitat_sdb.policies.model import Model
+from habitat_sdb.policies.steps import Steps
 from habitat_sdb.vision.objects import NO_OBJECT
 
 
-class Navigator:
-    def __init__(self, model: Model, instructions: Sequence[str], seed_B: Tensor) -> None:
-        if not isinstance(model.policy, Policy):
-            raise UserError("This run trained a speaker, which does not navigate. Use it as back_translation.speaker.")
-        self._policy, self._max_steps = model.policy, model.config.policy.max_steps
-        self._instruction = self._policy.prepare(
-            self._policy.encode_instruction(*model.reader(instructions, seed_B.device))
-        )
-        self._history, self._memory = self._policy.begin(self._instruction, seed_B)
-        self.step = 0
-        # For each step so far, the latest first: where the agent stood, and the object that it would have named there.
-        self._favourites_BT2 = seed_B.new_zeros(len(seed_B), 0, 2)
+class Tokens(NamedTuple):
+    ids_BL: Tensor
+    mask_BL: Tensor
 
-    def look(self, observation: Observation) -> tuple[HeadOutput, Tensor]:
-        """The head's output, and the viewpoint that each action leads to."""
-        evidence, self._history = self._policy.encode_evidence(observation, self._history)
-        self._evidence, self._read = evidence._replace(instruction=()), evidence.instruction or self._instruction
-        logits_BA, extras, self._memory = self._policy.head(self._read, self._evidence, self._memory)
-        # Under bf16, losses and sampling are still worked out in float32.
-        extras = {name: value.float() if value.dtype == torch.bfloat16 else value for name, value in extras.items()}
-        self._output = HeadOutput(logits_BA.float(), extras, self._memory)
-        if OBJECT_LOGITS in extras:
-            best_B, object_B = extras[OBJECT_LOGITS].max(1)
-            latest_B2 = torch.stack([observation.viewpoint_B, object_B.masked_fill(best_B == -torch.inf, NO_OBJECT)], 1)
-            self._favourites_BT2 = torch.cat([latest_B2[:, None], self._favourites_BT2], 1)
-        return self._output, self._evidence.option_BA
 
-    def thoughts(self) -> list[str]:
-        """At the latest look."""
-        if not self._policy.thinks:
-            raise UserError("Only a policy with a language model, such as navgpt2, has thoughts. Drop eval.thoughts.")
-        tokens_BLH = self._output.extras.get(CONTEXT, self._read.tokens_BLH)
-        return self._policy.think(Instruction(tokens_BLH, self._read.mask_BL), self._evidence)
+class AgentState(NamedTuple):
+    history: Any
+    memory: Any
+    step_B: Tensor
+    # For each step so far, the latest first: where the agent stood, and the object that it would have named there.
+    predicted_object_BT2: Tensor
 
-    def act(self, action_B: Tensor) -> tuple[Tensor, Tensor]:
-        """Each episode's route, (B, hops), and whether the episode ends after it."""
-        self.step += 1
-        ends_B = self._evidence.option_BA.gather(1, action_B[:, None])[:, 0] == NO_VIEWPOINT
-        if self.step >= self._max_steps:
-            ends_B = torch.ones_like(ends_B)
-        logits_BA = self._output.logits_BA.detach()
-        route_BW, self._history = self._policy.route(self._history, self._evidence, logits_BA, action_B, ends_B)
-        return route_BW, ends_B
 
-    def named_object(self, route_BW: Tensor) -> Tensor:
-        """The object to name at each route's end: the favourite when the agent last decided there."""
-        if not self._favourites_BT2.size(1):
-            return route_BW.new_full((len(route_BW),), NO_OBJECT)
-        places_BW = torch.cat([self._favourites_BT2[:, :1, 0], route_BW], 1)
-        end_B = pick(places_BW, (route_BW != NO_VIEWPOINT).sum(1))
-        seen_B, step_B = (self._favourites_BT2[..., 0] == end_B[:, None]).max(1)
-        return pick(self._favourites_BT2[..., 1], step_B).masked_fill(~seen_B, NO_OBJECT)
+def navigating_policy(model: Model) -> Policy:
+    if not isinstance(model.policy, Policy):
+        raise UserError("This run trained a speaker, which does not navigate. Use it as back_translation.speaker.")
+    return model.policy
 
-    def keep(self, rows: Tensor) -> None:
-        state = self._instruction, self._history, self._memory, self._favourites_BT2
-        self._instruction, self._history, self._memory, self._favourites_BT2 = select_rows(state, rows)
+
+def before_compiling(policy: Policy, tokens: Tokens) -> Tokens | Instruction:
+    """Encodes the text here, eagerly, if a compiled graph cannot."""
+    return tokens if policy.compiles_text else policy.encode_instruction(*tokens)
+
+
+def _instruction(policy: Policy, text: Tokens | Instruction) -> Instruction:
+    return policy.prepare(text if isinstance(text, Instruction) else policy.encode_instruction(*text))
+
+
+def first_state(history: Any, memory: Any, seed_B: Tensor, object_steps: int = 0) -> AgentState:
+    predicted_BT2 = seed_B.new_full((len(seed_B), object_steps, 2), NO_OBJECT)
+    return AgentState(history, to_float32(memory), torch.zeros_like(seed_B), predicted_BT2)
+
+
+def begin(
+    policy: Policy, text: Tokens | Instruction, seed_B: Tensor, object_steps: int
+) -> tuple[Instruction, AgentState]:
+    """`object_steps` is the most steps at which the policy may predict an object."""
+    instruction = _instruction(policy, text)
+    return instruction, first_state(*policy.begin(instruction, seed_B), seed_B, object_steps)
+
+
+def forward(
+    policy: Policy, instruction: Instruction, state: AgentState, observation: Observation
+) -> tuple[Evidence | Offer, HeadOutput, AgentState]:
+    """Runs the network for one step. A replayable policy's evidence is cut down to what `route` and a replay read."""
+    evidence, history = policy.encode_evidence(observation, state.history)
+    output = policy.head(
+        evidence.instruction or instruction, evidence._replace(instruction=(), layout=()), state.memory
+    )
+    # Under bf16, losses and sampling are still worked out in float32, and the state keeps one type throughout.
+    output = to_float32(output)
+    offer = Offer(evidence.option_BA, evidence.layout) if policy.replayable else evidence
+    return offer, output._replace(memory=()), state._replace(history=history, memory=output.memory)
+
+
+def replay(
+    policy: Policy, text: Tokens | Instruction, seed_B: Tensor, observation: Observation, offer: Offer, steps: Steps
+) -> HeadOutput:
+    """Runs the network on all the decisions of a recorded trajectory, in one pass."""
+    instruction = _instruction(policy, text)
+    memory = to_float32(policy.begin(instruction, seed_B)[1])
+    evidence = policy.encode_steps(observation, offer, steps)._replace(layout=())
+    return to_float32(policy.head_steps(instruction, evidence, memory, steps)._replace(memory=()))
+
+
+def thoughts(policy: Policy, instruction: Instruction, evidence: Evidence | Offer, output: HeadOutput) -> list[str]:
+    if not (policy.thinks and isinstance(evidence, Evidence)):
+        raise UserError("Only a policy with a language model, such as navgpt2, has thoughts. Drop eval.thoughts.")
+    instruction = evidence.instruction or instruction
+    acted_on = Instruction(output.extras.get(CONTEXT, instruction.tokens_BLH), instruction.mask_BL)
+    return policy.think(acted_on, evidence._replace(instruction=()))
+
+
+def act(
+    policy: Walker,
+    state: AgentState,
+    viewpoint_B: Tensor,
+    evidence: Evidence | Offer,
+    output: HeadOutput,
+    action_B: Tensor,
+    max_steps: int,
+) -> tuple[AgentState, Tensor, Tensor, Tensor]:
+    """Returns the next state, each route, whether the episode ends after it, and the object to name there."""
+    step_B = state.step_B + 1
+    ends_B = (pick(evidence.option_BA, action_B) == NO_VIEWPOINT) | (step_B >= max_steps)
+    route_BW, history = policy.route(state.history, evidence, output.logits_BA.detach(), action_B, ends_B)
+    predicted_BT2 = state.predicted_object_BT2
+    object_B = torch.full_like(step_B, NO_OBJECT)
+    if OBJECT_LOGITS in output.extras and predicted_BT2.size(1):
+        best_B, object_B = output.extras[OBJECT_LOGITS].max(1)
+        latest_B2 = torch.stack([viewpoint_B, object_B.masked_fill(best_B == -torch.inf, NO_OBJECT)], 1)
+        predicted_BT2 = torch.cat([latest_B2[:, None], predicted_BT2[:, :-1]], 1)
+        # The object to name is the one predicted when the agent last decided at the route's end.
+        end_B = pick(torch.cat([viewpoint_B[:, None], route_BW], 1), (route_BW != NO_VIEWPOINT).sum(1))
+        seen_B, when_B = (predicted_BT2[..., 0] == end_B[:, None]).max(1)
+        object_B = pick(predicted_BT2[..., 1], when_B).masked_fill(~seen_B, NO_OBJECT)
+    return AgentState(history, state.memory, step_B, predicted_BT2), route_BW, ends_B, object_B

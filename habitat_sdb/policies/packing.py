@@ -1,9 +1,9 @@
 """Leaving padding out of a transformer's matrix products. Shapes: B episodes, N tokens, T real tokens, H width."""
 
-from functools import cached_property
-
 import torch
 from torch import Tensor
+
+from habitat_sdb.common.shapes import is_static
 
 # Narrower models, and GPUs, lose more to the extra operations than they save in arithmetic.
 TIGHT_FROM_WIDTH = 256
@@ -18,14 +18,19 @@ class Packing:
     """Between (B, N, H) and the form that layers work on: the real tokens end to end or, if not tight, the same."""
 
     def __init__(self, mask_BN: Tensor, width: int) -> None:
-        self.mask_BN, self._tight = mask_BN, width >= TIGHT_FROM_WIDTH and not mask_BN.is_cuda
+        self.mask_BN = mask_BN
+        self._bias: Tensor | None = None
+        self._tight = width >= TIGHT_FROM_WIDTH and not mask_BN.is_cuda and not is_static()
         if self._tight:
             self._real_T = mask_BN.flatten().nonzero()[:, 0]
             self._place_BN = (mask_BN.flatten().cumsum(0) - 1).clamp_min(0)
 
-    @cached_property
+    @property
     def bias(self) -> Tensor:
-        return padding_bias(self.mask_BN)
+        # cached_property takes a lock, which torch.compile cannot trace.
+        if self._bias is None:
+            self._bias = padding_bias(self.mask_BN)
+        return self._bias
 
     def pack(self, tokens_BNH: Tensor) -> Tensor:
         return tokens_BNH.flatten(0, 1).index_select(0, self._real_T) if self._tight else tokens_BNH

@@ -1,9 +1,15 @@
 """Recurrent layers whose backward pass does no work twice. Shapes: B episodes, N steps, H width."""
 
+import warnings
+
 import torch
 from torch import Tensor, nn
 
+from habitat_sdb.common.shapes import is_static
+from habitat_sdb.common.tensors import full_precision
 from habitat_sdb.policies.linear import linear
+
+_SATURATING = 1e4
 
 
 def lstm_update(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
@@ -15,13 +21,39 @@ def lstm_update(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
 
 def run_packed(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[Tensor, Tensor]:
     """A bidirectional LSTM's outputs (zero in the padding) and final cells, with padding playing no part."""
-    if not inputs_BNH.is_cuda:
-        return _run_packed_on_cpu(lstm, inputs_BNH, mask_BN)
-    packed = nn.utils.rnn.pack_padded_sequence(inputs_BNH, mask_BN.sum(1).cpu(), batch_first=True, enforce_sorted=False)
+    if is_static() or inputs_BNH.is_cuda:
+        return _run_padded(lstm, inputs_BNH, mask_BN)
+    return _run_packed_on_cpu(lstm, inputs_BNH, mask_BN)
+
+
+def _run_padded(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[Tensor, Tensor]:
+    """Packing needs the lengths on the host. Here one more input marks the padding, and holds the cell still there."""
+    mask_BN1 = mask_BN[..., None]
+    marked_BNH = torch.cat([inputs_BNH.float(), ~mask_BN1], 2)
+    width = lstm.get_parameter("weight_hh_l0").size(1)
+    hold_G1 = marked_BNH.new_zeros(4 * width, 1)
+    hold_G1[:width].fill_(-_SATURATING)  # shuts the input gate
+    hold_G1[width : 2 * width].fill_(_SATURATING)  # opens the forget gate
+    weights = [
+        torch.cat([weight, hold_G1], 1) if name.startswith("weight_ih") else weight
+        for name, weight in lstm.named_parameters()
+    ]
+    zeros = marked_BNH.new_zeros(2, len(mask_BN), width)
     # Autocast would run cuDNN in float16, whose gradients underflow without a loss scale.
-    with torch.autocast("cuda", enabled=False):
-        outputs, (_, cells) = lstm(packed.float())
-    return nn.utils.rnn.pad_packed_sequence(outputs, batch_first=True, total_length=mask_BN.size(1))[0], cells
+    with full_precision(marked_BNH), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
+        outputs_BNH, _, cells = torch.lstm(
+            marked_BNH,
+            [zeros, zeros],
+            weights,
+            has_biases=True,
+            num_layers=1,
+            dropout=0.0,
+            train=torch.is_grad_enabled(),
+            bidirectional=True,
+            batch_first=True,
+        )
+    return outputs_BNH * mask_BN1, cells
 
 
 def _run_packed_on_cpu(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[Tensor, Tensor]:

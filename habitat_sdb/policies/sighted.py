@@ -26,6 +26,7 @@ class Sighted(Wrapper):
         from timm.models import group_parameters
 
         super().__init__(host)
+        self.replayable = False  # replaying would encode every panorama twice
         encoder = TimmEncoder(config)
         check_checksum(config, encoder.checksum)
         blocks = group_parameters(encoder.network, encoder.network.group_matcher(coarse=False))

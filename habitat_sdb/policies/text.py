@@ -1,6 +1,7 @@
 """Instructions to token ids."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -8,7 +9,13 @@ from tokenizers import BertWordPieceTokenizer, Encoding, Tokenizer
 from torch import Tensor
 
 from habitat_sdb.common.hub import model_file
+from habitat_sdb.common.shapes import bucket, is_static
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.configs.policies import PolicyConfig
+
+# All but about one in two hundred of R2R's instructions fit the second.
+_STATIC_WIDTHS = (32, 80, 200)
+_CACHED_TEXTS = 1 << 15
 
 
 def tokenizer_definition(name: str, with_objects: bool = False) -> str:
@@ -29,6 +36,7 @@ class TextReader:
         # DUET cuts a long list of ids, end token and all, and its released weights expect that.
         self._tokenizer.enable_truncation(config.max_tokens + (0 if config.keeps_end_token else 1))
         self._max_tokens = config.max_tokens
+        self._ids = lru_cache(_CACHED_TEXTS)(self._tokenize)
 
     def special_ids(self) -> tuple[int, int, int]:
         """The start, end and unknown tokens."""
@@ -53,11 +61,17 @@ class TextReader:
     def vocabulary_size(self) -> int:
         return self._tokenizer.get_vocab_size()
 
-    def __call__(self, texts: Sequence[str], device: torch.device) -> tuple[Tensor, Tensor]:
+    def width(self, texts: Sequence[str]) -> int:
+        """Returns the number of tokens to which these texts are padded."""
+        longest = max(len(self._ids(text)) for text in texts)
+        return bucket(longest, _STATIC_WIDTHS, self._max_tokens) if is_static() else longest
+
+    def __call__(self, texts: Sequence[str], device: torch.device, width: int | None = None) -> tuple[Tensor, Tensor]:
         """Ids and their mask, (B, L)."""
-        rows = [self._tokenizer.encode(text).ids[: self._max_tokens] for text in texts]
-        ids_BL = np.full((len(rows), max(map(len, rows))), -1)
-        for padded, row in zip(ids_BL, rows, strict=True):
-            padded[: len(row)] = row
-        ids = torch.from_numpy(ids_BL).to(device)
-        return ids.clamp_min(0), ids >= 0
+        ids_BL = np.full((len(texts), width or self.width(texts)), -1)
+        for padded, ids in zip(ids_BL, map(self._ids, texts), strict=True):
+            padded[: len(ids)] = ids
+        return upload(ids_BL.clip(0), device), upload(ids_BL >= 0, device)
+
+    def _tokenize(self, text: str) -> np.ndarray:
+        return np.array(self._tokenizer.encode(text).ids[: self._max_tokens], np.int32)

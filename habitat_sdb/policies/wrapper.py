@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from habitat_sdb.envs.observation import Observation
-from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Policy, Role
+from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Offer, Policy, Role
+from habitat_sdb.policies.steps import Steps
 
 
 class Wrapper(Policy):
@@ -15,6 +16,9 @@ class Wrapper(Policy):
         self.host = host
         self.instruction_width, self.evidence_width = host.instruction_width, host.evidence_width
         self.thinks = host.thinks
+        self.replayable = host.replayable
+        self.recurrent = host.recurrent
+        self.compiles_text = host.compiles_text
 
     @abstractmethod
     def own_groups(self) -> dict[str, list[nn.Parameter]]: ...
@@ -31,6 +35,18 @@ class Wrapper(Policy):
     def encode_evidence(self, observation: Observation, history: Any) -> tuple[Evidence, Any]:
         return self.host.encode_evidence(observation, history)
 
+    def empty_history(self, seed_B: Tensor) -> Any:
+        return self.host.empty_history(seed_B)
+
+    def offer_actions(self, observation: Observation, history: Any) -> tuple[Offer, Any]:
+        return self.host.offer_actions(observation, history)
+
+    def encode_steps(self, observation: Observation, offer: Offer, steps: Steps) -> Evidence:
+        return self.host.encode_steps(observation, offer, steps)
+
+    def overflowed(self, history: Any) -> Tensor | None:
+        return self.host.overflowed(history)
+
     def evidence_tokens(self, evidence: Evidence) -> Tensor:
         return self.host.evidence_tokens(evidence)
 
@@ -41,7 +57,7 @@ class Wrapper(Policy):
         return self.host.think(instruction, evidence)
 
     def route(
-        self, history: Any, evidence: Evidence, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
+        self, history: Any, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
     ) -> tuple[Tensor, Any]:
         return self.host.route(history, evidence, logits_BA, action_B, ends_B)
 

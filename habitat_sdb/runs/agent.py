@@ -12,11 +12,13 @@ import torch
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.randomness import seeds_from_texts
 from habitat_sdb.common.tensors import resolve_device
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.configs.loading import parse_overrides
-from habitat_sdb.envs.observation import action_to_stop, action_toward, read_text, stack_readings
+from habitat_sdb.envs.observation import OBJECT_BOXES, action_to_stop, action_toward, read_text, stack_readings
+from habitat_sdb.policies import navigator
 from habitat_sdb.policies.decisions import Decision, decisions_of
 from habitat_sdb.policies.model import Model
-from habitat_sdb.policies.navigator import Navigator
+from habitat_sdb.policies.navigator import AgentState, Tokens
 from habitat_sdb.runs.folder import RunFolder, check_same_pictures
 
 
@@ -34,24 +36,27 @@ class CheckpointAgent(habitat.Agent):
         return cls(opened.model(config, resolve_device(config.device)))
 
     def reset(self) -> None:
-        self._navigator: Navigator | None = None
+        self._state: AgentState | None = None
         self._route: deque[int] = deque()
         self._ending = False
         self.decisions: list[Decision] = []
 
     def act(self, observations: Mapping[str, Any]) -> int:
         if not (self._route or self._ending):
-            self._decide(observations)
+            with torch.inference_mode(), self.model.autocast(self._device):
+                self._decide(observations)
         return (
             action_toward(observations, self._route.popleft())
             if self._route
             else action_to_stop(observations, self._named_object)
         )
 
-    @torch.inference_mode()
     def _decide(self, observations: Mapping[str, Any]) -> None:
-        if self._navigator is None:
-            config, features = self.model.config, observations["features"]
+        config = self.model.config
+        max_steps = config.policy.max_steps
+        policy = navigator.navigating_policy(self.model)
+        if self._state is None:
+            features = observations["features"]
             if features.ndim != (4 if config.vision.gives_pixels else 2):
                 raise UserError(
                     "The environment gives pixels for features, or the reverse. Use the run's habitat.yaml."
@@ -62,12 +67,19 @@ class CheckpointAgent(habitat.Agent):
                 check_same_pictures(config.vision, json.loads(read_text(observations["pictures"])))
             self.model.enter(read_text(observations["house"]))
             texts = [read_text(observations["instruction"])]
-            self._navigator = Navigator(
-                self.model, texts, seeds_from_texts(texts, self.model.config.seed, self._device)
-            )
-        output, option_BA = self._navigator.look(stack_readings([observations], self._device))
-        thoughts = self._navigator.thoughts() if self.model.config.eval.thoughts else ()
-        route_BW, ends_B = self._navigator.act(output.logits_BA.argmax(1))
-        self.decisions += decisions_of(output.logits_BA, option_BA, output.extras, route_BW, thoughts)
+            tokens = Tokens(*self.model.reader(texts, self._device))
+            seed_B = upload(seeds_from_texts(texts, config.seed), self._device)
+            object_steps = max_steps if OBJECT_BOXES in observations else 0
+            self._instruction, self._state = navigator.begin(policy, tokens, seed_B, object_steps)
+        observation = stack_readings([observations], self._device)
+        evidence, output, state = navigator.forward(policy, self._instruction, self._state, observation)
+        thoughts = navigator.thoughts(policy, self._instruction, evidence, output) if config.eval.thoughts else ()
+        self._state, route_BW, ends_B, object_B = navigator.act(
+            policy, state, observation.viewpoint_B, evidence, output, output.logits_BA.argmax(1), max_steps
+        )
+        self.decisions += decisions_of(
+            output.logits_BA.softmax(1), evidence.option_BA, output.extras, route_BW, thoughts
+        )
         self._route.extend(self.decisions[-1].route)
-        self._ending, self._named_object = bool(ends_B), int(self._navigator.named_object(route_BW))
+        self._ending = bool(ends_B)
+        self._named_object = int(object_B)

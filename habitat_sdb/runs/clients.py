@@ -70,7 +70,7 @@ class ClientStore:
         return self._held.get(name) or read_client(self._folder, name, parts)
 
     def put(self, scan: str, state: ClientState, label: str) -> None:
-        """`state` is on the CPU. `label` tells this version of it from those that a checkpoint may still list."""
+        """`state` is held on its own device. `label` tells this version from those that a checkpoint may still list."""
         self.pending[scan] = name = f"{scan}.{label}.safetensors"
         self._held_bytes += state.bytes - self._held.pop(name, NEW_CLIENT).bytes
         self._held[name] = state

@@ -1,54 +1,37 @@
-"""EnvDrop's reinforcement term. Shapes: B episodes, T steps, A actions."""
+"""EnvDrop's reinforcement term. Shapes: D decisions, T steps, B episodes."""
 
 import torch
 from torch import Tensor
 
 from habitat_sdb.common import ranks
-from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.tensors import entropy, pick
-from habitat_sdb.configs.schema import Config
+from habitat_sdb.common.tensors import entropy, full_precision
+from habitat_sdb.configs.schema import TrainConfig
 from habitat_sdb.envs.expert import STOP
 from habitat_sdb.envs.metrics import SUCCESS_RADIUS_M
 from habitat_sdb.policies.base import VALUE
-from habitat_sdb.trainers.rollout import Choice
+from habitat_sdb.trainers.replay import Decisions
 
 _STOP_REWARD = 2.0
 
 
-class Experience:
-    """What the episodes of a batch met, step by step. Entries are zero once an episode has ended."""
+def rewards(decisions: Decisions) -> Tensor:
+    """A move earns 1 for nearing the goal and -1 for leaving it. A stop earns 2 within reach of it, and else -2."""
+    labels = decisions.labels
+    stop_reward_D = torch.where(labels.distance_after_D < SUCCESS_RADIUS_M, _STOP_REWARD, -_STOP_REWARD)
+    move_reward_D = (labels.distance_before_D - labels.distance_after_D).sign().float()
+    return torch.where(decisions.action_D == STOP, stop_reward_D, move_reward_D)
 
-    def __init__(self, config: Config, episodes: int) -> None:
-        self._config, self._episodes = config, episodes
-        self._steps: list[Tensor] = []
 
-    def add(self, choice: Choice, action_B: Tensor, before_B: Tensor, after_B: Tensor) -> None:
-        """`before_B` and `after_B` are distances to the goal."""
-        if VALUE not in choice.extras:
-            raise UserError(f"policy={self._config.policy.name} has no critic. Use train.objective=dagger.")
-        stop_reward_B = torch.where(after_B < SUCCESS_RADIUS_M, _STOP_REWARD, -_STOP_REWARD)
-        reward_B = torch.where(action_B == STOP, stop_reward_B, (before_B - after_B).sign().float())
-        log_probability_B = pick(choice.logits_BA.log_softmax(1), action_B)
-        columns = (
-            choice.extras[VALUE],
-            log_probability_B,
-            entropy(choice.logits_BA),
-            reward_B,
-            torch.ones_like(reward_B),
-        )
-        self._steps.append(reward_B.new_zeros(self._episodes, 5).index_copy(0, choice.rows, torch.stack(columns, 1)))
-
-    def loss(self, first: int) -> Tensor:
-        """The mean over the live steps of the episodes from `first` on."""
-        train, steps_BT5 = self._config.train, torch.stack(self._steps, 1)[first:]
-        future_B = steps_BT5.new_zeros(len(steps_BT5))
-        if len(self._steps) == self._config.policy.max_steps:
-            # The last permitted step cannot move. It only gives the value that unfinished episodes bootstrap from.
-            future_B, steps_BT5 = steps_BT5[:, -1, 0].detach(), steps_BT5[:, :-1]
-        value_BT, log_probability_BT, entropy_BT, reward_BT, live_BT = steps_BT5.unbind(2)
-        return_BT = reward_BT.detach().clone()
-        for step in reversed(range(return_BT.size(1))):
-            future_B = return_BT[:, step].add_(future_B, alpha=train.discount)
-        advantage_BT = return_BT - value_BT
-        actor_BT = -log_probability_BT * advantage_BT.detach() - train.entropy_weight * entropy_BT
-        return ranks.mean(actor_BT + advantage_BT.square() / 2, live_BT.sum())
+def advantage_loss(config: TrainConfig, decisions: Decisions, moves_D: Tensor, counted_D: Tensor) -> Tensor:
+    """Returns the mean over the counted decisions. One that cannot move has its value as its return."""
+    steps = decisions.steps
+    logits_DA = decisions.output.logits_BA
+    value_D = decisions.output.extras[VALUE]
+    reward_TB = steps.to_grid(torch.where(moves_D, rewards(decisions), value_D.detach()))
+    step_T = torch.arange(steps.steps, device=value_D.device)
+    discount_TT = (config.discount ** (step_T - step_T[:, None]).clamp_min(0)).triu()
+    with full_precision(value_D):
+        advantage_D = steps.from_grid(discount_TT @ reward_TB) - value_D
+    log_probability_D = logits_DA.log_softmax(1).gather(1, decisions.action_D[:, None])[:, 0]
+    actor_D = -log_probability_D.where(counted_D, 0) * advantage_D.detach() - config.entropy_weight * entropy(logits_DA)
+    return ranks.mean((actor_D + advantage_D.square() / 2).where(counted_D, 0), counted_D.sum())

@@ -13,7 +13,7 @@ from habitat_sdb.policies.goat import dictionaries
 from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.wrapper import innermost
-from habitat_sdb.trainers.pretraining import walk_up_to_the_end
+from habitat_sdb.trainers.path_rollout import final_evidence, map_paths
 
 _MOST_PANORAMAS = 2000
 
@@ -55,9 +55,8 @@ def _pooled(goat: Goat, model: Model, world: World, episodes: Sequence[Episode])
     size, device, parts = model.config.eval.batch_size, world.atlas.device, []
     with goat.unadjusted():
         for batch in (episodes[start : start + size] for start in range(0, len(episodes), size)):
-            world.reset(batch)
-            history = walk_up_to_the_end(goat, world, [episode.path for episode in batch])
-            evidence = goat.encode_evidence(world.observe(torch.arange(len(batch), device=device)), history)[0]
+            seed_B = torch.zeros(len(batch), dtype=torch.long)
+            walks = map_paths(model, goat, world, batch, [episode.path for episode in batch], seed_B)
             instruction = goat.encode_instruction(*model.reader([episode.instruction for episode in batch], device))
-            parts.append(goat.pool(instruction, evidence)[:3])
+            parts.append(goat.pool(instruction, final_evidence(goat, walks))[:3])
     return [torch.cat(stream).cpu() for stream in zip(*parts, strict=True)]

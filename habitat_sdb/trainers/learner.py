@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +21,9 @@ from habitat_sdb.envs.world import World
 from habitat_sdb.policies.linear import summed_gradients
 from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.objectives import OBJECTIVES, Objective, episodes_per_iteration
+from habitat_sdb.trainers.rollout import enable_compiling
+
+_ITERATIONS_THAT_REPAY_COMPILING = 5000
 
 
 class Order:
@@ -57,21 +61,34 @@ def _clip(parameters: list[torch.nn.Parameter], limit: float) -> Tensor:
     return norm
 
 
+def _optimiser(config: TrainConfig, groups: list[dict], device: torch.device) -> torch.optim.Optimizer:
+    """On a GPU its step counts and rates are tensors there, so that a step can be captured in a CUDA graph."""
+    capturable = device.type == "cuda"
+    if capturable:
+        groups = [group | {"lr": torch.full((), group.get("lr", config.lr), device=device)} for group in groups]
+    shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "capturable": capturable}
+    if config.optimiser == "rmsprop":
+        return torch.optim.RMSprop(groups, foreach=True, **shared)
+    return torch.optim.AdamW(groups, betas=(0.9, config.beta2), fused=True, **shared)
+
+
 class Learner:
-    def __init__(self, model: Model, world: World, objective: Objective | None = None) -> None:
-        config, policy = model.config.train, model.policy
-        self.model, self.world, self._objective = model, world, objective or OBJECTIVES[config.objective]
-        named, overrides = policy.parameter_groups(), policy.optimiser_overrides()
+    def __init__(
+        self, model: Model, world: World, objective: Objective | None = None, iterations: int | None = None
+    ) -> None:
+        """`iterations` is the whole run's number of steps, if that is not `train.iterations`."""
+        config = model.config.train
+        self.model = model
+        self.world = world
+        self._objective = objective or OBJECTIVES[config.objective]
+        enable_compiling(model, world, repays=(iterations or config.iterations) >= _ITERATIONS_THAT_REPAY_COMPILING)
+        policy = model.policy
+        named = policy.parameter_groups()
+        overrides = policy.optimiser_overrides()
         plain = [parameter for name, group in named.items() if name not in overrides for parameter in group]
         groups: list[dict] = [{"params": plain}, *({"params": named[name], **overrides[name]} for name in overrides)]
-        self.optimiser: torch.optim.Optimizer
-        if config.optimiser == "rmsprop":
-            self.optimiser = torch.optim.RMSprop(groups, config.lr, weight_decay=config.weight_decay, foreach=True)
-        else:
-            self.optimiser = torch.optim.AdamW(
-                groups, config.lr, (0.9, config.beta2), weight_decay=config.weight_decay, fused=True
-            )
-        self._rates = [group["lr"] for group in self.optimiser.param_groups]
+        self._rates = [group.get("lr", config.lr) for group in groups]
+        self.optimiser = _optimiser(config, groups, world.atlas.device)
         self._clipped = [[p for name in names for p in named[name]] for names in policy.clipped_groups()]
         self._sums: defaultdict[str, Tensor | float] = defaultdict(float)
         self._counts = Counter[str]()
@@ -79,7 +96,7 @@ class Learner:
         self.decisions = 0
 
     def draw(self, episodes: Sequence[Episode], count: int, seed: int, step: int) -> tuple[list[Episode], Tensor]:
-        """This rank's share of each of the step's batches, and a seed for each episode. Also seeds dropout."""
+        """This rank's share of each of the step's batches, and each episode's seed on the CPU. Also seeds dropout."""
         config, device = self.model.config, self.world.atlas.device
         batch, seeds = (
             self._order(episodes, seed).at(count, step),
@@ -93,7 +110,7 @@ class Learner:
         own = self._own(count)
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(int(seeds[own[0]]))
-        return [batch[place] for place in own], torch.from_numpy(seeds[own]).to(device)
+        return [batch[place] for place in own], torch.from_numpy(seeds[own])
 
     def _own(self, count: int) -> list[int]:
         size = self.model.config.train.batch_size
@@ -110,11 +127,8 @@ class Learner:
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
         """Around working out one loss."""
-        device, precision = self.world.atlas.device, self.model.config.train.precision
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        # Autocast's cache would hand a weight that was cast without gradients, as in SDB's trials, to a pass with them.
-        halved = precision == "bf16" or (precision == "auto" and native)
-        with summed_gradients(), torch.autocast(device.type, torch.bfloat16, halved, cache_enabled=False):
+        self.model.compiler.finish_backward()
+        with summed_gradients(), self.model.autocast(self.world.atlas.device):
             yield
 
     def step(self, episodes: Sequence[Episode], seed: int, step: int, factor: float = 1.0) -> None:
@@ -124,24 +138,30 @@ class Learner:
         self.world.expect([*batch, *(coming[place] for place in self._own(count))])
         if not self.model.policy.training:
             self.model.policy.train()
+        # A CUDA graph reuses the memory of the last step's gradients.
+        self.optimiser.zero_grad()
         with self.forward_pass():
             loss = self._objective(self.model, self.world, batch, seed_B)
         with stopwatch.section("policy"):
-            self.optimiser.zero_grad()
             loss.total.backward()
-            ranks.sum_gradients([p for group in self.optimiser.param_groups for p in group["params"]])
-            norms = [_clip(part, config.max_grad_norm) for part in self._clipped]
-            for group, rate in zip(self.optimiser.param_groups, self._rates, strict=True):
-                group["lr"] = rate * factor
-            self.optimiser.step()
-        for name, value in {
-            "loss": loss.total.detach(),
-            **loss.parts,
-            "grad_norm": torch.stack(norms).norm() / ranks.count(),
-        }.items():
+            self.model.compiler.finish_backward()
+            norm = self.update_weights(factor)
+        for name, value in {"loss": loss.total.detach(), **loss.parts, "grad_norm": norm}.items():
             self._sums[name] += value
             self._counts[name] += 1
         self.decisions += loss.decisions
+
+    def update_weights(self, factor: float) -> Tensor:
+        """Clips the gradients and steps at `factor` times the learning rate. Returns a rank's share of their norm."""
+        ranks.sum_gradients([p for group in self.optimiser.param_groups for p in group["params"]])
+        norms = [_clip(part, self.model.config.train.max_grad_norm) for part in self._clipped]
+        for group, rate in zip(self.optimiser.param_groups, self._rates, strict=True):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate * factor)
+            else:
+                group["lr"] = rate * factor
+        self.optimiser.step()
+        return torch.stack(norms).norm() / ranks.count()
 
     def take_means(self) -> dict[str, float]:
         """Means over the steps since the last call, which is the only time that the GPU is asked for them."""

@@ -1,4 +1,4 @@
-"""What a training iteration minimises. Shapes: B episodes."""
+"""What a training iteration minimises: plain functions of a trajectory. Shapes: B episodes, D decisions."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,17 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.plugins import LOSS_TERMS
-from habitat_sdb.common.randomness import sample_actions
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import TrainConfig
 from habitat_sdb.data.episodes import Episode
-from habitat_sdb.envs.expert import NO_TARGET, STOP, follow_reference, recover
+from habitat_sdb.envs.expert import NO_TARGET
 from habitat_sdb.envs.world import World
-from habitat_sdb.policies.base import AUXILIARY_LOSS, OBJECT_LOGITS
+from habitat_sdb.policies.base import AUXILIARY_LOSS, OBJECT_LOGITS, VALUE
 from habitat_sdb.policies.model import Model
-from habitat_sdb.trainers.actor_critic import Experience
-from habitat_sdb.trainers.rollout import Choice, rollout
+from habitat_sdb.trainers.actor_critic import advantage_loss
+from habitat_sdb.trainers.feedback import Feedback, Sample, teacher
+from habitat_sdb.trainers.replay import Decisions, decide
 
 
 class Loss(NamedTuple):
@@ -26,44 +27,12 @@ class Loss(NamedTuple):
     decisions: int
 
 
+# The seeds, one for each episode, are on the CPU.
 Objective = Callable[[Model, World, Sequence[Episode], Tensor], Loss]
 
 
 def episodes_per_iteration(config: TrainConfig) -> int:
     return config.batch_size * (bool(config.teacher_weight) + bool(config.sample_weight))
-
-
-def _forced(config: TrainConfig, episodes: Sequence[Episode]) -> int:
-    """How many of this rank's episodes are teacher-forced."""
-    return len(episodes) // (1 + bool(config.sample_weight)) if config.teacher_weight else 0
-
-
-class TrainingDriver:
-    """The first `forced` episodes follow their reference, and the rest sample the policy.
-
-    With an `expert`, sampled episodes have targets too, and end on reaching the goal.
-    """
-
-    def __init__(self, world: World, forced: int, seed_B: Tensor, expert: str | None = None) -> None:
-        self._world, self._forced, self._seed_B, self._expert = world, forced, seed_B, expert
-        self._progress_B = torch.zeros_like(seed_B)
-
-    def __call__(self, choice: Choice) -> Tensor:
-        """Also leaves the step's `target_B`, `object_B`, `action_B` and `distance_B` to the goal, for the loss."""
-        world, rows = self._world, choice.rows
-        if OBJECT_LOGITS in choice.extras:
-            self.object_B = world.sought_object(rows)
-        taught_B, self._progress_B[rows] = follow_reference(world, rows, choice.option_BA, self._progress_B[rows])
-        self.target_B, self.action_B, self.distance_B = taught_B, taught_B, world.distance_to_goal()[rows]
-        if self._forced < len(self._seed_B):
-            sampled_B = sample_actions(choice.logits_BA, self._seed_B[rows], choice.step)
-            advised_B = torch.full_like(rows, NO_TARGET)
-            if self._expert:
-                advised_B = recover(world, rows, choice.option_BA, self._expert)
-                sampled_B = sampled_B.masked_fill(advised_B == STOP, STOP)
-            self.target_B = torch.where(rows < self._forced, taught_B, advised_B)
-            self.action_B = torch.where(rows < self._forced, taught_B, sampled_B)
-        return self.action_B
 
 
 def object_loss(logits_BO: Tensor, object_B: Tensor) -> Tensor:
@@ -72,77 +41,95 @@ def object_loss(logits_BO: Tensor, object_B: Tensor) -> Tensor:
     return F.cross_entropy(logits_BO, target_B, ignore_index=NO_TARGET, reduction="none")
 
 
-class Played(NamedTuple):
-    """Each episode's sums over its steps."""
+def cross_entropy(decisions: Decisions) -> Tensor:
+    """Returns each decision's loss on its action and on its object."""
+    output, labels = decisions.output, decisions.labels
+    loss_D = F.cross_entropy(output.logits_BA, labels.target_D, ignore_index=NO_TARGET, reduction="none")
+    if OBJECT_LOGITS in output.extras:
+        loss_D = loss_D + object_loss(output.extras[OBJECT_LOGITS], labels.target_object_D)
+    return loss_D
 
-    imitation_B: Tensor
-    auxiliary_B: Tensor
-    decisions: int
 
-
-def _play(
-    model: Model,
-    world: World,
-    episodes: Sequence[Episode],
-    seed_B: Tensor,
-    driver: TrainingDriver,
-    experience: Experience | None = None,
-) -> Played:
-    imitation_B = auxiliary_B = torch.zeros(len(episodes), device=seed_B.device)
-    decisions, last_step = 0, model.config.policy.max_steps - 1
-    for choice in rollout(model, world, episodes, seed_B, driver):
-        decisions += len(choice.rows)
-        with stopwatch.section("policy"):
-            if experience:
-                experience.add(choice, driver.action_B, driver.distance_B, world.distance_to_goal()[choice.rows])
-                if choice.step == last_step:
-                    continue
-            step_B = F.cross_entropy(choice.logits_BA, driver.target_B, ignore_index=NO_TARGET, reduction="none")
-            if OBJECT_LOGITS in choice.extras:
-                step_B = step_B + object_loss(choice.extras[OBJECT_LOGITS], driver.object_B)
-            imitation_B = imitation_B.index_add(0, choice.rows, step_B)
-            if AUXILIARY_LOSS in choice.extras:
-                auxiliary_B = auxiliary_B.index_add(0, choice.rows, choice.extras[AUXILIARY_LOSS])
-            for name, weight in model.config.train.loss_terms.items():
-                term_B = LOSS_TERMS[name](choice.logits_BA, driver.target_B, choice.extras)
-                auxiliary_B = auxiliary_B.index_add(0, choice.rows, term_B, alpha=weight)
-    return Played(imitation_B, auxiliary_B, decisions)
+def auxiliary_loss(config: TrainConfig, decisions: Decisions) -> Tensor:
+    """Returns each decision's sum of the policy's own loss and the user's terms."""
+    output = decisions.output
+    loss_D = output.extras.get(AUXILIARY_LOSS, output.logits_BA.new_zeros(len(output.logits_BA)))
+    for name, weight in config.loss_terms.items():
+        loss_D = loss_D + weight * LOSS_TERMS[name](output.logits_BA, decisions.labels.target_D, output.extras)
+    return loss_D
 
 
 def imitation_loss(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
     """Teacher-forced cross-entropy per episode, with no weight and no other term."""
-    played = _play(model, world, episodes, seed_B, TrainingDriver(world, len(episodes), seed_B))
-    return Loss(played.imitation_B.mean(), {}, played.decisions)
-
-
-def _weighted(config: TrainConfig, forced: int, played: Played, sample_loss: Tensor) -> Loss:
-    teacher_loss, auxiliary_B = played.imitation_B[:forced].sum() / config.batch_size, played.auxiliary_B
-    taught = teacher_loss + auxiliary_B[:forced].sum() / config.batch_size
-    sampled = sample_loss + auxiliary_B[forced:].sum() / config.batch_size
-    parts = {
-        "teacher_loss": teacher_loss,
-        "sample_loss": sample_loss,
-        "auxiliary_loss": auxiliary_B.sum() / episodes_per_iteration(config),
-    }
-    total = config.teacher_weight * taught + config.sample_weight * sampled
-    return Loss(total, {name: value.detach() for name, value in parts.items()}, played.decisions)
+    decisions = decide(model, world, episodes, seed_B, teacher)
+    return Loss(_sum(cross_entropy(decisions), decisions.steps.live_D) / len(episodes), {}, decisions.total)
 
 
 def dagger_loss(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
     """A teacher-forced batch, and a sampled one that the expert corrects, rolled out together."""
     config = model.config.train
-    forced = _forced(config, episodes)
-    played = _play(model, world, episodes, seed_B, TrainingDriver(world, forced, seed_B, config.expert))
-    return _weighted(config, forced, played, played.imitation_B[forced:].sum() / config.batch_size)
+    forced, feedback = _feedback(config, len(episodes), config.expert)
+    decisions = decide(model, world, episodes, seed_B, feedback)
+    with stopwatch.section("policy"):
+        forced_D, sampled_D = _split(decisions, forced, decisions.steps.live_D)
+        loss_D = cross_entropy(decisions)
+        teacher_loss = _sum(loss_D, forced_D) / config.batch_size
+        sample_loss = _sum(loss_D, sampled_D) / config.batch_size
+        return _weighted(config, decisions, teacher_loss, sample_loss, forced_D, sampled_D)
 
 
 def actor_critic_loss(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
     """A teacher-forced batch, and a sampled one that is rewarded for nearing the goal and stopping there."""
     config = model.config.train
-    forced = _forced(config, episodes)
-    experience = Experience(model.config, len(episodes))
-    played = _play(model, world, episodes, seed_B, TrainingDriver(world, forced, seed_B), experience)
-    return _weighted(config, forced, played, experience.loss(first=forced))
+    forced, feedback = _feedback(config, len(episodes))
+    decisions = decide(model, world, episodes, seed_B, feedback)
+    if VALUE not in decisions.output.extras:
+        raise UserError(f"policy={model.config.policy.name} has no critic. Use train.objective=dagger.")
+    with stopwatch.section("policy"):
+        # The last permitted step cannot move. It only gives the value that unfinished episodes bootstrap from.
+        moves_D = decisions.steps.live_D & (decisions.steps.step_D < model.config.policy.max_steps - 1)
+        forced_D, sampled_D = _split(decisions, forced, moves_D)
+        teacher_loss = _sum(cross_entropy(decisions), forced_D) / config.batch_size
+        sample_loss = advantage_loss(config, decisions, moves_D, sampled_D)
+        return _weighted(config, decisions, teacher_loss, sample_loss, forced_D, sampled_D)
+
+
+def _feedback(config: TrainConfig, episodes: int, expert: str | None = None) -> tuple[int, Feedback]:
+    """Returns how many of this rank's episodes are teacher-forced, and the feedback that makes them so."""
+    if not config.sample_weight:
+        return episodes, teacher
+    forced = episodes // 2 if config.teacher_weight else 0
+    return forced, Sample(forced, expert)
+
+
+def _split(decisions: Decisions, forced: int, counted_D: Tensor) -> tuple[Tensor, Tensor]:
+    forced_D = decisions.steps.episode_D < forced
+    return counted_D & forced_D, counted_D & ~forced_D
+
+
+def _sum(loss_D: Tensor, counted_D: Tensor) -> Tensor:
+    return torch.where(counted_D, loss_D, 0).sum()
+
+
+def _weighted(
+    config: TrainConfig,
+    decisions: Decisions,
+    teacher_loss: Tensor,
+    sample_loss: Tensor,
+    forced_D: Tensor,
+    sampled_D: Tensor,
+) -> Loss:
+    auxiliary_D = auxiliary_loss(config, decisions)
+    forced_auxiliary = _sum(auxiliary_D, forced_D)
+    sampled_auxiliary = _sum(auxiliary_D, sampled_D)
+    taught = teacher_loss + forced_auxiliary / config.batch_size
+    sampled = sample_loss + sampled_auxiliary / config.batch_size
+    parts = {
+        "teacher_loss": teacher_loss.detach(),
+        "sample_loss": sample_loss.detach(),
+        "auxiliary_loss": (forced_auxiliary + sampled_auxiliary).detach() / episodes_per_iteration(config),
+    }
+    return Loss(config.teacher_weight * taught + config.sample_weight * sampled, parts, decisions.total)
 
 
 OBJECTIVES: dict[str, Objective] = {"dagger": dagger_loss, "actor_critic": actor_critic_loss}

@@ -10,21 +10,24 @@ from torch import Tensor
 
 from habitat_sdb.common import ranks
 from habitat_sdb.common.randomness import MASK_STREAM, uniform
+from habitat_sdb.common.shapes import where_true
 from habitat_sdb.common.tensors import gather_tokens, pick, select_rows
 from habitat_sdb.common.timing import stopwatch
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.episodes import Episode
-from habitat_sdb.envs.expert import NO_TARGET, follow_reference, recover
-from habitat_sdb.envs.observation import NO_VIEWPOINT, OBJECT_FEATURES, Observation
+from habitat_sdb.envs.atlas import Atlas
+from habitat_sdb.envs.expert import NO_TARGET, expert_action, teacher_action
+from habitat_sdb.envs.observation import NO_VIEWPOINT, OBJECT_FEATURES
+from habitat_sdb.envs.state import EnvState, target_object
 from habitat_sdb.envs.world import World
-from habitat_sdb.policies.base import Evidence, Instruction
-from habitat_sdb.policies.duet import topology
 from habitat_sdb.policies.duet.encoders import view_order
-from habitat_sdb.policies.duet.policy import Duet
 from habitat_sdb.policies.duet.pretraining import Pretraining
-from habitat_sdb.policies.duet.topology import Map
 from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.model import Model
+from habitat_sdb.policies.navigator import Tokens
 from habitat_sdb.trainers.objectives import Loss, object_loss
+from habitat_sdb.trainers.path_rollout import Walks, final_evidence, map_paths
+from habitat_sdb.trainers.rollout import shapes_for
 
 _MAX_NODES = 21
 _MASKED_SHARE, _AT_GOAL_SHARE, _OFF_PATH_SHARE = 0.15, 0.2, 0.4
@@ -36,13 +39,22 @@ class Outcome(NamedTuple):
     decisions: int
 
 
+class Predictions(NamedTuple):
+    """A task's N questions, of which only the counted ones are real."""
+
+    loss_N: Tensor
+    counted_N: Tensor
+    shortfall_N: Tensor  # how far the right answer's logit is below the best
+    answerable_N: Tensor
+
+
 def tasks_of(model: Model) -> list[str]:
     return [task for task in model.config.pretrain.tasks if task != "og" or model.config.policy.object_width]
 
 
 def pretraining_loss(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
     task = str(np.random.default_rng(int(ranks.total(seed_B.sum()))).choice(tasks_of(model)))
-    outcome = attempt(task, model, world, episodes, seed_B)
+    outcome = task_loss(task, model, world, episodes, seed_B)
     return Loss(outcome.loss, {f"{task}_loss": outcome.loss.detach()}, outcome.decisions)
 
 
@@ -51,56 +63,75 @@ def validate(model: Model, world: World, episodes: Sequence[Episode]) -> dict[st
     """Each task's loss and accuracy, with the same masks and walks every time."""
     model.policy.eval()
     size, scores = model.config.eval.batch_size, {}
-    seed_N, starts = torch.arange(len(episodes), device=world.atlas.device), ranks.share(range(0, len(episodes), size))
+    seed_N = torch.arange(len(episodes))
+    starts = ranks.share(range(0, len(episodes), size))
     for task in tasks_of(model):
-        totals = torch.zeros(2, device=seed_N.device)
-        with ranks.alone():
+        totals = torch.zeros(2, device=world.atlas.device)
+        with ranks.alone(), model.autocast(world.atlas.device):
             for batch, seed_B in ((episodes[start : start + size], seed_N[start : start + size]) for start in starts):
-                totals += len(batch) * torch.stack(attempt(task, model, world, batch, seed_B)[:2])
+                totals += len(batch) * torch.stack(task_loss(task, model, world, batch, seed_B)[:2])
         scores[f"{task}_loss"], scores[f"{task}_accuracy"] = (ranks.total(totals) / len(episodes)).tolist()
     return scores
 
 
-def attempt(task: str, model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Outcome:
-    network, device = cast(Pretraining, model.policy), world.atlas.device
-    walks = [
-        _partial_walk(task, episode, world, np.random.default_rng(seed))
-        for episode, seed in zip(episodes, seed_B.tolist(), strict=True)
-    ]
-    with stopwatch.section("policy"):
-        world.reset(episodes, seed_B if network.training else None)
-        history, rows = walk_up_to_the_end(network.duet, world, walks), torch.arange(len(episodes), device=device)
-        observation, (ids_BL, mask_BL) = world.observe(rows), model.reader([e.instruction for e in episodes], device)
+def task_loss(task: str, model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Outcome:
+    network = cast(Pretraining, model.policy)
+    atlas = world.atlas
+    seeds = zip(episodes, seed_B.tolist(), strict=True)
+    paths = [_partial_walk(task, episode, world, np.random.default_rng(seed)) for episode, seed in seeds]
+    with shapes_for(model, world):
+        walks = map_paths(model, network.duet, world, episodes, paths, seed_B)
+    with shapes_for(model, world), stopwatch.section("policy"):
+        tokens = Tokens(*model.reader([episode.instruction for episode in episodes], atlas.device))
+        ends = np.array([atlas.first_node[e.scan] + path[-1] for e, path in zip(episodes, paths, strict=True)])
+        progress = np.array([len(path) - 1 for path in paths])
+        env = world.start(episodes, seed_B)
+        env = env._replace(node_B=upload(ends, atlas.device), progress_B=upload(progress, atlas.device))
         if task == "mlm":
-            logits, targets = _masked_words(model, observation, history, ids_BL, mask_BL, seed_B)
-            loss = ranks.mean(F.cross_entropy(logits, targets, reduction="none"))
+            words = model.reader.vocabulary_size, model.reader.mask_id
+            predictions = model.compiler(masked_words, network, tokens, walks, env.seed_B, *words)
         elif task == "mrc":
-            instruction = network.encode_instruction(ids_BL, mask_BL)
-            loss, logits, targets = _masked_regions(network, world, observation, history, instruction, seed_B)
+            objects = world.stage.objects
+            classes = world.stage.panoramas.class_logits(env.node_B), objects and objects.class_logits(env.node_B)
+            predictions = model.compiler(masked_regions, network, tokens, walks, env.seed_B, *classes)
+        elif task == "sap":
+            predictions = model.compiler(next_action, network, tokens, walks, atlas, env)
+        elif task == "og":
+            predictions = model.compiler(object_grounding, network, tokens, walks, target_object(env))
         else:
-            instruction, evidence = (
-                network.encode_instruction(ids_BL, mask_BL),
-                network.encode_evidence(observation, history)[0],
-            )
-            if task == "sap":
-                loss, logits, targets = _next_action(network, world, observation, instruction, evidence, walks)
-            elif task == "cfp":
-                loss, logits, targets = _matching(*cast(Goat, network.duet).pool(instruction, evidence))
-            else:
-                logits, targets = network.duet.branches(instruction, evidence).object_BO, world.sought_object(rows)
-                loss = ranks.mean(object_loss(logits, targets), (targets >= 0).sum())
-    accuracy = (logits.argmax(1) == targets).sum() / (targets >= 0).sum().clamp_min(1)
-    return Outcome(loss, accuracy, sum(map(len, walks)))
+            predictions = _contrastive(*model.compiler(pooled_streams, network, tokens, walks))
+        loss = ranks.mean(predictions.loss_N.where(predictions.counted_N, 0), predictions.counted_N.sum())
+        right_N = predictions.answerable_N & (predictions.shortfall_N == 0)
+        return Outcome(loss, right_N.sum() / predictions.answerable_N.sum().clamp_min(1), sum(map(len, paths)))
 
 
-def _matching(text_BH: Tensor, *paths_BH: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _shortfall(logits_NC: Tensor, target_N: Tensor) -> Tensor:
+    logits_NC = logits_NC.detach()
+    return logits_NC.amax(1) - pick(logits_NC, target_N.clamp(0, logits_NC.size(1) - 1))
+
+
+def object_grounding(network: Pretraining, tokens: Tokens, walks: Walks, object_B: Tensor) -> Predictions:
+    evidence = final_evidence(network.duet, walks)
+    logits_BO = network.duet.branches(network.encode_instruction(*tokens), evidence).object_BO
+    shortfall_B = _shortfall(logits_BO, object_B).masked_fill(object_B >= logits_BO.size(1), torch.inf)
+    return Predictions(object_loss(logits_BO, object_B), object_B >= 0, shortfall_B, object_B >= 0)
+
+
+def pooled_streams(network: Pretraining, tokens: Tokens, walks: Walks) -> tuple[Tensor, ...]:
+    goat = cast(Goat, network.duet)
+    return goat.pool(goat.encode_instruction(*tokens), final_evidence(goat, walks))
+
+
+def _contrastive(text_BH: Tensor, *paths_BH: Tensor) -> Predictions:
     """CFP: each instruction picks its own path out of the whole batch, and each path its instruction."""
     texts_AH, first = ranks.every_row(text_BH)
-    target_B, losses = first + torch.arange(len(text_BH), device=text_BH.device), []
+    target_B = first + torch.arange(len(text_BH), device=text_BH.device)
+    losses = []
     for path_BH in paths_BH:
         for logits_BA in (path_BH @ texts_AH.T, text_BH @ ranks.every_row(path_BH)[0].T):
-            losses.append(F.cross_entropy(logits_BA.float(), target_B, reduction="sum") / (2 * len(texts_AH)))
-    return torch.stack(losses).sum(), logits_BA, target_B
+            losses.append(F.cross_entropy(logits_BA.float(), target_B, reduction="none") / 2)
+    every_B = torch.ones_like(target_B, dtype=torch.bool)
+    return Predictions(torch.stack(losses).sum(0), every_B, _shortfall(logits_BA, target_B), every_B)
 
 
 def _partial_walk(task: str, episode: Episode, world: World, rng: np.random.Generator) -> Sequence[int]:
@@ -115,96 +146,87 @@ def _partial_walk(task: str, episode: Episode, world: World, rng: np.random.Gene
     return path[: rng.integers(1, len(path))]
 
 
-def walk_up_to_the_end(network: Duet, world: World, walks: Sequence[Sequence[int]]) -> Map:
-    """Leaves each agent at its walk's end, and gives the maps made on the way, which do not yet hold that place."""
-    longest, device = max(map(len, walks)), world.atlas.device
-    onward_BT = torch.tensor(
-        [[*walk[1:], *[NO_VIEWPOINT] * (1 + longest - len(walk))] for walk in walks], device=device
-    )
-    rows, finished = torch.arange(len(walks), device=device), []
-    history = topology.empty_map(torch.zeros(len(walks), network.evidence_width, device=device))
-    for onward_B in onward_BT.unbind(1):
-        going_on, ending = ((onward_B[rows] == NO_VIEWPOINT).eq(ends).nonzero()[:, 0] for ends in (False, True))
-        finished.append(select_rows((rows, history), ending))
-        rows, history = select_rows((rows, history), going_on)
-        if len(rows):
-            history = network.remember(world.observe(rows), history)[0]
-            world.walk(rows, onward_B[rows, None])
-    order = torch.cat([rows for rows, _ in finished]).argsort()
-    return select_rows(topology.stacked([part for _, part in finished]), order)
-
-
 def _at_least_one(allowed_BN: Tensor, seed_B: Tensor, draw: int = 0) -> Tensor:
     draw_BN = uniform(seed_B, draw, MASK_STREAM, allowed_BN.shape[1:]).masked_fill(~allowed_BN, 1)
     return ((draw_BN < _MASKED_SHARE) | (draw_BN == draw_BN.amin(1, keepdim=True))) & allowed_BN
 
 
-def _masked_words(
-    model: Model, observation: Observation, history: Map, ids_BL: Tensor, mask_BL: Tensor, seed_B: Tensor
-) -> tuple[Tensor, Tensor]:
-    network, asked_BL = cast(Pretraining, model.policy), _at_least_one(mask_BL, seed_B)
-    draw_BL, word_BL = (uniform(seed_B, draw, MASK_STREAM, ids_BL.shape[1:]) for draw in (1, 2))
-    random_BL = (word_BL.double() * model.reader.vocabulary_size).long()
-    hidden_BL = torch.where(draw_BL < 0.8, model.reader.mask_id, torch.where(draw_BL < 0.9, random_BL, ids_BL))
-    instruction = network.encode_instruction(torch.where(asked_BL, hidden_BL, ids_BL), mask_BL)
-    return network.word_logits(instruction, network.encode_evidence(observation, history)[0], asked_BL), ids_BL[
-        asked_BL
-    ]
+def masked_words(
+    network: Pretraining, tokens: Tokens, walks: Walks, seed_B: Tensor, vocabulary_size: int, mask_id: int
+) -> Predictions:
+    ids_BL, mask_BL = tokens
+    masked_BL = _at_least_one(mask_BL, seed_B)
+    draw_BL = uniform(seed_B, 1, MASK_STREAM, ids_BL.shape[1:])
+    random_BL = (uniform(seed_B, 2, MASK_STREAM, ids_BL.shape[1:]).double() * vocabulary_size).long()
+    replaced_BL = torch.where(draw_BL < 0.8, mask_id, torch.where(draw_BL < 0.9, random_BL, ids_BL))
+    instruction = network.encode_instruction(torch.where(masked_BL, replaced_BL, ids_BL), mask_BL)
+    logits_NV = network.word_logits(instruction, final_evidence(network.duet, walks), masked_BL)
+    target_N = where_true(masked_BL, ids_BL)
+    counted_N = where_true(masked_BL, masked_BL)
+    loss_N = F.cross_entropy(logits_NV, target_N, reduction="none")
+    return Predictions(loss_N, counted_N, _shortfall(logits_NV, target_N), counted_N)
 
 
-def _masked_regions(
+def masked_regions(
     network: Pretraining,
-    world: World,
-    observation: Observation,
-    history: Map,
-    instruction: Instruction,
+    tokens: Tokens,
+    walks: Walks,
     seed_B: Tensor,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A view is hidden in every token that shows it, so that no twin gives it away."""
-    features_BVD, objects = observation.features_BVD, world.stage.objects
-    hidden_BV = _at_least_one(torch.ones_like(features_BVD[..., 0], dtype=torch.bool), seed_B)
-    masked = observation._replace(features_BVD=features_BVD * ~hidden_BV[..., None], sensors=dict(observation.sensors))
-    if objects:
-        hidden_BO = _at_least_one(observation.object_mask_BO, seed_B, 1)
-        masked.sensors[OBJECT_FEATURES] = observation.sensors[OBJECT_FEATURES] * ~hidden_BO[..., None]
-    evidence = network.encode_evidence(masked, history)[0]
-    local_BNH = network.duet.branches(instruction, evidence, every_local_token=True).local_BNH
-    _, view_BP, present_BP = view_order(observation)
-    asked_BP = hidden_BV.gather(1, view_BP) & present_BP
-    logits = network.class_logits(local_BNH[:, 1 : 1 + view_BP.size(1)][asked_BP], of_objects=False)
-    truth = gather_tokens(world.stage.panoramas.class_logits(world.node_B), view_BP)[asked_BP]
-    divergences = [_divergence(logits, truth)]
-    if objects:
+    view_classes_BVC: Tensor,
+    object_classes_BOC: Tensor | None,
+) -> Predictions:
+    """A view at the path's end is masked in every token that shows it, so that no twin gives it away."""
+    seen = walks.observation
+    last = select_rows(seen, walks.last_B)
+
+    def without(features_DND: Tensor, masked_BN: Tensor) -> Tensor:
+        return features_DND.index_copy(0, walks.last_B, features_DND[walks.last_B] * ~masked_BN[..., None])
+
+    masked_BV = _at_least_one(torch.ones_like(last.features_BVD[..., 0], dtype=torch.bool), seed_B)
+    seen = seen._replace(features_BVD=without(seen.features_BVD, masked_BV))
+    if object_classes_BOC is not None:
+        masked_BO = _at_least_one(last.object_mask_BO, seed_B, 1)
+        seen = seen._replace(
+            sensors={**seen.sensors, OBJECT_FEATURES: without(seen.sensors[OBJECT_FEATURES], masked_BO)}
+        )
+    evidence = final_evidence(network.duet, walks._replace(observation=seen))
+    local_BNH = network.duet.branches(network.encode_instruction(*tokens), evidence, every_local_token=True).local_BNH
+
+    _, view_BP, present_BP = view_order(last)
+    masked_BP = masked_BV.gather(1, view_BP) & present_BP
+    logits_NC = network.class_logits(where_true(masked_BP, local_BNH[:, 1 : 1 + view_BP.size(1)]), of_objects=False)
+    truth_NC = where_true(masked_BP, gather_tokens(view_classes_BVC, view_BP))
+    loss_N = _divergence(logits_NC, truth_NC)
+    counted_N = views_N = where_true(masked_BP, masked_BP)
+    if object_classes_BOC is not None:
         count = evidence.detail.object_mask_BO.size(1)
-        asked_BO = hidden_BO[:, :count]
-        object_logits = network.class_logits(local_BNH[:, -count:][asked_BO], of_objects=True)
-        divergences.append(_divergence(object_logits, objects.class_logits(world.node_B)[:, :count][asked_BO]))
-    return ranks.mean(torch.cat(divergences)), logits, truth.argmax(1)
+        masked_BO = masked_BO[:, :count]
+        object_logits_NC = network.class_logits(where_true(masked_BO, local_BNH[:, -count:]), of_objects=True)
+        object_loss_N = _divergence(object_logits_NC, where_true(masked_BO, object_classes_BOC[:, :count]))
+        loss_N = torch.cat([loss_N, object_loss_N])
+        counted_N = torch.cat([views_N, where_true(masked_BO, masked_BO)])
+    # Accuracy is that of the views alone.
+    return Predictions(loss_N, counted_N, _shortfall(logits_NC, truth_NC.argmax(1)), views_N)
 
 
 def _divergence(logits: Tensor, truth: Tensor) -> Tensor:
     return F.kl_div(logits.log_softmax(1), truth.float().log_softmax(1), reduction="none", log_target=True).sum(1)
 
 
-def _next_action(
-    network: Pretraining,
-    world: World,
-    observation: Observation,
-    instruction: Instruction,
-    evidence: Evidence,
-    walks: Sequence[Sequence[int]],
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The sum of the global, local and fused cross-entropies."""
-    rows = torch.arange(len(walks), device=world.atlas.device)
-    progress_B = rows.new_tensor([len(walk) - 1 for walk in walks])
-    on_path_B = pick(world.reference_BR, progress_B.clamp_max(world.reference_BR.size(1) - 1)) == world.node_B
+def next_action(network: Pretraining, tokens: Tokens, walks: Walks, atlas: Atlas, env: EnvState) -> Predictions:
+    """The loss is the sum of the global, local and fused cross-entropies."""
+    on_path_B = pick(env.reference_BR, env.progress_B.clamp_max(env.reference_BR.size(1) - 1)) == env.node_B
 
-    def taught(option_BA: Tensor) -> Tensor:
-        ahead_B = follow_reference(world, rows, option_BA, progress_B)[0]
-        return torch.where(on_path_B, ahead_B, recover(world, rows, option_BA, "spl"))
+    def target(option_BA: Tensor) -> Tensor:
+        ahead_B = teacher_action(atlas, env, option_BA)[0]
+        return torch.where(on_path_B, ahead_B, expert_action(atlas, env, option_BA, "spl"))
 
-    branches, target_B = network.duet.branches(instruction, evidence), taught(evidence.option_BA)
-    local_target_B = taught(F.pad(observation.candidate_viewpoint_BC, (1, 0), value=NO_VIEWPOINT))
+    evidence = final_evidence(network.duet, walks)
+    branches = network.duet.branches(network.encode_instruction(*tokens), evidence)
+    target_B = target(evidence.option_BA)
+    candidate_BC = walks.observation.candidate_viewpoint_BC[walks.last_B]
+    local_target_B = target(F.pad(candidate_BC, (1, 0), value=NO_VIEWPOINT))
     pairs = (branches.fused_BA, target_B), (branches.global_BM, target_B), (branches.local_B1C, local_target_B)
     losses = [F.cross_entropy(*pair, ignore_index=NO_TARGET, reduction="none") for pair in pairs]
-    return ranks.mean(torch.stack(losses).sum(0)), branches.fused_BA, target_B
+    shortfall_B = _shortfall(branches.fused_BA, target_B)
+    return Predictions(torch.stack(losses).sum(0), torch.ones_like(on_path_B), shortfall_B, target_B >= 0)

@@ -67,7 +67,7 @@ class Reasoning:
         return episodes
 
     def __call__(self, model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
-        loss_T, _ = self._attempt(model, episodes, seed_B.tolist(), seed_B)
+        loss_T, _ = self._attempt(model, episodes, seed_B.tolist())
         return Loss(ranks.mean(loss_T), {}, len(episodes))
 
     @torch.no_grad()
@@ -79,15 +79,13 @@ class Reasoning:
         loss, accuracy = torch.cat([part for parts in ranks.gathered(parts) for part in parts], 1).mean(1).tolist()
         return {"token_loss": loss, "token_accuracy": accuracy}
 
-    def _attempt(
-        self, model: Model, episodes: Sequence[Episode], draws: Sequence[int], seed_B: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def _attempt(self, model: Model, episodes: Sequence[Episode], draws: Sequence[int]) -> tuple[Tensor, Tensor]:
         world, houses = self._world, self._world.atlas.house_named
         pairs = zip(episodes, draws, strict=True)
         lessons = [self._written.get(e.instr_id) or _from_path(houses[e.scan], e, draw) for e, draw in pairs]
         taught = list(zip(episodes, lessons, strict=True))
-        world.reset([msgspec.structs.replace(e, path=(lesson.viewpoint,)) for e, lesson in taught], seed_B)
-        views = world.observe(torch.arange(len(episodes), device=world.atlas.device)).features_BVD
+        standing = [msgspec.structs.replace(e, path=(lesson.viewpoint,)) for e, lesson in taught]
+        views = world.observe(world.reset(standing, torch.tensor(draws), model.policy.training)).features_BVD
         sights = [
             Sight(e.instruction, lesson.headings_deg, own[lesson.views])
             for (e, lesson), own in zip(taught, views, strict=True)

@@ -1,68 +1,254 @@
-"""The one loop that teacher forcing, sampling and evaluation all run. Shapes: B live episodes, A actions."""
+"""The one loop that teacher forcing, sampling and evaluation all run. Shapes: B episodes, A actions, W hops.
+
+A step is two pure functions: the network's `forward`, then `move`. Where shapes follow the data, episodes leave the
+batch as they end. With static shapes they stay, marked as not live, and the host looks at them only every few steps.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import count
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.shapes import is_static, static_shapes
+from habitat_sdb.common.tensors import map_tensors, select_rows, to_host, zip_tensors
 from habitat_sdb.common.timing import stopwatch
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.episodes import Episode
+from habitat_sdb.envs.atlas import Atlas
+from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
+from habitat_sdb.envs.state import EnvState, distance_to_goal, target_object, walk, with_alignment
 from habitat_sdb.envs.world import World
-from habitat_sdb.policies.decisions import Decision, decisions_of
+from habitat_sdb.policies import navigator
+from habitat_sdb.policies.base import CONTEXT, Evidence, HeadOutput, Instruction, Offer, Policy, Walker
 from habitat_sdb.policies.model import Model
-from habitat_sdb.policies.navigator import Navigator
+from habitat_sdb.policies.navigator import AgentState, Tokens
+from habitat_sdb.trainers.feedback import Feedback, Sample, Selection
+from habitat_sdb.trainers.trajectory import STEP_BUCKETS, Labels, Rollout, Trajectory, join
+
+_STEPS_PER_REFILL = 2
 
 
-class Choice(NamedTuple):
-    """What a policy offers at one step."""
-
-    step: int
-    rows: Tensor  # which episodes of the batch are still under way
-    logits_BA: Tensor
-    option_BA: Tensor
-    extras: dict[str, Tensor]
-    thoughts: Sequence[str] = ()
-    route_BW: Tensor = torch.zeros(0, 0)  # filled in once the world has moved
-
-    def decisions(self) -> list[Decision]:
-        return decisions_of(self.logits_BA, self.option_BA, self.extras, self.route_BW, self.thoughts)
+class State(NamedTuple):
+    env: EnvState
+    agent: AgentState
+    live_B: Tensor
+    instruction: Instruction | None  # None if the network does not run
 
 
-# Picks each live episode's action.
-Driver = Callable[[Choice], Tensor]
+class Options(NamedTuple):
+    feedback: Feedback
+    max_steps: int
+    walker: Walker | None = None  # offers the actions in the policy's place, so that no network runs
+    labels: bool = False  # whether to record what the losses need
+    inputs: bool = False  # whether to record what a replay needs, in place of the network's outputs
+    think: bool = False
+    batch_size: int | None = None  # with static shapes, further episodes wait for a place in the batch
 
 
-def greedy(choice: Choice) -> Tensor:
-    return choice.logits_BA.argmax(1)
+def enable_compiling(model: Model, world: World, repays: bool) -> None:
+    """Applies the `compile` setting, for work that `repays` compiling or does not."""
+    able = isinstance(model.policy, Policy) and model.policy.replayable and world.is_batched
+    if able:
+        model.compiler.enable(model.config.compile, world.atlas.device, repays)
+    elif model.config.compile:
+        raise UserError(
+            "compile=true needs DUET, GOAT or EnvDrop, with a frozen encoder and the batched runner. Drop it."
+        )
 
 
-def rollout(
-    model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor, driver: Driver, think: bool = False
-) -> Iterator[Choice]:
-    """Yields each step once the world has moved. Episodes leave the batch as they end."""
-    with stopwatch.section("world"):
-        world.reset(episodes, seed_B if model.policy.training else None)
-    with stopwatch.section("policy"):
-        navigator = Navigator(model, [episode.instruction for episode in episodes], seed_B)
-    rows = torch.arange(len(episodes), device=seed_B.device)
-    while len(rows):
+def runs_statically(model: Model, world: World) -> bool:
+    able = not isinstance(model.policy, Policy) or model.policy.keeps_static_shapes()
+    return able and world.is_batched and (world.atlas.device.type == "cuda" or model.compiler.enabled)
+
+
+def shapes_for(model: Model, world: World) -> AbstractContextManager:
+    """The mode in which to roll this model out, and to work on what it recorded."""
+    return static_shapes(model.compiler.headroom if runs_statically(model, world) else 0)
+
+
+def offer(walker: Walker, state: AgentState, observation: Observation) -> tuple[Offer, None, AgentState]:
+    """Stands in for `navigator.forward` when the teacher alone decides."""
+    offered, history = walker.offer_actions(observation, state.history)
+    return offered, None, state._replace(history=history)
+
+
+def move(
+    walker: Walker,
+    atlas: Atlas,
+    feedback: Feedback,
+    max_steps: int,
+    labelled: bool,
+    state: State,
+    evidence: Evidence | Offer,
+    output: HeadOutput | None,
+    execute: Callable[..., tuple[Tensor, ...]] | None = None,
+) -> tuple[State, Trajectory]:
+    """Picks each episode's action and walks its route. `execute` lets Habitat's environments walk it first."""
+    env, agent, live_B, _ = state
+    logits_BA = output.logits_BA.detach() if output else torch.zeros_like(evidence.option_BA, dtype=torch.float)
+    chosen: Selection = feedback(atlas, env, agent.step_B, evidence.option_BA, logits_BA)
+    if output is None:
+        # A map policy ends where stopping looked likeliest, so the teacher's choice counts as certain.
+        action_A = torch.arange(logits_BA.size(1), device=logits_BA.device)
+        output = HeadOutput(logits_BA.masked_fill(action_A != chosen.action_B[:, None], -torch.inf), {})
+    viewpoint_B = atlas.viewpoint_N[env.node_B]
+    moved, route_BW, ends_B, object_B = navigator.act(
+        walker, agent, viewpoint_B, evidence, output, chosen.action_B, max_steps
+    )
+    route_BW = route_BW.masked_fill(~live_B[:, None], NO_VIEWPOINT)
+    if execute:
+        route_BW, ends_B, object_B = execute(env, route_BW, ends_B, object_B)
+    after = walk(atlas, env._replace(progress_B=chosen.progress_B), route_BW)
+    labels = None
+    if labelled:
+        labels = Labels(
+            chosen.target_B, target_object(env), distance_to_goal(atlas, env), distance_to_goal(atlas, after)
+        )
+    record = Trajectory(env.episode_B, agent.step_B, live_B, chosen.action_B, route_BW, object_B, labels)
+    moved = moved._replace(step_B=torch.where(live_B, moved.step_B, agent.step_B))
+    return State(after, moved, live_B & ~ends_B, None), record
+
+
+def rollout(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor, options: Options) -> Rollout:
+    """Runs the episodes to their ends, within `shapes_for`. `seed_B` is on the CPU."""
+    if not is_static():
+        return _Runner(model, world, episodes, seed_B, options).run_shrinking()
+    while True:
+        with static_shapes(model.compiler.headroom):
+            done = _Runner(model, world, episodes, seed_B, options).run_static()
+        if done:
+            return done
+        model.compiler.headroom *= 2
+
+
+class _Runner:
+    def __init__(self, model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor, options: Options):
+        self._model = model
+        self._world = world
+        self._episodes = episodes
+        self._options = options
+        self._walker = options.walker or navigator.navigating_policy(model)
+        self._call = model.compiler
+        self._records: list[Trajectory] = []
+        self._thoughts: list[str] = []
+        self._width = None if options.walker else model.reader.width([episode.instruction for episode in episodes])
         with stopwatch.section("world"):
-            observation = world.observe(rows)
+            self._env = world.reset(episodes, seed_B, model.policy.training)
+            if isinstance(options.feedback, Sample) and options.feedback.expert == "ndtw":
+                self._env = with_alignment(world.atlas, self._env)
+            if is_static():
+                world.atlas.pin_for_compiling(with_hops=self._env.alignment_BR is not None)
+
+    def run_shrinking(self) -> Rollout:
+        state = self._begin(self._env, self._episodes)
+        while len(state.live_B):
+            state = self._step(state)
+            if state.env.strayed_B.any():
+                raise ValueError("A route must move between neighbouring viewpoints.")
+            rows = state.live_B.nonzero()[:, 0]
+            if len(rows) < len(state.live_B):
+                with stopwatch.section("policy"):
+                    state = select_rows(state, rows)
+        trajectory = join(self._records)
+        return Rollout(trajectory, len(self._episodes), len(trajectory.step_D), len(self._records), self._thoughts)
+
+    def run_static(self) -> Rollout | None:
+        """Returns None if a history outgrew its room."""
+        total = len(self._episodes)
+        size = self._options.batch_size or total
+        state = self._batch_from(0, size)
+        waiting, started, decisions = state, min(size, total), 0
+        for steps in self._pauses():
+            while len(self._records) < steps:
+                state = self._step(state)
+            seen = state.live_B, state.agent.step_B, self._walker.overflowed(state.agent.history)
+            live_B, step_B, overflowed_B = to_host(seen, self._world.atlas.device)
+            if overflowed_B is not None and overflowed_B.any():
+                return None
+            free = np.flatnonzero(~live_B.numpy())
+            if started == total and len(free) == size:
+                decisions += int(step_B.numpy().sum())
+                break
+            while len(free) and started < total:
+                if started % size == 0:
+                    waiting = self._batch_from(started, size)
+                filled = free[: min(size - started % size, total - started)]
+                state = self._refill(state, filled, waiting, started % size)
+                decisions += int(step_B.numpy()[filled].sum())
+                started += len(filled)
+                free = free[len(filled) :]
+        return Rollout(join(self._records), total, decisions, len(self._records))
+
+    def _pauses(self) -> Iterator[int]:
+        """Yields the numbers of steps after which the host looks at the batch."""
+        if self._options.batch_size:
+            yield from count(_STEPS_PER_REFILL, _STEPS_PER_REFILL)
+        yield from (steps for steps in STEP_BUCKETS if steps < self._options.max_steps)
+        yield self._options.max_steps
+
+    def _batch_from(self, first: int, size: int) -> State:
+        """A short batch is made up with copies of the last episode, which are not live."""
+        if size == len(self._episodes):
+            return self._begin(self._env, self._episodes)
+        place_B = np.arange(first, first + size)
+        rows = place_B.clip(max=len(self._episodes) - 1)
+        device = self._world.atlas.device
+        state = self._begin(select_rows(self._env, upload(rows, device)), [self._episodes[row] for row in rows])
+        return state._replace(live_B=upload(place_B == rows, device))
+
+    def _refill(self, state: State, rows: np.ndarray, waiting: State, first: int) -> State:
+        """Puts the waiting episodes from `first` on in the places of those that have ended."""
         with stopwatch.section("policy"):
-            output, option_BA = navigator.look(observation)
-            thoughts = navigator.thoughts() if think else ()
-        choice = Choice(navigator.step, rows, output.logits_BA, option_BA, output.extras, thoughts)
-        with stopwatch.section("world"):
-            action_B = driver(choice)
+            index = upload(rows, self._world.atlas.device)
+            fresh = map_tensors(lambda values: values[first : first + len(rows)], waiting)
+            return zip_tensors(lambda old, new: old.index_copy(0, index, new), state, fresh)
+
+    def _begin(self, env: EnvState, episodes: Sequence[Episode]) -> State:
+        live_B = torch.ones_like(env.strayed_B)
+        if self._options.walker:
+            return State(
+                env, navigator.first_state(self._walker.empty_history(env.seed_B), (), env.seed_B), live_B, None
+            )
         with stopwatch.section("policy"):
-            route_BW, ends_B = navigator.act(action_B)
-            named_object_B = navigator.named_object(route_BW)
-            going_on = (~ends_B).nonzero()[:, 0]
-            if 0 < len(going_on) < len(rows):
-                navigator.keep(going_on)
+            policy = navigator.navigating_policy(self._model)
+            tokens = self._model.reader([episode.instruction for episode in episodes], live_B.device, self._width)
+            text = navigator.before_compiling(policy, Tokens(*tokens))
+            object_steps = self._options.max_steps if self._world.stage.objects else 0
+            instruction, agent = self._call(navigator.begin, policy, text, env.seed_B, object_steps)
+        return State(env, agent, live_B, instruction)
+
+    def _step(self, state: State) -> State:
+        world, options, instruction = self._world, self._options, state.instruction
         with stopwatch.section("world"):
-            world.walk(rows, route_BW)
-            world.stop(rows, ends_B, named_object_B)
-        rows = rows[going_on]
-        yield choice._replace(route_BW=route_BW)
+            observation = world.observe(state.env, state.live_B if is_static() else None)
+        evidence: Evidence | Offer
+        with stopwatch.section("policy"):
+            if instruction is None:
+                blind = observation._replace(features_BVD=observation.features_BVD[:, :0], sensors={})
+                evidence, output, agent = self._call(offer, self._walker, state.agent, blind)
+            else:
+                policy = navigator.navigating_policy(self._model)
+                evidence, output, agent = self._call(navigator.forward, policy, instruction, state.agent, observation)
+                if options.think:
+                    self._thoughts += navigator.thoughts(policy, instruction, evidence, output)
+        with stopwatch.section("world"):
+            settings = world.atlas, options.feedback, options.max_steps, options.labels
+            step = move if world.is_batched else partial(move, execute=world.execute)
+            bare = state._replace(agent=agent, instruction=None)
+            state, record = self._call(step, self._walker, *settings, bare, evidence, output)
+        if options.inputs:
+            record = record._replace(offer=Offer(evidence.option_BA, evidence.layout), observation=observation)
+        else:
+            record = record._replace(offer=Offer(evidence.option_BA), output=output and _to_keep(output))
+        self._records.append(record)
+        return state._replace(instruction=instruction)
+
+
+def _to_keep(output: HeadOutput) -> HeadOutput:
+    return output._replace(extras={name: value for name, value in output.extras.items() if name != CONTEXT})

@@ -15,49 +15,49 @@ from habitat_sdb.common import ranks
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.tensors import pick
 from habitat_sdb.common.timing import stopwatch
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.episodes import Episode
-from habitat_sdb.envs.observation import NO_VIEWPOINT
 from habitat_sdb.envs.world import World
+from habitat_sdb.policies.base import Walker
 from habitat_sdb.policies.dropout import FeatureDropout, dropout_off
 from habitat_sdb.policies.envdrop.parts import views_and_candidates
 from habitat_sdb.policies.envdrop.speaker import Journey, Speaker
 from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.objectives import OBJECTIVES, Loss, episodes_per_iteration
+from habitat_sdb.trainers.path_rollout import follow_paths
+from habitat_sdb.trainers.rollout import shapes_for
+from habitat_sdb.trainers.trajectory import in_order
 
 _DRAWS_PER_PATH = 20
 
 
-def travel(speaker: Speaker, world: World, episodes: Sequence[Episode], seed_B: Tensor | None = None) -> Journey:
-    """What is seen along each reference path. No policy decides, so this is no rollout."""
-    with stopwatch.section("world"):
-        world.reset(episodes, seed_B)
-        rows, steps = torch.arange(len(episodes), device=world.atlas.device), []
-        place_R = torch.arange(world.reference_BR.size(1), device=rows.device)
-        mask_BT = place_R < world.reference_length_B[:, None]
-        onward_BT = F.pad(
-            world.atlas.viewpoint_N[world.reference_BR].where(mask_BT, NO_VIEWPOINT), (-1, 1), value=NO_VIEWPOINT
-        )
-        for onward_B in onward_BT.unbind(1):
-            observation = world.observe(rows)
-            views, candidates = views_and_candidates(observation, speaker.config.angle_width, speaker.feature_dropout)
-            candidate_B = (observation.candidate_viewpoint_BC == onward_B[:, None]).max(1).indices
-            steps.append((pick(candidates.joined(), candidate_B) * (onward_B != NO_VIEWPOINT)[:, None], views.joined()))
-            world.walk(rows, onward_B[:, None])
-    taken, seen = zip(*steps, strict=True)
-    return Journey(torch.stack(taken, 1), torch.stack(seen, 1), mask_BT)
+def path_features(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Journey:
+    """Returns what the speaker sees along each reference path."""
+    speaker = cast(Speaker, model.policy)
+    trajectory, steps = in_order(follow_paths(model, world, episodes, seed_B, Walker()))
+    assert trajectory.observation
+    views, candidates = views_and_candidates(
+        trajectory.observation, speaker.config.angle_width, speaker.feature_dropout
+    )
+    # Action 0 is stop, whose features are zeros.
+    taken_DF = pick(F.pad(candidates.joined(), (0, 0, 1, 0)), trajectory.action_D)
+    return Journey(*(steps.to_grid(part).transpose(0, 1) for part in (taken_DF, views.joined(), steps.live_D)))
 
 
 def speaker_loss(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
-    speaker = cast(Speaker, model.policy)
-    journey = travel(speaker, world, episodes, seed_B)
-    with stopwatch.section("policy"):
-        loss = speaker.loss(journey, *model.reader([episode.instruction for episode in episodes], seed_B.device))
-    return Loss(ranks.mean(loss), {}, sum(len(episode.path) for episode in episodes))
+    with shapes_for(model, world):
+        journey = path_features(model, world, episodes, seed_B)
+        with stopwatch.section("policy"):
+            ids_BL, mask_BL = model.reader([episode.instruction for episode in episodes], world.atlas.device)
+            loss = ranks.mean(cast(Speaker, model.policy).loss(journey, ids_BL, mask_BL), mask_BL[:, 1:].sum())
+    return Loss(loss, {}, sum(len(episode.path) for episode in episodes))
 
 
 def describe(model: Model, world: World, episodes: Sequence[Episode]) -> list[str]:
     speaker = cast(Speaker, model.policy.eval())
-    return speaker.describe(travel(speaker, world, episodes), model.reader)
+    with shapes_for(model, world):
+        journey = path_features(model, world, episodes, torch.zeros(len(episodes), dtype=torch.long))
+        return speaker.describe(journey, model.reader)
 
 
 def bleu(model: Model, world: World, episodes: Sequence[Episode]) -> float:
@@ -95,7 +95,7 @@ class BackTranslation:
         rollouts = episodes_per_iteration(config.train) // config.train.batch_size
         kept_RD = rng.random((rollouts, model.feature_width)) >= settings.dropout
         mask_BD = torch.from_numpy(kept_RD.repeat(len(paths) // rollouts, 0) / (1 - settings.dropout)).float()
-        with world.features_scaled(mask_BD.to(seed_B.device)), dropout_off(model.policy, FeatureDropout):
+        with world.features_scaled(upload(mask_BD, world.atlas.device)), dropout_off(model.policy, FeatureDropout):
             texts = describe(self._speaker, world, paths)
             described = [msgspec.structs.replace(e, instruction=text) for e, text in zip(paths, texts, strict=True)]
             weights = dataclasses.replace(

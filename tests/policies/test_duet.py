@@ -11,13 +11,14 @@ from hypothesis import strategies as st
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.policies import DuetConfig
-from habitat_sdb.envs.expert import recover
+from habitat_sdb.envs.expert import expert_action
+from habitat_sdb.envs.state import walk
 from habitat_sdb.policies.duet import topology
 from habitat_sdb.policies.duet.encoders import TextEncoder
 from habitat_sdb.policies.duet.foreign_weights import load_language_model, load_reference_duet
 from habitat_sdb.policies.text import TextReader
+from habitat_sdb.trainers.feedback import Sample, argmax
 from habitat_sdb.trainers.objectives import dagger_loss
-from habitat_sdb.trainers.rollout import greedy
 from tests.helpers import (
     CPU,
     TEXTS,
@@ -27,6 +28,7 @@ from tests.helpers import (
     random_episodes,
     random_house,
     seeded,
+    start,
     tiny_model,
 )
 
@@ -48,7 +50,7 @@ def with_reference_weights(*overrides):
 def test_logits_and_trajectories_match_the_reference(fusion, world, houses):
     expected = REFERENCE["cases"][fusion]["episodes"]
     choices = play(with_reference_weights(f"policy.fusion={fusion}"), world, random_episodes(houses, 4))
-    assert list(world.trails().values()) == [episode["trail"] for episode in expected]
+    assert choices.trails == [episode["trail"] for episode in expected]
     for steps, episode in zip(logits_by_episode(choices, 4), expected, strict=True):
         for ours, theirs in zip(steps, episode["logits"], strict=True):
             assert {str(viewpoint): logit for viewpoint, logit in ours.items()} == pytest.approx(theirs, abs=1e-4)
@@ -69,24 +71,25 @@ def test_teacher_loss_and_gradient_match_the_reference(fusion, world, houses):
 def test_experts_match_the_reference(rule, world, houses):
     advice = [[] for _ in range(4)]
 
-    def driver(choice):
-        actions = recover(world, choice.rows, choice.option_BA, rule)
-        for row, options, action in zip(choice.rows, choice.option_BA, actions, strict=True):
-            advice[row].append(options[action].item())
-        return greedy(choice)
+    class Asking(Sample):
+        def __call__(self, atlas, env, step_B, option_BA, logits_BA):
+            actions = expert_action(atlas, env, option_BA, rule)
+            for row, options, action in zip(env.episode_B, option_BA, actions, strict=True):
+                advice[row].append(options[action].item())
+            return argmax(atlas, env, step_B, option_BA, logits_BA)
 
-    play(with_reference_weights(), world, random_episodes(houses, 4), driver)
+    play(with_reference_weights(), world, random_episodes(houses, 4), Asking(0, rule))
     assert advice == REFERENCE["experts"][rule]
 
 
 @given(st.integers(0, 1000), st.lists(st.integers(0, 100), min_size=1, max_size=10))
 def test_the_map_routes_only_through_visited_places(seed, choices):
     house = random_house(seed)
-    world, row, seen = make_world([house]), torch.tensor([0]), nx.Graph()
-    world.reset(random_episodes([house], 1))
-    map, visited = topology.empty_map(torch.zeros(1, 2)), set()
+    world, seen = make_world([house]), nx.Graph()
+    state = start(world, random_episodes([house], 1))
+    map, visited = topology.empty_map(1, 2, 10, CPU), set()
     for choice in choices:
-        observation = world.observe(row)
+        observation = world.observe(state)
         here, neighbours = observation.viewpoint_B.item(), observation.candidate_viewpoint_BC[0].tolist()
         seen.add_weighted_edges_from(
             (here, n, np.linalg.norm(house.position_N3[here] - house.position_N3[n])) for n in neighbours
@@ -98,9 +101,9 @@ def test_the_map_routes_only_through_visited_places(seed, choices):
         np.testing.assert_allclose(map.distance_BMM[0, 1:, 1:], lengths)
         unvisited = (map.step_BM[0, 1:] == 0).nonzero()[:, 0] + 1
         slot = unvisited[choice % len(unvisited)]
-        route, goal = topology.route_to(map, slot[None]), places[slot - 1]
+        route, goal = topology.route_to(map, slot[None], 10), places[slot - 1]
         assert route[0].tolist() == nx.dijkstra_path(seen.subgraph({goal, *visited}), here, goal)[1:]
-        world.walk(row, route)
+        state = walk(world.atlas, state, route)
 
 
 def test_text_encoder_is_berts_first_layers():

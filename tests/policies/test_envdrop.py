@@ -21,7 +21,7 @@ def with_reference_weights(*overrides):
 
 def test_logits_and_trajectories_match_the_reference(world, episodes):
     choices = play(with_reference_weights(), world, episodes)
-    assert list(world.trails().values()) == [episode["trail"] for episode in REFERENCE["episodes"]]
+    assert choices.trails == [episode["trail"] for episode in REFERENCE["episodes"]]
     for steps, episode in zip(logits_by_episode(choices, 6), REFERENCE["episodes"], strict=True):
         # Our seventh decision is the forced stop, which the reference does not work out.
         for (stop, *moves), theirs in zip(map(dict.values, steps[:6]), episode["logits"], strict=True):
@@ -52,8 +52,8 @@ def test_a_fresh_sdb_leaves_envdrop_alone(world, episodes):
     from habitat_sdb.policies.sdb.policy import Sdb
 
     bare = with_reference_weights()
-    play(bare._replace(policy=Sdb(bare.policy, SdbConfig()).eval()), world, episodes)
-    assert list(world.trails().values()) == [episode["trail"] for episode in REFERENCE["episodes"]]
+    played = play(bare._replace(policy=Sdb(bare.policy, SdbConfig()).eval()), world, episodes)
+    assert played.trails == [episode["trail"] for episode in REFERENCE["episodes"]]
 
 
 @pytest.mark.parametrize(("policy", "keeps_end"), [("envdrop", True), ("duet", False)])

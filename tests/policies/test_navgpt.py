@@ -22,8 +22,16 @@ from habitat_sdb.policies.text import TextReader
 from habitat_sdb.reports.plan_change import change, plan_change
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.log import read_log
-from habitat_sdb.trainers.rollout import greedy, rollout
-from tests.helpers import TINY_DUET, assert_walks_like, play, random_episodes, reference_weights, seeded, tiny_model
+from tests.helpers import (
+    TINY_DUET,
+    assert_walks_like,
+    play,
+    random_episodes,
+    reference_weights,
+    seeded,
+    start,
+    tiny_model,
+)
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "assets" / "reference_navgpt2.json").read_text())
 BARE, FLAN = ["policy=navgpt2", *TINY_DUET, "sdb.hypotheses=0"], "google/flan-t5-small"
@@ -53,8 +61,7 @@ def test_a_prompt_is_tokenised_as_one_text_with_added_tokens_would_be():
 
 
 def test_a_place_straight_ahead_is_never_called_rear(world, episodes):
-    world.reset(episodes)
-    observation, ids = world.observe(torch.arange(6)), torch.full((6, 1), 5)
+    observation, ids = world.observe(start(world, episodes)), torch.full((6, 1), 5)
     wrapped, raw = (
         torch.tensor(
             [
@@ -94,16 +101,16 @@ def test_s11_spcr():
 def test_s11_a_fresh_module_gives_the_hosts_thoughts_and_a_trained_one_changes_them(world, episodes):
     def thoughts(model):
         with torch.no_grad():
-            return [choice.thoughts for choice in rollout(model, world, episodes, torch.arange(6), greedy, think=True)]
+            return play(model, world, episodes, seeds=torch.arange(6), think=True).thoughts
 
     bare = tiny_model(*BARE)
     expected = thoughts(bare)
-    assert any(map(any, expected))
+    assert any(expected)
     assert thoughts(bare._replace(policy=Sdb(bare.policy, SdbConfig(heads=2)).eval())) == expected
     assert (
-        thoughts(tiny_model(*BARE[:-1], "policy.thought_source=plain"))[0]
-        == expected[0]
-        != thoughts(tiny_model(*BARE[:-1]))[0]
+        thoughts(tiny_model(*BARE[:-1], "policy.thought_source=plain"))[:6]
+        == expected[:6]
+        != thoughts(tiny_model(*BARE[:-1]))[:6]
     )
 
 

@@ -14,9 +14,10 @@ from habitat_sdb.policies.base import AUXILIARY_LOSS, Instruction
 from habitat_sdb.policies.sdb.policy import CUES, WEIGHTS, Sdb
 from habitat_sdb.policies.sdb.regulariser import Regulariser, terms
 from habitat_sdb.policies.sdb.selection import moving_average
+from habitat_sdb.trainers.feedback import Sample
 from habitat_sdb.trainers.learner import Learner
-from habitat_sdb.trainers.objectives import TrainingDriver, dagger_loss
-from tests.helpers import CPU, logits_by_episode, play, tiny_model
+from habitat_sdb.trainers.objectives import dagger_loss
+from tests.helpers import CPU, logits_by_episode, play, start, tiny_model
 
 
 @pytest.fixture
@@ -26,10 +27,9 @@ def first_step(world, episodes):
     def make(*overrides, **options):
         model = tiny_model(*overrides, **options)
         sdb = model.policy
-        world.reset(episodes)
         instruction = sdb.encode_instruction(*model.reader([e.instruction for e in episodes], CPU))
         history, memory = sdb.begin(instruction, torch.arange(len(episodes)))
-        evidence, _ = sdb.encode_evidence(world.observe(torch.arange(len(episodes))), history)
+        evidence, _ = sdb.encode_evidence(world.observe(start(world, episodes)), history)
         bank = sdb.expansion(own(instruction), evidence, memory.step_B, memory.seed_B)
         return sdb, instruction, evidence, memory, bank
 
@@ -204,9 +204,9 @@ def test_s6_zero_one_and_negative_hypotheses(world, episodes):
 def test_s7_a_fresh_module_leaves_a_trained_host_alone(world, episodes, base, training):
     bare = tiny_model("sdb.hypotheses=0")
     wrapped = bare._replace(policy=Sdb(bare.policy, SdbConfig(shift_base=base)).train(training))
-    expected, trails = logits_by_episode(play(bare, world, episodes), 6), world.trails()
-    assert_same_episodes(logits_by_episode(play(wrapped, world, episodes), 6), expected)
-    assert world.trails() == trails
+    expected, found = play(bare, world, episodes), play(wrapped, world, episodes)
+    assert_same_episodes(logits_by_episode(found, 6), logits_by_episode(expected, 6))
+    assert found.trails == expected.trails
 
 
 def test_s7_training_wakes_every_tensor_and_parts_the_slots(world, episodes, first_step):
@@ -257,8 +257,8 @@ def test_s10_the_regulariser_is_summed_over_live_steps_like_the_action_loss(worl
     model.policy.train()
     loss, expected = dagger_loss(model, world, episodes, torch.arange(6)), 0
     for number, episode in enumerate(episodes):
-        driver = TrainingDriver(world, int(number < 3), torch.tensor([number]), "spl")
-        alone = sum(choice.extras[AUXILIARY_LOSS].item() for choice in play(model, world, [episode], driver))
+        played = play(model, world, [episode], Sample(int(number < 3), "spl"), torch.tensor([number]))
+        alone = sum(choice.extras[AUXILIARY_LOSS].item() for choice in played)
         expected += (0.2 if number < 3 else 1) * alone / 3
     actions = 0.2 * loss.parts["teacher_loss"] + loss.parts["sample_loss"]
     assert expected > 1e-3 and (loss.total - actions).item() == pytest.approx(expected, abs=1e-5)

@@ -13,10 +13,12 @@ from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.envs.stage import open_stage
+from habitat_sdb.envs.state import target_object, walk
 from habitat_sdb.envs.world import World
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.trainers.feedback import Selection
 from habitat_sdb.trainers.learner import Learner
-from tests.helpers import CPU, play, tiny_model
+from tests.helpers import CPU, play, start, tiny_model
 
 SHORT = ["train.iterations=2", "train.batch_size=3", "eval.episodes=12"]
 
@@ -71,18 +73,18 @@ def test_stored_objects_are_read_in_their_published_layouts(name, columns, width
         )
         dataset.attrs["obj_ids"], dataset.attrs["directions"] = list(found), [box.direction for box in found.values()]
         dataset.attrs.update({"sizes": [(160, 240)] * 3} if name == "reverie" else {"bboxes": [(10, 20, 160, 320)] * 3})
-    worlds, row = [], torch.tensor([0])
+    worlds, states = [], []
     for objects in (file, name):
         vision = load_config(f"demo_{name}", [f"vision.objects={objects}"]).vision
         worlds.append(world := World(open_stage(vision, data, [episode.scan], CPU)))
-        world.reset([episode])
-        assert world.sought_object(row) == -1
-        world.walk(row, torch.tensor([episode.path[1:]]))
-    sensors = worlds[0].observe(row).sensors
+        state = start(world, [episode])
+        assert target_object(state) == -1
+        states.append(walk(world.atlas, state, torch.tensor([episode.path[1:]])))
+    sensors = worlds[0].observe(states[0]).sensors
     assert (sensors["object_features"][0].numpy() == values[:, :width].astype(np.float32)).all()
     assert sensors["object_boxes"][0, :, 2:].tolist() == [[0.5, 0.25]] * 3
-    assert worlds[0].sought_object(row) == worlds[1].sought_object(row) >= 0
-    assert worlds[0].stage.objects.class_logits(worlds[0].node_B).shape == (1, 3, columns - width)
+    assert target_object(states[0]) == target_object(states[1]) >= 0
+    assert worlds[0].stage.objects.class_logits(states[0].node_B).shape == (1, 3, columns - width)
 
 
 def test_the_object_named_is_the_favourite_where_the_agent_walks_back_to():
@@ -91,14 +93,18 @@ def test_the_object_named_is_the_favourite_where_the_agent_walks_back_to():
     world = World(open_stage(config.vision, data, {episode.scan for episode in episodes}, CPU))
     model, favourite = tiny_model("policy.object_width=216", feature_width=216), {}
 
-    def wander(choice):
-        places = zip(choice.rows.tolist(), world.node_B[choice.rows].tolist(), strict=True)
-        favourite.update(zip(places, choice.extras["object_logits"].argmax(1).tolist(), strict=True))
-        return (choice.option_BA >= 0).byte().argmax(1) * (choice.step < 3)
+    places = []
 
-    play(model, world, episodes, wander)
-    assert world.named_object_B.tolist() == [favourite[end] for end in enumerate(world.node_B.tolist())]
-    assert any(trail[-1] in trail[:-1] for trail in world.trails().values())
+    def wander(atlas, env, step_B, option_BA, logits_BA):
+        places.append(zip(env.episode_B.tolist(), atlas.viewpoint_N[env.node_B].tolist(), strict=True))
+        action_B = (option_BA >= 0).byte().argmax(1) * (step_B < 3)
+        return Selection(action_B, action_B, env.progress_B)
+
+    played = play(model, world, episodes, wander)
+    for here, step in zip(places, played, strict=True):
+        favourite.update(zip(here, step.extras["object_logits"].argmax(1).tolist(), strict=True))
+    assert played.objects == [favourite[row, trail[-1]] for row, trail in enumerate(played.trails)]
+    assert any(trail[-1] in trail[:-1] for trail in played.trails)
 
 
 def test_augmented_iterations_alternate_with_real_ones(cli, tmp_path, monkeypatch):

@@ -5,7 +5,11 @@ import json
 import pytest
 import torch
 
+from habitat_sdb.bench import launches, simulated_gpu
+from habitat_sdb.bench.suite import WORKLOADS
+from habitat_sdb.configs.loading import load_config
 from habitat_sdb.runs.log import read_log
+from habitat_sdb.trainers.learner import Learner
 from tests.helpers import save_tiny_encoder
 from tests.pretend_gpu import GPU, pretend_gpu
 
@@ -32,6 +36,7 @@ def test_the_make_believe_gpu_refuses_what_a_real_one_does(monkeypatch):
         ["demo", "policy=goat", "train.runner=habitat", "vision.augment=true"],
         ["demo", "policy=navgpt2", "eval.thoughts=true", "vision.encoder={encoder}"],
         ["demo", "vision.encoder={encoder}", "vision.tune=1", "sdb.hypotheses=0"],
+        ["demo", "vision.augment=true", "train.expert=ndtw"],
         ["demo_pfednavi", *ROUNDS],
     ],
     ids=" ".join,
@@ -44,12 +49,28 @@ def test_a_run_from_a_gpu_scores_the_same_on_a_cpu(settings, cli, monkeypatch, t
     assert json.loads(cli("eval", run, "--json")[1])["tl"] == pytest.approx(read_log(run)[-1]["tl"])
 
 
-def test_a_larger_batch_waits_on_the_gpu_no_more_often(cli, monkeypatch, tmp_path):
-    train = ["train", "demo", *SHORT, "train.sample_weight=0", "benchmark.validation_splits=[]"]
-    counts = []
+@pytest.mark.parametrize("row", launches.ROWS)
+def test_an_iteration_launches_little_and_waits_only_to_see_who_has_ended(row, real_root, monkeypatch):
+    shallow = ["policy.text_layers=1", "policy.panorama_layers=1", "policy.cross_layers=1"] if "duet" in row else []
+    monkeypatch.setitem(launches.ROWS, row, [*launches.ROWS[row], *shallow])
+    launched, waited = launches.count_row(load_config("duet_r2r", [f"data.roots=[{real_root}]"]), row, WORKLOADS[row])
+    assert 50 < launched <= (800 if "dagger" in row else 500) and 1 <= waited <= 6
+    assert {line.partition(":")[0] for line in simulated_gpu.waits} == {"common/tensors.py"}
+
+
+def test_a_run_waits_no_more_often_with_a_larger_batch_and_never_for_features(cli, monkeypatch, tmp_path):
+    """The demo's features are rendered on first sight, which takes some waits once for each house."""
+    counts, step = [], Learner.step
+
+    def counted(*arguments):
+        step(*arguments)
+        waits.clear()
+        step(*arguments)
+        counts.append(waits.total())
+
+    monkeypatch.setattr(Learner, "step", counted)
     for size in (2, 16):
         with monkeypatch.context() as patches, pretend_gpu(patches) as waits:
-            assert cli(*train, f"train.batch_size={size}", "--out", tmp_path / str(size))[0] == 0
-        # A viewpoint's features go to the GPU on first sight.
-        counts.append(sum(count for line, count in waits.items() if not line.startswith("vision/")))
-    assert counts[0] == counts[1] > 0
+            settings = [*SHORT, "benchmark.validation_splits=[]", f"train.batch_size={size}"]
+            assert cli("train", "demo", *settings, "--out", tmp_path / str(size))[0] == 0
+    assert counts == [1, 1]

@@ -62,7 +62,7 @@ def test_speaker_and_follower_share_one_mask_a_rollout(setting, monkeypatch):
         return evidence, history
 
     def watch_speaker(observation, *rest):
-        blanks.setdefault("speaker", observation.features_BVD == 0)
+        blanks.setdefault("speaker", observation.features_BVD[:8] == 0)
         blanks.setdefault("paths", [(e.scan, e.path) for e in world.episodes])
         return tokens(observation, *rest)
 

@@ -46,8 +46,8 @@ class GraphProgress(GraphMeasure):
     """Metres by which the last action brought the goal nearer."""
 
     def reset_metric(self, *args: Any, **kwargs: Any) -> None:
-        self._distance, self._metric = self._sim.world.distance_to_goal().item(), 0.0
+        self._distance, self._metric = self._sim.distance_to_goal(), 0.0
 
     def update_metric(self, *args: Any, **kwargs: Any) -> None:
-        before, self._distance = self._distance, self._sim.world.distance_to_goal().item()
+        before, self._distance = self._distance, self._sim.distance_to_goal()
         self._metric = before - self._distance

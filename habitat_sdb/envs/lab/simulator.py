@@ -17,11 +17,13 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.schema import DataConfig, Rules, VisionConfig
 from habitat_sdb.data.angles import VIEW_HEADINGS
+from habitat_sdb.data.episodes import Answer
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.envs.lab.dataset import GraphEpisode, heading_rotation, to_habitat
-from habitat_sdb.envs.metrics import Scores
+from habitat_sdb.envs.metrics import Scores, score_episodes
 from habitat_sdb.envs.observation import SENSOR_UUIDS
 from habitat_sdb.envs.stage import open_stage
+from habitat_sdb.envs.state import distance_to_goal, walk
 from habitat_sdb.envs.world import World
 from habitat_sdb.vision.panoramas import Panoramas
 
@@ -40,7 +42,6 @@ class GraphSimulator(habitat.Simulator):
         data = cast(DataConfig, OmegaConf.to_object(config.data))
         self._data = open_data(data, "demo" if self._vision.houses == "demo" else "")
         self._device = resolve_device(config.device)
-        self._row = torch.zeros(1, dtype=torch.long, device=self._device)
         self._scans: set[str] = set()
         self._scores: Scores | None = None
         self.seed(config.seed)
@@ -66,7 +67,8 @@ class GraphSimulator(habitat.Simulator):
 
     def reset(self) -> dict:
         seed = next(self.look_seeds, None)
-        self.world.reset([self._episode], None if seed is None else torch.tensor([seed], device=self._device))
+        self.state = self.world.reset([self._episode], torch.tensor([seed or 0]), training=seed is not None)
+        self._answer: Answer | None = None
         self.trail = [self._episode.path[0]]
         self._look()
         return {}
@@ -74,12 +76,13 @@ class GraphSimulator(habitat.Simulator):
     def step(self, action: int | None) -> dict:
         """Hops to candidate `action - 1`. An empty slot is a wall: the agent stays where it is."""
         if action and action > self.candidate_slots:
-            self.world.stop(self._row, self._row == 0, self._row + action - 1 - self.candidate_slots)
-            self._scores, action = None, 0
+            self._answer = self.world.answer(int(self.state.node_B), action - 1 - self.candidate_slots)
+            self._scores = None
+            action = 0
         self._collided = bool(action and self.readings["candidate_viewpoint"][action - 1] < 0)
         if action and not self._collided:
             viewpoint = int(self.readings["candidate_viewpoint"][action - 1])
-            self.world.walk(self._row, torch.tensor([[viewpoint]], device=self._device))
+            self.state = walk(self.world.atlas, self.state, torch.tensor([[viewpoint]], device=self._device))
             self.trail.append(viewpoint)
             self._look()
         return {}
@@ -98,16 +101,22 @@ class GraphSimulator(habitat.Simulator):
 
     def scores(self, rules: Rules) -> Scores:
         if self._scores is None:
-            self._scores = {key: value.item() for key, value in self.world.scores(rules).items()}
+            trail_1T, _ = self.world.atlas.nodes([self._episode.scan], [self.trail])
+            answers = {self._episode.instr_id: self._answer} if self._answer else {}
+            scores = score_episodes(self.world.atlas, [self._episode], trail_1T, answers, rules)
+            self._scores = {key: value.item() for key, value in scores.items()}
         return self._scores
+
+    def distance_to_goal(self) -> float:
+        return distance_to_goal(self.world.atlas, self.state).item()
 
     def panorama(self) -> np.ndarray:
         """The 36 views from here, (36, H, W, 3) uint8 RGB."""
-        return self._panoramas.pixels(self.world.node_B.cpu().numpy(), self.world.visits(self._row))[0].cpu().numpy()
+        return self._panoramas.pixels(self.state.node_B.cpu().numpy(), self.world.visits(self.state))[0].cpu().numpy()
 
     def depth(self) -> np.ndarray:
         """The 36 views' depths in metres, (36, H, W)."""
-        return self._panoramas.depth(self.world.node_B.cpu().numpy(), self.world.visits(self._row))[0].cpu().numpy()
+        return self._panoramas.depth(self.state.node_B.cpu().numpy(), self.world.visits(self.state))[0].cpu().numpy()
 
     @property
     def vision(self) -> VisionConfig:
@@ -120,15 +129,15 @@ class GraphSimulator(habitat.Simulator):
         return self.world.stage.panoramas
 
     def render(self, mode: str = "rgb") -> np.ndarray:
-        return self.panorama()[int(self.world.view_B)]
+        return self.panorama()[int(self.state.view_B)]
 
     def get_agent_state(self, agent_id: int = 0) -> AgentState:
-        x, y, z, w = heading_rotation(VIEW_HEADINGS[int(self.world.view_B)])
+        x, y, z, w = heading_rotation(VIEW_HEADINGS[int(self.state.view_B)])
         return AgentState(np.array(to_habitat(self.readings["position"])), quaternion.quaternion(w, x, y, z))
 
     def _look(self) -> None:
         self._scores, self._collided = None, False
-        observation = self.world.observe(self._row)
+        observation = self.world.observe(self.state)
         self.readings = {uuid: batched[0].cpu().numpy() for uuid, batched in observation.sensors.items()}
         for uuid, batched in zip(SENSOR_UUIDS, observation[:-1], strict=True):
             reading = batched[0].cpu().numpy()

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from numbers import Real
 
 import habitat
-import torch
 from torch import Tensor
 
 from habitat_sdb.configs.schema import Config
@@ -16,11 +15,15 @@ from habitat_sdb.envs.lab.schemas import habitat_config
 from habitat_sdb.envs.metrics import OBJECT_SCORE_KEYS, SCORE_KEYS
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation, action_to_stop, action_toward, stack_readings
 from habitat_sdb.envs.stage import Stage
+from habitat_sdb.envs.state import EnvState
 from habitat_sdb.envs.world import World
+from habitat_sdb.vision.objects import NO_OBJECT
 
 
 class HabitatWorld(World):
-    """Observations and moves go through the environments; the expert reads the trails that they report back."""
+    """Observations and moves go through the environments, one for each episode of the batch."""
+
+    is_batched = False
 
     def __init__(self, stage: Stage, config: Config, episodes: Sequence[Episode]) -> None:
         super().__init__(stage)
@@ -30,35 +33,40 @@ class HabitatWorld(World):
         wordiest = {e.scan: e for e in sorted(episodes, key=lambda e: len(e.instruction.encode()))}
         self._dataset.episodes = wrap_episodes(list(wordiest.values()), stage.data)
 
-    def reset(self, episodes: Sequence[Episode], seed_B: Tensor | None = None) -> None:
-        super().reset(episodes, seed_B)
+    def reset(self, episodes: Sequence[Episode], seed_B: Tensor, training: bool = False) -> EnvState:
+        state = super().reset(episodes, seed_B, training)
         level = habitat.logger.level
         habitat.logger.setLevel(logging.WARNING)  # or each environment announces itself
         self._envs += [habitat.Env(self._config, self._dataset) for _ in episodes[len(self._envs) :]]
         habitat.logger.setLevel(level)
         self._readings = []
-        for row, episode in enumerate(wrap_episodes(episodes, self.stage.data)):
-            env = self._envs[row]
-            env.sim.look_seeds = iter([] if seed_B is None else [int(seed_B[row])])
+        for env, episode, seed in zip(
+            self._envs, wrap_episodes(episodes, self.stage.data), seed_B.tolist(), strict=False
+        ):
+            env.sim.look_seeds = iter([seed] if training else [])
             env.current_episode = episode
             self._readings.append(env.reset())
+        return state
 
-    def _sense(self, rows: Tensor) -> Observation:
-        return stack_readings([self._readings[row] for row in rows.tolist()], self.atlas.device)
+    def _sense(self, state: EnvState, live_B: Tensor | None) -> Observation:
+        return stack_readings([self._readings[row] for row in state.episode_B.tolist()], self.atlas.device)
 
-    def walk(self, rows: Tensor, route_BW: Tensor) -> None:
-        walked = route_BW.tolist()
-        for row, route in zip(rows.tolist(), walked, strict=True):
-            for hop, viewpoint in enumerate(route):
-                if viewpoint != NO_VIEWPOINT:
-                    self._readings[row] = self._envs[row].step(action_toward(self._readings[row], viewpoint))
-                    route[hop] = int(self._readings[row]["viewpoint"])
-        super().walk(rows, torch.tensor(walked, dtype=torch.long, device=rows.device))
-
-    def stop(self, rows: Tensor, ends_B: Tensor, named_object_B: Tensor) -> None:
-        for row, named in zip(rows[ends_B].tolist(), named_object_B[ends_B].tolist(), strict=True):
-            self._envs[row].step(action_to_stop(self._readings[row], named))
-        super().stop(rows, ends_B, named_object_B)
+    def execute(self, state: EnvState, route_BW: Tensor, ends_B: Tensor, object_B: Tensor) -> tuple[Tensor, ...]:
+        """An environment may end its episode part of the way along a route, as at `max_episode_steps`."""
+        rows, routes, ends, objects = (part.tolist() for part in (state.episode_B, route_BW, ends_B, object_B))
+        for index, row in enumerate(rows):
+            env = self._envs[row]
+            for hop, viewpoint in enumerate(routes[index]):
+                if env.episode_over:
+                    routes[index][hop] = NO_VIEWPOINT
+                elif viewpoint != NO_VIEWPOINT:
+                    self._readings[row] = env.step(action_toward(self._readings[row], viewpoint))
+            if env.episode_over:
+                ends[index] = True
+                objects[index] = NO_OBJECT
+            elif ends[index]:
+                env.step(action_to_stop(self._readings[row], objects[index]))
+        return route_BW.new_tensor(routes), ends_B.new_tensor(ends), object_B.new_tensor(objects)
 
     def own_measures(self) -> list[dict[str, float]]:
         own = []

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from habitat_sdb.common.shapes import largest
 from habitat_sdb.common.tensors import gather_tokens, masked_mean
 from habitat_sdb.configs.policies import DuetConfig, MapPolicyConfig
 from habitat_sdb.data.angles import VIEWS
@@ -50,7 +51,9 @@ def view_order(observation: Observation) -> tuple[Tensor, Tensor, Tensor]:
     view_BV = torch.arange(VIEWS, device=candidate_BC.device).expand(len(candidate_BC), -1)
     used_BV = ((view_BV[..., None] == candidate_view_BC[:, None]) & candidate_BC[:, None]).any(2)
     present = torch.cat([candidate_BC, ~used_BV], 1)
-    order_BP = present.byte().argsort(dim=1, descending=True, stable=True)[:, : int(present.sum(1).max())]
+    order_BP = present.byte().argsort(dim=1, descending=True, stable=True)[
+        :, : largest(present.sum(1), present.size(1) - 1)
+    ]
     return order_BP, torch.cat([candidate_view_BC, view_BV], 1).gather(1, order_BP), present.gather(1, order_BP)
 
 
@@ -81,7 +84,7 @@ class PanoramaEncoder(nn.Module):
         pictures_TH, object_BO = self.embed_views(features_TD), mask_BP[:, :0]
         if self._object_limit:
             object_BO = observation.object_mask_BO[:, : self._object_limit if self.training else None]
-            object_BO = object_BO[:, : max(int(object_BO.any(0).sum()), 1)]
+            object_BO = object_BO[:, : max(largest(object_BO.sum(1), object_BO.size(1)), 1)]
             features_BOD, box_BO4 = (
                 observation.sensors[uuid][:, : object_BO.size(1)] for uuid in (OBJECT_FEATURES, OBJECT_BOXES)
             )

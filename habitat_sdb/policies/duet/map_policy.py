@@ -1,6 +1,6 @@
 """What every policy with DUET's map shares. Shapes: B episodes, M map slots, C candidates, H width."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from habitat_sdb.common.tensors import gather_tokens
 from habitat_sdb.configs.policies import MapPolicyConfig
-from habitat_sdb.envs.observation import NO_VIEWPOINT
-from habitat_sdb.policies.base import Policy
+from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
+from habitat_sdb.policies.base import Evidence, Offer, Policy
+from habitat_sdb.policies.duet import topology
 from habitat_sdb.policies.duet.encoders import CrossEncoder, scoring_head
-from habitat_sdb.policies.duet.topology import START_SLOT, Map
+from habitat_sdb.policies.duet.topology import START_SLOT, Map, MapLayout
 from habitat_sdb.policies.layers import initialise, normed_projection
 from habitat_sdb.policies.packing import Packing, padding_bias
 
@@ -30,6 +31,7 @@ class MapPolicy(Policy):
 
     def __init__(self, config: MapPolicyConfig, instruction_width: int) -> None:
         super().__init__()
+        self.max_steps = config.max_steps
         self.instruction_width, self.evidence_width = instruction_width, (width := config.width)
         self.global_position, self.global_encoder = normed_projection(7, width), CrossEncoder(config, instruction_width)
         self.global_steps, self.distance_bias = nn.Embedding(_MAX_STEPS, width), nn.Linear(1, 1)
@@ -55,12 +57,36 @@ class MapPolicy(Policy):
     def global_parts(self) -> list[nn.Module | None]:
         return [self.global_position, self.global_encoder, self.global_steps, self.distance_bias]
 
-    def places(self, map: Map, position_BM7: Tensor) -> Places:
-        tokens_BMH = map.embedding_BMH + self.global_steps(map.step_BM) + self.global_position(position_BM7)
-        mask_BM = F.pad(map.occupied_BM[:, 1:], (1, 0), value=True)
-        distance_B1MM = map.distance_BMM.nan_to_num(posinf=0).float()[:, None]
-        bias_B1MM = distance_B1MM * self.distance_bias.weight + (padding_bias(mask_BM) + self.distance_bias.bias)
-        return Places(tokens_BMH, mask_BM, bias_B1MM, map.viewpoint_BM.masked_fill(map.step_BM > 0, NO_VIEWPOINT))
+    def empty_history(self, seed_B: Tensor) -> Any:
+        return self.empty_map(seed_B, width=0)
+
+    def empty_map(self, seed_B: Tensor, width: int) -> Map:
+        return topology.empty_map(len(seed_B), width, self.max_steps, seed_B.device)
+
+    def offer_actions(self, observation: Observation, history: Any) -> tuple[Offer, Any]:
+        """Action i leads to the place in slot i, if that is unvisited."""
+        map, slot_BC = topology.arrive(history, observation)
+        option_BM = map.viewpoint_BM.masked_fill(map.step_BM > 0, NO_VIEWPOINT)
+        return Offer(option_BM, topology.layout_of(map, slot_BC, observation.view_B)), map
+
+    def route(
+        self, history: Any, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
+    ) -> tuple[Tensor, Any]:
+        # A route on the map passes only through visited places, so it has at most a hop for each step.
+        return topology.go(history, action_B, logits_BA, ends_B, self.max_steps)
+
+    def overflowed(self, history: Any) -> Tensor:
+        return history.viewpoint_BM[:, -1] != NO_VIEWPOINT
+
+    def places(self, embedding_BMH: Tensor, offer: Offer) -> Places:
+        layout: MapLayout = offer.layout
+        # An ended episode that waits in a static batch goes on counting steps.
+        steps_BMH = self.global_steps(layout.step_BM.clamp_max(_MAX_STEPS - 1))
+        tokens_BMH = embedding_BMH + steps_BMH + self.global_position(layout.position_BM7)
+        mask_BM = F.pad(layout.occupied_BM[:, 1:], (1, 0), value=True)
+        by_distance_B1MM = layout.distance_BMM[:, None] * self.distance_bias.weight
+        bias_B1MM = by_distance_B1MM + (padding_bias(mask_BM) + self.distance_bias.bias)
+        return Places(tokens_BMH, mask_BM, bias_B1MM, offer.option_BA)
 
     def read_map(self, places: Places, text: tuple[Tensor, ...], text_bias: Tensor) -> Tensor:
         """(B, M, H). The last layer works out only the places on offer."""

@@ -1,6 +1,6 @@
 """DUET as a Policy. Shapes: B episodes, M map slots, P panorama tokens, C candidates, H width."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +9,21 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import pick
 from habitat_sdb.configs.policies import DuetConfig
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Role
+from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Offer, Role
 from habitat_sdb.policies.duet import topology
 from habitat_sdb.policies.duet.encoders import CrossEncoder, PanoramaEncoder, TextEncoder, scoring_head
 from habitat_sdb.policies.duet.foreign_weights import load_language_model
 from habitat_sdb.policies.duet.map_policy import MapPolicy, Places, grouped, local_positions, offered
-from habitat_sdb.policies.duet.topology import Map
+from habitat_sdb.policies.duet.topology import Map, MapLayout
 from habitat_sdb.policies.layers import normed_projection
 from habitat_sdb.policies.packing import Packing, padding_bias
+from habitat_sdb.policies.steps import Steps
+
+
+class Panorama(NamedTuple):
+    tokens_BPH: Tensor
+    mask_BP: Tensor
+    object_mask_BO: Tensor  # the last tokens
 
 
 class Layout(NamedTuple):
@@ -41,6 +48,8 @@ class Branches(NamedTuple):
 
 
 class Duet(MapPolicy):
+    replayable = True
+    recurrent = False
     text_encoder: type[TextEncoder] = TextEncoder
     panorama_encoder: type[PanoramaEncoder] = PanoramaEncoder
 
@@ -85,30 +94,51 @@ class Duet(MapPolicy):
         read = tuple(branch.read(text_TH, packing) if runs else () for branch, runs in branches)
         return instruction._replace(detail=read)
 
-    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[Map, tuple]:
-        return topology.empty_map(instruction.tokens_BLH[:, 0]), ()
+    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[Map, Any]:
+        return self.empty_map(seed_B, self.config.width), ()
 
-    def remember(self, observation: Observation, history: Map) -> tuple[Map, Tensor, Tensor, Tensor, Tensor]:
-        """The map with this place in it, each candidate's slot, and what the panorama's encoder gave."""
-        panorama_BPH, mask_BP, object_BO = self.panorama(observation, self.text.modalities.weight[-1])
-        map, slot_BC = topology.arrive(history, observation)
-        summary_BH = self.panorama.summarise(panorama_BPH, mask_BP)
-        map = topology.embed(map, slot_BC, summary_BH, panorama_BPH[:, : slot_BC.size(1)])
-        return map, slot_BC, panorama_BPH, mask_BP, object_BO
-
-    def encode_evidence(self, observation: Observation, history: Map) -> tuple[Evidence, Map]:
-        map, slot_BC, panorama_BPH, mask_BP, object_BO = self.remember(observation, history)
-        position_BM7 = topology.position_features(map, observation.view_B)
-        position_BN14 = local_positions(position_BM7, F.pad(slot_BC, (1, mask_BP.size(1) - slot_BC.size(1))))
-        local_BNH = F.pad(panorama_BPH, (0, 0, 1, 0)) + self.local_position(position_BN14)
-        places_BMH, mask_BM, bias_B1MM, option_BA = self.places(map, position_BM7)
+    def offer_actions(self, observation: Observation, history: Map) -> tuple[Offer, Map]:
+        offer, map = super().offer_actions(observation, history)
         if self.config.fusion == "local":
             option_BA = F.pad(observation.candidate_viewpoint_BC, (1, 0), value=NO_VIEWPOINT)
-            explored_B1 = (map.step_BM > 0).eq(map.occupied_BM).all(1, keepdim=True)
-            option_BA = option_BA.masked_fill(explored_B1, NO_VIEWPOINT)
-        mask_BN = torch.cat([F.pad(mask_BP, (1, 0), value=True), mask_BM], 1)
-        layout = Layout(bias_B1MM, slot_BC, _fusion_matrix(map, slot_BC), object_BO)
-        return Evidence(torch.cat([local_BNH, places_BMH], 1), mask_BN, option_BA, layout), map
+            explored_B1 = (offer.option_BA == NO_VIEWPOINT).all(1, keepdim=True)
+            offer = offer._replace(option_BA=option_BA.masked_fill(explored_B1, NO_VIEWPOINT))
+        return offer, map
+
+    def encode_evidence(self, observation: Observation, history: Map) -> tuple[Evidence, Map]:
+        offer, map = self.offer_actions(observation, history)
+        panorama, summary_BH, candidates_BCH = self._encode_panorama(observation)
+        map = topology.embed(map, offer.layout.candidate_slot_BC, summary_BH, candidates_BCH)
+        return self.evidence(panorama, map.embedding_BMH, offer), map
+
+    def encode_steps(self, observation: Observation, offer: Offer, steps: Steps) -> Evidence:
+        return self.evidence(*self.embed_steps(observation, offer, steps), offer)
+
+    def embed_steps(self, observation: Observation, offer: Offer, steps: Steps) -> tuple[Panorama, Tensor]:
+        """Returns each decision's encoded panorama, and the embeddings of its map's places."""
+        panorama, summary_DH, candidates_DCH = self._encode_panorama(observation)
+        return panorama, topology.embed_steps(offer.layout, summary_DH, candidates_DCH, steps)
+
+    def _encode_panorama(self, observation: Observation) -> tuple[Panorama, Tensor, Tensor]:
+        """Also returns the embeddings that the map takes: of the whole panorama, and of each candidate."""
+        panorama = Panorama(*self.panorama(observation, self.text.modalities.weight[-1]))
+        summary_BH = self.panorama.summarise(panorama.tokens_BPH, panorama.mask_BP)
+        return panorama, summary_BH, panorama.tokens_BPH[:, : observation.candidate_view_BC.size(1)]
+
+    def evidence(self, panorama: Panorama, embedding_BMH: Tensor, offer: Offer) -> Evidence:
+        """The tokens are the local branch's, stop first, and then the global branch's."""
+        slot_BC = offer.layout.candidate_slot_BC
+        slot_BN = F.pad(slot_BC, (1, panorama.mask_BP.size(1) - slot_BC.size(1)))
+        position_BNH = self.local_position(local_positions(offer.layout.position_BM7, slot_BN))
+        local_BNH = F.pad(panorama.tokens_BPH, (0, 0, 1, 0)) + position_BNH
+        places = self.places(embedding_BMH, offer)
+        return Evidence(
+            tokens_BNH=torch.cat([local_BNH, places.tokens_BMH], 1),
+            mask_BN=torch.cat([F.pad(panorama.mask_BP, (1, 0), value=True), places.mask_BM], 1),
+            option_BA=offer.option_BA,
+            detail=Layout(places.bias_B1MM, slot_BC, _fusion_matrix(offer.layout), panorama.object_mask_BO),
+            layout=offer.layout,
+        )
 
     def head(self, instruction: Instruction, evidence: Evidence, memory: tuple) -> HeadOutput:
         branches = self.branches(instruction, evidence)
@@ -161,19 +191,20 @@ class Duet(MapPolicy):
         return self.fusion_head(torch.cat([global_BH, local_BH], 1)).float().sigmoid() if self.fusion_head else 0.5
 
     def route(
-        self, history: Map, evidence: Evidence, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
+        self, history: Map, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
     ) -> tuple[Tensor, Map]:
         if self.config.fusion == "local":
-            action_B = pick(F.pad(evidence.detail.candidate_slot_BC, (1, 0)), action_B)
-        return topology.go(history, action_B, logits_BA, ends_B)
+            action_B = pick(F.pad(evidence.layout.candidate_slot_BC, (1, 0)), action_B)
+        return super().route(history, evidence, logits_BA, action_B, ends_B)
 
 
 def _masked(logits: Tensor, allowed: Tensor) -> Tensor:
     return logits.masked_fill(~allowed, -torch.inf)
 
 
-def _fusion_matrix(map: Map, slot_BC: Tensor) -> Tensor:
+def _fusion_matrix(map: MapLayout) -> Tensor:
     """Stop takes stop's logit, a candidate its own, and any other place the sum over visited candidates."""
+    slot_BC = map.candidate_slot_BC
     slot_M1 = torch.arange(map.step_BM.size(1), device=slot_BC.device)[:, None]
     own_BMC = (slot_M1 == slot_BC[:, None]) & (slot_M1 > 0)
     backtracks_B1C = map.step_BM.gather(1, slot_BC)[:, None] > 0

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from habitat_sdb.common.shapes import where_true
 from habitat_sdb.configs.schema import PretrainConfig
 from habitat_sdb.policies.base import Evidence, Instruction
 from habitat_sdb.policies.duet.encoders import scoring_head
@@ -57,7 +58,7 @@ class Pretraining(Wrapper):
                 encoder.reading, cast(nn.ModuleList, self.heads[name]), read, strict=True
             ):
                 text_TH = layer(cast(PostNorm, reading)(text_TH, text, key_value, seen.bias), text, text.bias)
-            outputs.append(text.unpack(text_TH)[asked_BL])
+            outputs.append(where_true(asked_BL, text.unpack(text_TH)))
         return F.linear(self.heads["words"](outputs[0] + outputs[1]), duet.text.words.weight, self.word_bias).float()
 
     def class_logits(self, tokens_TH: Tensor, of_objects: bool) -> Tensor:

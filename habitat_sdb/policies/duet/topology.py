@@ -3,16 +3,17 @@
 Slot 0 stands for stop and holds no place. The start is in slot 1, and the rest follow in order of first sight.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from habitat_sdb.common.shapes import largest, room_for
 from habitat_sdb.common.tensors import full_precision, gather_tokens, pick
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.bearings import angle_features, view_direction
+from habitat_sdb.policies.steps import Steps
 
 START_SLOT = 1
 _DISTANCE_SCALE_M, _HOP_SCALE = 30, 10
@@ -40,12 +41,40 @@ class Map(NamedTuple):
         return self.embedding_sum_BMH / self.sightings_BM.clamp_min(1)[..., None]
 
 
-def empty_map(like_BH: Tensor) -> Map:
-    batch, width = like_BH.shape
-    whole, real = (like_BH.new_zeros(batch, 0, dtype=dtype) for dtype in (torch.long, torch.double))
-    pairs = (table.view(batch, 0, 0) for table in (real, whole, whole))
-    embeddings = like_BH.new_zeros(batch, 0, width)
-    return Map(whole.sum(1), whole, real.view(batch, 0, 3), whole, real.float(), embeddings, whole, *pairs)
+class MapLayout(NamedTuple):
+    """What the network reads of the map at one step, beside the embeddings."""
+
+    occupied_BM: Tensor
+    step_BM: Tensor
+    position_BM7: Tensor
+    distance_BMM: Tensor  # 0 where there is no route
+    candidate_slot_BC: Tensor  # 0 for padding
+
+
+def empty_map(batch: int, width: int, max_steps: int, device: torch.device) -> Map:
+    # A step in Matterport3D finds about two new places, and seldom four on average.
+    slots = room_for(8 * (max_steps // 2 + 1))
+
+    def full(value: float, dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.full((batch, *shape), value, dtype=dtype, device=device)
+
+    return Map(
+        here_B=full(0, torch.long),
+        viewpoint_BM=full(NO_VIEWPOINT, torch.long, slots),
+        position_BM3=full(0, torch.double, slots, 3),
+        step_BM=full(0, torch.long, slots),
+        stop_BM=full(-1, torch.float, slots),
+        embedding_sum_BMH=full(0, torch.float, slots, width),
+        sightings_BM=full(0, torch.long, slots),
+        distance_BMM=full(torch.inf, torch.double, slots, slots),
+        hops_BMM=full(0, torch.long, slots, slots),
+        first_hop_BMM=full(0, torch.long, slots, slots),
+    )
+
+
+def layout_of(map: Map, slot_BC: Tensor, view_B: Tensor) -> MapLayout:
+    distance_BMM = map.distance_BMM.nan_to_num(posinf=0).float()
+    return MapLayout(map.occupied_BM, map.step_BM, position_features(map, view_B), distance_BMM, slot_BC)
 
 
 def arrive(old: Map, observation: Observation) -> tuple[Map, Tensor]:
@@ -53,7 +82,9 @@ def arrive(old: Map, observation: Observation) -> tuple[Map, Tensor]:
     seen_BS = torch.cat([observation.viewpoint_B[:, None], observation.candidate_viewpoint_BC], 1)
     seen_BS3 = torch.cat([observation.position_B3[:, None], observation.candidate_position_BC3], 1)
     slot_BS, size = _assign_slots(old, seen_BS)
-    new, here_B, slot_BC = _resized(old, size), slot_BS[:, 0], slot_BS[:, 1:]
+    new = _resized(old, size)
+    here_B = slot_BS[:, 0].clone()
+    slot_BC = slot_BS[:, 1:].contiguous()
     is_here_BM, points_at_BMC = _pointers(size, here_B, slot_BC)
     # Padding lands in slot 0, where its viewpoint of -1 and position of 0 are what belongs there anyway.
     new = new._replace(
@@ -70,11 +101,23 @@ def embed(map: Map, slot_BC: Tensor, panorama_BH: Tensor, candidates_BCH: Tensor
     is_here_BM, points_at_BMC = _pointers(map.step_BM.size(1), map.here_B, slot_BC)
     sighted_BMC = points_at_BMC & (map.step_BM == 0)[..., None]
     with full_precision(candidates_BCH):
-        sums_BMH = torch.baddbmm(map.embedding_sum_BMH, sighted_BMC.to(candidates_BCH.dtype), candidates_BCH)
+        sums_BMH = torch.baddbmm(map.embedding_sum_BMH, sighted_BMC.float(), candidates_BCH.float())
     return map._replace(
         embedding_sum_BMH=torch.where(is_here_BM[..., None], panorama_BH[:, None], sums_BMH),
         sightings_BM=torch.where(is_here_BM, 1, map.sightings_BM + sighted_BMC.sum(2)),
     )
+
+
+def embed_steps(layout: MapLayout, panorama_DH: Tensor, candidates_DCH: Tensor, steps: Steps) -> Tensor:
+    """Returns the embeddings that `embed` would have left at each of D decisions, (D, M, H)."""
+    slot_M = torch.arange(1, layout.step_BM.size(1), device=panorama_DH.device)
+    sighted_DMC = F.pad(slot_M[:, None] == layout.candidate_slot_BC[:, None], (0, 0, 1, 0)).float()
+    with full_precision(candidates_DCH):
+        sums_DMH = steps.running_sum(sighted_DMC @ candidates_DCH.float())
+        sightings_DM = steps.running_sum(sighted_DMC.sum(2))
+    last_visit_DM = (layout.step_BM - 1).clamp_min(0) * steps.episodes + steps.episode_D[:, None]
+    visited_DMH = F.embedding(last_visit_DM, steps.to_grid(panorama_DH).flatten(0, 1))
+    return torch.where(layout.step_BM[..., None] > 0, visited_DMH, sums_DMH / sightings_DM.clamp_min(1)[..., None])
 
 
 def _pointers(size: int, here_B: Tensor, slot_BC: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,12 +128,16 @@ def _pointers(size: int, here_B: Tensor, slot_BC: Tensor) -> tuple[Tensor, Tenso
 def _assign_slots(old: Map, seen_BS: Tensor) -> tuple[Tensor, int]:
     known_BS, slot_BS = (seen_BS[..., None] == F.pad(old.viewpoint_BM, (0, 1), value=NO_VIEWPOINT)[:, None]).max(2)
     count_BS = old.occupied_BM.sum(1, keepdim=True) + (~known_BS).cumsum(1)
-    return torch.where(known_BS, slot_BS, count_BS), int(count_BS.max()) + 1
+    last = largest(count_BS, old.viewpoint_BM.size(1) - 1)
+    # A map that overflows is wrong from here on. The rollout sees that its last slot is taken, and starts again.
+    return torch.where(known_BS, slot_BS, count_BS.clamp_max(last)), last + 1
 
 
 def _resized(old: Map, size: int) -> Map:
     """Grows, or shrinks once the episodes with the largest maps have left the batch."""
     extra = size - old.viewpoint_BM.size(1)
+    if not extra:
+        return old
     slots, vectors, pairs = (0, extra), (0, 0, 0, extra), (0, extra, 0, extra)
     return Map(
         old.here_B,
@@ -104,11 +151,6 @@ def _resized(old: Map, size: int) -> Map:
         F.pad(old.hops_BMM, pairs),
         F.pad(old.first_hop_BMM, pairs),
     )
-
-
-def stacked(maps: Sequence[Map]) -> Map:
-    size = max(part.viewpoint_BM.size(1) for part in maps)
-    return Map._make(map(torch.cat, zip(*(_resized(part, size) for part in maps), strict=True)))
 
 
 def _relaxed(map: Map, is_here_BM: Tensor, adjacent_BM: Tensor) -> Map:
@@ -147,17 +189,17 @@ def position_features(map: Map, view_B: Tensor) -> Tensor:
     return torch.cat([angle_features(relative_BM5[..., :2]), relative_BM5[..., 2:].float()], 2)
 
 
-def route_to(map: Map, slot_B: Tensor) -> Tensor:
+def route_to(map: Map, slot_B: Tensor, most_hops: int) -> Tensor:
     """The viewpoints on the map's shortest route from here, (B, hops) padded with NO_VIEWPOINT."""
     toward_BM, place_B, slots = pick(map.first_hop_BMM.mT, slot_B), map.here_B, [map.here_B]
     # A slot's first hop to itself is slot 0, whose viewpoint is the padding.
-    for _ in range(int(pick(pick(map.hops_BMM, map.here_B), slot_B).max())):
+    for _ in range(largest(pick(pick(map.hops_BMM, map.here_B), slot_B), most_hops)):
         place_B = pick(toward_BM, place_B)
         slots.append(place_B)
     return map.viewpoint_BM.gather(1, torch.stack(slots, 1)[:, 1:])
 
 
-def go(map: Map, slot_B: Tensor, logits_BA: Tensor, ends_B: Tensor) -> tuple[Tensor, Map]:
+def go(map: Map, slot_B: Tensor, logits_BA: Tensor, ends_B: Tensor, most_hops: int) -> tuple[Tensor, Map]:
     """The route to each slot. An episode that ends walks back to the place where stopping looked most likely."""
     stop_BM = map.stop_BM.scatter(1, map.here_B[:, None], logits_BA.float().softmax(1)[:, :1])
-    return route_to(map, torch.where(ends_B, stop_BM.argmax(1), slot_B)), map._replace(stop_BM=stop_BM)
+    return route_to(map, torch.where(ends_B, stop_BM.argmax(1), slot_B), most_hops), map._replace(stop_BM=stop_BM)

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from habitat_sdb.configs.policies import EnvDropConfig
 from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.base import VALUE, Evidence, HeadOutput, Instruction, Policy, Role
+from habitat_sdb.policies.base import VALUE, Evidence, HeadOutput, Instruction, Offer, Policy, Role
 from habitat_sdb.policies.bearings import view_direction
 from habitat_sdb.policies.dropout import Dropout, FeatureDropout
 from habitat_sdb.policies.envdrop.parts import DotAttention, Tokens, repeated_angles, views_and_candidates
 from habitat_sdb.policies.foreign import load_renamed
 from habitat_sdb.policies.linear import Linear, linear
 from habitat_sdb.policies.recurrence import lstm_update, run_packed
+from habitat_sdb.policies.steps import Steps
 
 _REFERENCE_NAMES = {
     "text.words": "encoder.embedding",
@@ -49,6 +50,9 @@ class Detail(NamedTuple):
 
 
 class EnvDrop(Policy):
+    replayable = True
+    compiles_text = False
+
     def __init__(self, config: EnvDropConfig, vocabulary_size: int, feature_width: int) -> None:
         super().__init__()
         self.config = config
@@ -78,26 +82,38 @@ class EnvDrop(Policy):
 
     def encode_instruction(self, ids_BL: Tensor, mask_BL: Tensor) -> Instruction:
         context_BLH, cells = run_packed(self.text["lstm"], self.dropout(self.text["words"](ids_BL)), mask_BL)
-        # The reference's maximum includes the zero padding, so its result depends on the rest of the batch.
-        pooled = (
-            context_BLH if self.config.max_over_padding else context_BLH.masked_fill(~mask_BL[..., None], -torch.inf)
-        )
+        # The reference's maximum includes the zero padding up to the batch's longest text, so it depends on the batch.
+        pooled_BL = mask_BL.any(0, keepdim=True) if self.config.max_over_padding else mask_BL
+        pooled = context_BLH.masked_fill(~pooled_BL[..., None], -torch.inf)
         first_memory = self.projection(pooled.amax(1)).tanh(), torch.cat([cells[1], cells[0]], 1)
         return Instruction(self.dropout(context_BLH), mask_BL, first_memory)
 
+    def empty_history(self, seed_B: Tensor) -> Tensor:
+        """The history is the viewpoints visited, latest first, if they are to be masked."""
+        return seed_B.new_full((len(seed_B), self.config.max_steps if self.config.mask_visited else 0), NO_VIEWPOINT)
+
     def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[Tensor, Memory]:
-        """The history is the viewpoints visited, if they are to be masked."""
-        return seed_B.new_zeros(len(seed_B), 0), Memory(*instruction.detail)
+        return self.empty_history(seed_B), Memory(*instruction.detail)
+
+    def offer_actions(self, observation: Observation, history: Tensor) -> tuple[Offer, Tensor]:
+        option_BA = super().offer_actions(observation, history)[0].option_BA
+        if self.config.mask_visited:
+            history = torch.cat([observation.viewpoint_B[:, None], history[:, :-1]], 1)
+            option_BA = option_BA.masked_fill((option_BA[..., None] == history[:, None]).any(2), NO_VIEWPOINT)
+        return Offer(option_BA), history
 
     def encode_evidence(self, observation: Observation, history: Tensor) -> tuple[Evidence, Tensor]:
+        offer, history = self.offer_actions(observation, history)
+        return self._evidence(observation, offer), history
+
+    def encode_steps(self, observation: Observation, offer: Offer, steps: Steps) -> Evidence:
+        return self._evidence(observation, offer)
+
+    def _evidence(self, observation: Observation, offer: Offer) -> Evidence:
         views, candidates = views_and_candidates(observation, self.config.angle_width, self.feature_dropout)
         mask_BN = F.pad(observation.candidate_mask_BC, (VIEWS, 0), value=True)
-        option_BA = F.pad(observation.candidate_viewpoint_BC, (1, 0), value=NO_VIEWPOINT)
-        if self.config.mask_visited:
-            history = torch.cat([history, observation.viewpoint_B[:, None]], 1)
-            option_BA = option_BA.masked_fill((option_BA[..., None] == history[:, None]).any(2), NO_VIEWPOINT)
         pose = repeated_angles(view_direction(observation.view_B), self.config.angle_width)
-        return Evidence(views.features_BND, mask_BN, option_BA, Detail(views.angles_BNA, candidates, pose)), history
+        return Evidence(views.features_BND, mask_BN, offer.option_BA, Detail(views.angles_BNA, candidates, pose))
 
     def evidence_tokens(self, evidence: Evidence) -> Tensor:
         views = Tokens(evidence.tokens_BNH, evidence.detail.view_angles_BVA)

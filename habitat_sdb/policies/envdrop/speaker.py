@@ -6,12 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from habitat_sdb.common.shapes import where_true
 from habitat_sdb.configs.schema import SpeakerConfig
 from habitat_sdb.policies.base import Trainable
 from habitat_sdb.policies.dropout import Dropout, FeatureDropout
 from habitat_sdb.policies.envdrop.parts import DotAttention
 from habitat_sdb.policies.recurrence import run_packed
 from habitat_sdb.policies.text import TextReader
+
+_TOKENS_PER_WAIT = 8
 
 
 class Journey(NamedTuple):
@@ -45,10 +48,12 @@ class Speaker(Trainable):
         return [("encoder",), ("decoder",)]
 
     def loss(self, journey: Journey, ids_BL: Tensor, mask_BL: Tensor) -> Tensor:
-        """The cross-entropy of each token after the first."""
+        """The cross-entropy of each token after the first, and 0 for any padding."""
         states_BLH, _ = self._decode(ids_BL[:, :-1], self._encode(journey), journey.mask_BT, None)
         real_BL = mask_BL[:, 1:]
-        return F.cross_entropy(self.vocabulary(states_BLH[real_BL]), ids_BL[:, 1:][real_BL], reduction="none")
+        logits = self.vocabulary(where_true(real_BL, states_BLH))
+        loss = F.cross_entropy(logits, where_true(real_BL, ids_BL[:, 1:]), reduction="none")
+        return loss * where_true(real_BL, real_BL)
 
     @torch.no_grad()
     def describe(self, journey: Journey, reader: TextReader) -> list[str]:
@@ -57,7 +62,9 @@ class Speaker(Trainable):
         first, last, unknown = reader.special_ids()
         words = [torch.full((len(path_BTH), 1), first, device=path_BTH.device)]
         ended_B1 = torch.zeros_like(words[0], dtype=torch.bool)
-        while len(words) <= self.config.max_tokens and not ended_B1.all():
+        for length in range(self.config.max_tokens):
+            if length % _TOKENS_PER_WAIT == 0 and ended_B1.all():
+                break
             states_B1H, state = self._decode(words[-1], path_BTH, journey.mask_BT, state)
             logits = self.vocabulary(states_B1H)
             logits[..., unknown] = -torch.inf

@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from habitat_sdb.configs.policies import GoatConfig
-from habitat_sdb.envs.observation import Observation
-from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Role
+from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Offer, Role
 from habitat_sdb.policies.duet.map_policy import grouped
-from habitat_sdb.policies.duet.policy import Duet
+from habitat_sdb.policies.duet.policy import Duet, Panorama
 from habitat_sdb.policies.duet.topology import Map
 from habitat_sdb.policies.goat.adjustments import (
     ROBERTA_EPS,
@@ -50,6 +49,7 @@ class Pooler(nn.Module):
 
 
 class Goat(Duet):
+    recurrent = True
     text_encoder, panorama_encoder = AdjustedText, AdjustedPanorama
     config: GoatConfig
     text: AdjustedText
@@ -104,10 +104,10 @@ class Goat(Duet):
     def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[Map, Any]:
         return super().begin(instruction, seed_B)[0], torch.zeros_like(instruction.tokens_BLH[:, 0])
 
-    def encode_evidence(self, observation: Observation, history: Map) -> tuple[Evidence, Map]:
-        evidence, map = super().encode_evidence(observation, history)
+    def evidence(self, panorama: Panorama, embedding_BMH: Tensor, offer: Offer) -> Evidence:
+        evidence = super().evidence(panorama, embedding_BMH, offer)
         # A map that does not depend on the memory passes its front door once, however often the head is called.
-        return evidence if self.object_head else self._through_global_door(evidence), map
+        return evidence if self.object_head else self._through_global_door(evidence)
 
     def _through_global_door(self, evidence: Evidence) -> Evidence:
         if not self.panorama.adjusting:

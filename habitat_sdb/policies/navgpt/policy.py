@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import gather_tokens, masked_mean
 from habitat_sdb.configs.policies import NavGptConfig
 from habitat_sdb.envs.observation import Observation
-from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Role
+from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Offer, Role
 from habitat_sdb.policies.bearings import view_direction
 from habitat_sdb.policies.dropout import Dropout
 from habitat_sdb.policies.duet import topology
@@ -91,8 +91,7 @@ class NavGpt(MapPolicy):
         return Instruction(blank_B1W, mask_BL[:, :1], ids_BL.masked_fill(~mask_BL, -1))
 
     def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[History, tuple]:
-        like_BH = torch.zeros(len(seed_B), self.evidence_width, device=seed_B.device)
-        return History(topology.empty_map(like_BH), instruction.detail), ()
+        return History(self.empty_map(seed_B, self.evidence_width), instruction.detail), ()
 
     def sights(self, observation: Observation, ids_BL: Tensor) -> list[Sight]:
         heading_BC, facing_B1 = observation.candidate_direction_BC2[..., 0], view_direction(observation.view_B)[:, :1]
@@ -117,12 +116,12 @@ class NavGpt(MapPolicy):
         tokens_BLW = gather_tokens(states_BPW, place_BL.clamp_max(length - 1)).float()
         states_XQW = states_BPW[ids_BP == IMAGE].float().view(-1, self.language.queries, self.instruction_width)
 
-        map, slot_BC = topology.arrive(history.map, observation)
-        position_BM7 = topology.position_features(map, observation.view_B)
-        position_BC14 = local_positions(position_BM7, slot_BC)
+        offer, map = self.offer_actions(observation, history.map)
+        slot_BC = offer.layout.candidate_slot_BC
+        position_BC14 = local_positions(offer.layout.position_BM7, slot_BC)
         candidates_BCH, mask_BC = self.candidates(states_XQW, position_BC14, observation.candidate_mask_BC)
         map = topology.embed(map, slot_BC, masked_mean(candidates_BCH, mask_BC), candidates_BCH)
-        places = self.places(map, position_BM7)
+        places = self.places(map.embedding_BMH, offer)
         place_P = torch.arange(length, device=device)
         prompt = () if self.training else (states_BPW, mask_BP, (place_P >= start_B1) & (place_P < end_B1))
         evidence = Evidence(
@@ -153,7 +152,7 @@ class NavGpt(MapPolicy):
         return self.language.decode(states_BPW, mask_BP)
 
     def route(
-        self, history: History, evidence: Evidence, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
+        self, history: History, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
     ) -> tuple[Tensor, History]:
-        route_BW, map = topology.go(history.map, action_B, logits_BA, ends_B)
+        route_BW, map = super().route(history.map, evidence, logits_BA, action_B, ends_B)
         return route_BW, history._replace(map=map)

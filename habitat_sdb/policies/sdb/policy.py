@@ -1,6 +1,7 @@
 """SDB around any Policy. Shapes: B episodes, K hypotheses, L tokens, H width."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,11 @@ from habitat_sdb.common.tensors import full_precision, map_tensors, masked_mean,
 from habitat_sdb.configs.schema import SdbConfig
 from habitat_sdb.envs.observation import Observation
 from habitat_sdb.policies.base import AUXILIARY_LOSS, CONTEXT, Evidence, HeadOutput, Instruction, Policy, Role
+from habitat_sdb.policies.dropout import dropout_suspended
 from habitat_sdb.policies.sdb.expansion import Expansion
 from habitat_sdb.policies.sdb.regulariser import Regulariser
 from habitat_sdb.policies.sdb.selection import Controller, cues, moving_average, own_cues
+from habitat_sdb.policies.steps import Steps
 from habitat_sdb.policies.wrapper import Wrapper
 
 # Extras: the weights that decided the step (the moving average, when one slot is chosen) and Eq. 10's cues.
@@ -28,6 +31,18 @@ class Memory(NamedTuple):
     step_B: Tensor
     previous_BH: Tensor
     average_BK: Tensor
+
+
+@contextmanager
+def _evaluating(network: nn.Module) -> Iterator[None]:
+    was_training = network.training
+    if was_training:
+        network.eval()
+    try:
+        yield
+    finally:
+        if was_training:
+            network.train()
 
 
 class Sdb(Wrapper):
@@ -51,6 +66,14 @@ class Sdb(Wrapper):
     def _prepared(self, instruction: Instruction) -> Instruction:
         return instruction._replace(detail=(instruction.detail, self.expansion.prepare(instruction.tokens_BLH)))
 
+    def keeps_static_shapes(self) -> bool:
+        """Adaptive K weighs the hypotheses of only some episodes, so how many depends on the data."""
+        return self.replayable and not self._adapts
+
+    @property
+    def _adapts(self) -> bool:
+        return self.config.confident is not None and self.config.hypotheses > 1 and not self.training
+
     def prepare(self, instruction: Instruction) -> Instruction:
         return instruction
 
@@ -62,11 +85,46 @@ class Sdb(Wrapper):
 
     def head(self, instruction: Instruction, evidence: Evidence, memory: Memory) -> HeadOutput:
         config, instruction = self.config, instruction._replace(detail=instruction.detail[1])
-        if config.confident is not None and config.hypotheses > 1 and not self.training:
+        if config.confident is not None and self._adapts:
             return self._adapt(instruction, evidence, memory, config.confident)
+        bank_BKLH, trials = self._expand(instruction, evidence, memory)
+        return self._select(bank_BKLH, instruction.mask_BL, evidence, memory, trials)
+
+    def head_steps(self, instruction: Instruction, evidence: Evidence, memory: Memory, steps: Steps) -> HeadOutput:
+        """Around a host with no memory, only the controller depends on earlier steps, so only it goes through them."""
+        if self.recurrent:
+            return super().head_steps(instruction, evidence, memory, steps)
+        instruction, memory = select_rows((instruction._replace(detail=instruction.detail[1]), memory), steps.episode_D)
+        memory = memory._replace(step_B=steps.step_D)
+        bank_DKLH, trials = self._expand(instruction, evidence, memory)
+        if self.controller:
+            memory = memory._replace(previous_BH=self._previous_contexts(bank_DKLH, instruction.mask_BL, trials, steps))
+        return self._select(bank_DKLH, instruction.mask_BL, evidence, memory, trials)
+
+    @torch.no_grad()
+    def _previous_contexts(self, bank_DKLH: Tensor, mask_DL: Tensor, trials: HeadOutput | None, steps: Steps) -> Tensor:
+        """Returns the descriptor of the blend that was acted on before each decision."""
+        descriptor_TBKH = steps.to_grid(masked_mean(bank_DKLH, mask_DL[:, None]))
+        logits_TBKA = steps.to_grid(trials.logits_BA.unflatten(0, bank_DKLH.shape[:2])) if trials else None
+        previous = [descriptor_TBKH[0, :, 0]]
+        for step in range(steps.steps - 1):
+            logits_BKA = None if logits_TBKA is None else logits_TBKA[step]
+            weight_BK, _ = self._weigh(descriptor_TBKH[step], previous[-1], logits_BKA)
+            previous.append((weight_BK[..., None] * descriptor_TBKH[step]).sum(1))
+        return steps.from_grid(torch.stack(previous))
+
+    def _expand(self, instruction: Instruction, evidence: Evidence, memory: Memory) -> tuple[Tensor, HeadOutput | None]:
+        """Returns the bank of contexts (Eqs. 1-9) and, if a cue needs it, the host's output on each."""
         bank_BKLH = self.expansion(instruction, self._readable(evidence), memory.step_B, memory.seed_B).float()
         trials = self._try(bank_BKLH, instruction.mask_BL, evidence, memory.host) if self._needs_trials else None
-        return self._select(bank_BKLH, instruction.mask_BL, evidence, memory, trials)
+        return bank_BKLH, trials
+
+    def _weigh(self, descriptor_BKH: Tensor, previous_BH: Tensor, logits_BKA: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the controller's weights, and the cues that it read (Eqs. 10-12)."""
+        assert self.controller is not None
+        cues_BK3 = cues(descriptor_BKH, previous_BH, logits_BKA, self.config.cues)
+        with full_precision(descriptor_BKH):
+            return self.controller(cues_BK3), cues_BK3
 
     def _readable(self, evidence: Evidence) -> Evidence:
         return Evidence(self.host.evidence_tokens(evidence), evidence.mask_BN, evidence.option_BA)
@@ -113,9 +171,7 @@ class Sdb(Wrapper):
         if self.controller:
             logits_BKA = trials.logits_BA.unflatten(0, bank_BKLH.shape[:2]) if trials else None
             previous_BH = torch.where(first_B[:, None], descriptor_BKH[:, 0].detach(), memory.previous_BH)
-            extras[CUES] = cues(descriptor_BKH, previous_BH, logits_BKA, config.cues)
-            with full_precision(bank_BKLH):
-                weight_BK = self.controller(extras[CUES])
+            weight_BK, extras[CUES] = self._weigh(descriptor_BKH, previous_BH, logits_BKA)
         else:
             slot_B = (uniform(memory.seed_B, memory.step_B, SLOT_STREAM) * config.hypotheses).long()
             weight_BK = F.one_hot(slot_B.clamp_max(config.hypotheses - 1), config.hypotheses).to(bank_BKLH.dtype)
@@ -155,15 +211,11 @@ class Sdb(Wrapper):
         """One call of the host's head on B x K rows. Dropout is off, or entropies would differ mostly by noise."""
         batch, hypotheses = bank_BKLH.shape[:2]
         rows = torch.arange(batch * hypotheses, device=mask_BL.device) // hypotheses
-        if was_training := self.host.training:
-            self.host.eval()
-        try:
-            with nullcontext() if self.config.confidence_grad else torch.no_grad():
-                mask_BL, evidence, memory = select_rows((mask_BL, evidence, memory), rows)
-                return self.host.head(Instruction(bank_BKLH.flatten(0, 1), mask_BL), evidence, memory)
-        finally:
-            if was_training:
-                self.host.train()
+        # A replayable policy has no dropout but ours. Any other may have, so it goes into evaluation mode.
+        without_dropout = dropout_suspended() if self.host.replayable else _evaluating(self.host)
+        with without_dropout, nullcontext() if self.config.confidence_grad else torch.no_grad():
+            mask_BL, evidence, memory = select_rows((mask_BL, evidence, memory), rows)
+            return self.host.head(Instruction(bank_BKLH.flatten(0, 1), mask_BL), evidence, memory)
 
     def own_groups(self) -> dict[str, list[nn.Parameter]]:
         parts = {

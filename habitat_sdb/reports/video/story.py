@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from habitat_sdb.common.randomness import seeds_from_texts
 from habitat_sdb.data.angles import VIEW_HEADINGS, direction_of, nearest_view, wrap
 from habitat_sdb.data.episodes import Answer, Episode
 from habitat_sdb.data.folder import DataFolder
@@ -16,7 +14,7 @@ from habitat_sdb.data.predictions import views_along
 from habitat_sdb.policies.decisions import Decision
 from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.evaluation import open_world
-from habitat_sdb.trainers.rollout import greedy, rollout
+from habitat_sdb.trainers.prediction import predict
 
 _PAUSE_S, _ENDING_S = 0.7, 2.0
 _WALK_M_PER_S, _TURN_RAD_PER_S = 3.5, 2.8
@@ -52,17 +50,10 @@ class Moment(NamedTuple):
     ended: bool = False
 
 
-@torch.no_grad()
 def story_of_model(title: str, model: Model, data: DataFolder, episode: Episode) -> Story:
     world = open_world(model.config, data, [episode])
-    model.enter(episode.scan)
-    model.policy.eval()
-    seed_B = seeds_from_texts([episode.instruction], model.config.seed, world.atlas.device)
-    decisions = [
-        choice.decisions()[0]
-        for choice in rollout(model, world, [episode], seed_B, greedy, getattr(model.policy, "thinks", False))
-    ]
-    return Story(title, episode, decisions, world.answers().get(episode.instr_id, Answer()))
+    walked = predict(model, world, [episode], think=getattr(model.policy, "thinks", False))
+    return Story(title, episode, walked.traces[episode.instr_id], walked.answers.get(episode.instr_id, Answer()))
 
 
 def story_of_trail(title: str, episode: Episode, trail: Sequence[int], answer: Answer) -> Story:

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from habitat_sdb.common import preemption
-from habitat_sdb.common.tensors import synchronize
 from habitat_sdb.common.timing import Stopwatch
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.policies.dropout import dropout_off
 from habitat_sdb.runs.checkpoint import load_optimiser, optimiser_tensors
 from habitat_sdb.runs.clients import ClientState, Weights
-from habitat_sdb.runs.tensor_files import copied_to_cpu
 from habitat_sdb.trainers.federated.methods import Plan
 from habitat_sdb.trainers.federated.personalise import fit_alpha, fit_fusion
 from habitat_sdb.trainers.federated.server import Message, all_finite
@@ -26,6 +24,11 @@ class Update(NamedTuple):
     state: ClientState  # stays in the house
     message: Message | None  # all that leaves it; None if training diverged
     report: dict[str, Any]  # for the experimenter's log
+
+
+def _copied(tensors: Weights) -> Weights:
+    """The copies stay on the device, where the next visit needs them."""
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
 
 def client_update(
@@ -63,7 +66,6 @@ def client_update(
             fusion, report["fusion_steps"] = fit_fusion(
                 parameters, names, global_weights, own, state.fusion, batch_loss, config.federated, long_fit
             )
-            synchronize(device)
         report["fused"] = list(fused)
 
     with clock.section("train"):
@@ -78,12 +80,12 @@ def client_update(
     if not (all(map(math.isfinite, means.values())) and all_finite(policy.state_dict())):
         return Update(state, None, {key: report[key] for key in ("house", "examples", "iterations", "seconds")})
 
-    weights = copied_to_cpu({name: t for name, t in policy.state_dict().items() if name not in plan.frozen})
+    weights = _copied({name: t for name, t in policy.state_dict().items() if name not in plan.frozen})
     after = ClientState(
         state.participations + 1,
         weights if plan.keeps_own_model else {},
-        state.fusion | copied_to_cpu(fusion),
-        copied_to_cpu(optimiser_tensors(learner.optimiser, policy)),
+        state.fusion | fusion,
+        _copied(optimiser_tensors(learner.optimiser, policy)),
     )
     message = Message(plan.sent(weights), len(episodes))
     return Update(after, message, report | {"loss": means["teacher_loss"]})

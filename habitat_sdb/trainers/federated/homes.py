@@ -1,10 +1,13 @@
 """Where a round's clients train: the seam between the round loop and the houses."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
+
+import torch
 
 from habitat_sdb.common import preemption, ranks
 from habitat_sdb.common.errors import UserError, name_a_few
@@ -15,6 +18,7 @@ from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.personal import PersonalModels
 from habitat_sdb.runs.clients import NEW_CLIENT, ClientStore, Weights, clients_folder, delete_all_but
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.tensor_files import copied_to_cpu
 from habitat_sdb.trainers.federated import privacy
 from habitat_sdb.trainers.federated.client import client_update
 from habitat_sdb.trainers.federated.methods import Plan
@@ -31,6 +35,21 @@ class Reply(NamedTuple):
     message: Message | None
     report: dict[str, Any]  # for the log
     problem: str = NOT_FINITE  # why there is no message
+
+
+def _on_cpu(reply: Reply) -> Reply:
+    """A tensor that is sent to another rank would arrive on the sender's GPU."""
+    message = reply.message and reply.message._replace(weights=copied_to_cpu(reply.message.weights))
+    return reply._replace(message=message)
+
+
+def _state_budget(memory_gb: float, device: torch.device) -> float:
+    """Returns the bytes of client state to hold on the training device."""
+    if ranks.count() > 1:
+        return 0  # ranks hand clients to each other through the disk
+    if device.type == "cuda":
+        return min(memory_gb * 2**30, torch.cuda.mem_get_info(device)[0] / 4)
+    return memory_gb * 2**30
 
 
 class Homes(ABC):
@@ -92,12 +111,15 @@ class SimulatedHomes(Homes):
             raise UserError("With protocol=paper, FedVLN's clients follow one another, so it runs on one rank only.")
 
     def start(self, model: Model, plan: Plan, run: RunFolder, progress: Mapping[str, Any]) -> None:
-        self._learner, self._plan = Learner(model, self.world), plan
+        settings = self._config.federated
+        visits = settings.rounds * settings.participation * sum(map(len, self._episodes.values()))
+        iterations = math.ceil(visits * settings.local_epochs / self._config.train.batch_size)
+        self._learner = Learner(model, self.world, iterations=iterations)
+        self._plan = plan
         # Fine-tuned models belong to the run's end, and lapse when it is extended.
         self._personal = set(progress["personal"] if plan.keeps_own_model else ())
         self._folder = clients_folder(run.checkpoint_path("latest"))
-        # Ranks hand clients to each other through the disk.
-        budget = self._config.federated.memory_gb * 2**30 * (ranks.count() == 1)
+        budget = _state_budget(settings.memory_gb, self.world.atlas.device)
         self._store = ClientStore(self._folder, progress["clients"], budget, (p.name for p in self._folder.glob("*")))
         self._tuned = False
 
@@ -141,7 +163,7 @@ class SimulatedHomes(Homes):
             loads[owner[scan]] += len(self._episodes[scan])
         own, replies = [scan for scan in houses if owner[scan] == ranks.rank()], {}
         with ranks.alone(), suppress(preemption.Preempted):
-            replies = {scan: visit(scan) for scan in own}
+            replies = {scan: _on_cpu(visit(scan)) for scan in own}
         if ranks.anyone(preemption.requested()):
             raise preemption.Preempted
         for pending in ranks.gathered(self._store.pending):

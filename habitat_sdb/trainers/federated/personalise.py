@@ -88,16 +88,18 @@ def fit_fusion(
         # W's gradient is a small gradient times a small difference, which the usual eps would swamp.
         optimiser = torch.optim.Adam(fusion.values(), config.w_lr, eps=1e-12, fused=True)
     losses: list[float] = []
-    while len(losses) < (config.w_max_steps if to_convergence else config.w_steps):
+    steps = 0
+    while steps < (config.w_max_steps if to_convergence else config.w_steps) and not has_converged(losses):
         mix_into(fused, own, global_weights, fusion)
-        loss = batch_loss(config.alpha_steps + len(losses))
+        loss = batch_loss(config.alpha_steps + steps)
         for name, gradient in _gradients(loss, fused).items():
             fusion[name].grad = (global_weights[name] - own[name]).mul_(gradient)
         optimiser.step()
         for share in fusion.values():
             share.clamp_(0, 1)
-        losses.append(loss.item())
-        if to_convergence and has_converged(losses):
-            break
+        steps += 1
+        # Reading the loss makes the host wait, so only the fit that needs it does.
+        if to_convergence:
+            losses.append(loss.item())
     mix_into(fused, own, global_weights, fusion)
-    return fusion, len(losses)
+    return fusion, steps

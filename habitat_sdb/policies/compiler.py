@@ -1,0 +1,123 @@
+"""Running a model's pure functions through torch.compile, once each graph has given the eager result."""
+
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from habitat_sdb.common import ranks
+from habitat_sdb.common.shapes import is_static, room_for
+from habitat_sdb.common.tensors import map_tensors, tensors_in
+from habitat_sdb.policies.graph_check import check_against_eager
+
+T = TypeVar("T")
+
+# A CUDA graph's first call warms up, its second records, and only its third is what every later one will be.
+_CHECKED_CALLS = 3
+# Dynamo counts a function's graphs over the whole process, which may hold many models in turn.
+_GRAPHS_PER_FUNCTION = 256
+_MESSAGE_LENGTH = 300
+
+
+class Compiler:
+    """One for each model. Until it is enabled, and after a failure, it calls functions as they are."""
+
+    backend = "inductor"
+
+    def __init__(self) -> None:
+        self.enabled = False
+        self.failure: str | None = None
+        self.headroom = 1  # for `static_shapes`; it doubles when a history outgrows its room
+        self.calls = Counter[tuple]()  # for each compiled shape
+        self._compiled: dict[Callable, Callable] = {}
+        self._awaits_backward = False
+
+    def enable(self, wanted: bool | None, device: torch.device, repays: bool) -> None:
+        """`wanted` is the `compile` setting. None compiles on a GPU, for work that is long enough to repay it."""
+        self.enabled |= (device.type == "cuda" and repays) if wanted is None else wanted
+
+    def finish_backward(self) -> None:
+        """Says that no earlier output waits for its backward pass, so CUDA graphs may reuse their memory."""
+        self._awaits_backward = False
+
+    def __call__(self, function: Callable[..., T], network: nn.Module, *arguments: Any) -> T:
+        """Returns `function(network, *arguments)`, which must change none of its inputs.
+
+        Only static shapes are compiled.
+        """
+        if not (self.enabled and is_static()) or self.failure:
+            return function(network, *arguments)
+        arguments = map_tensors(Tensor.contiguous, arguments)
+        try:
+            return self._checked_call(function, network, arguments)
+        except Exception as error:
+            failure = f"{type(error).__name__}: {' '.join(str(error).split())[:_MESSAGE_LENGTH]}"
+        # A mistake that has nothing to do with compiling is raised here, as itself.
+        result = function(network, *arguments)
+        self.failure = failure
+        tqdm.write(f"The compiled {function.__name__} failed, so this run goes on eagerly. {failure}", sys.stderr)
+        return result
+
+    def _checked_call(self, function: Callable[..., T], network: nn.Module, arguments: tuple) -> T:
+        tensors = tensors_in(arguments)
+        shape = (
+            function.__name__,
+            network.training,
+            torch.is_grad_enabled(),
+            room_for(1),
+            *(argument for argument in arguments if not isinstance(argument, tuple | Tensor)),
+            *((tensor.shape, tensor.dtype) for tensor in tensors),
+        )
+        self.calls[shape] += 1
+        if self.calls[shape] <= _CHECKED_CALLS:
+            start = time.perf_counter()
+            if self.calls[shape] == 1:
+                _say(f"Compiling graph {len(self.calls)}, {function.__name__}...")
+            with torch._dynamo.config.patch(recompile_limit=_GRAPHS_PER_FUNCTION):
+                check_against_eager(function, lambda *given: self._call(function, *given), network, arguments)
+            if self.calls[shape] == 1:
+                _say(f"Compiled and checked it in {time.perf_counter() - start:.1f} s.")
+        result = self._call(function, network, *arguments)
+        self._awaits_backward |= torch.is_grad_enabled()
+        return result
+
+    def _call(self, function: Callable[..., T], network: nn.Module, *arguments: Any) -> T:
+        inputs = tensors_in(arguments)
+        if function not in self._compiled:
+            mode = "reduce-overhead" if inputs[0].is_cuda and self.backend == "inductor" else None
+            self._compiled[function] = torch.compile(
+                function, fullgraph=True, dynamic=False, backend=self.backend, mode=mode
+            )
+        if not self._awaits_backward:
+            torch.compiler.cudagraph_mark_step_begin()
+        result = self._compiled[function](network, *arguments)
+        return result if torch.is_grad_enabled() else _copied(result, inputs)
+
+
+def _say(message: str) -> None:
+    if ranks.leads():
+        tqdm.write(message, sys.stderr)
+
+
+def _copied(outputs: T, inputs: list[Tensor]) -> T:
+    """A CUDA graph's next run overwrites its outputs, so they are copied, in one launch for each type."""
+    unchanged = set(map(id, inputs))
+    copies: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
+    sources: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
+
+    def copy_of(source: Tensor) -> Tensor:
+        if id(source) in unchanged:
+            return source
+        sources[source.dtype].append(source)
+        copies[source.dtype].append(source.new_empty(source.shape))
+        return copies[source.dtype][-1]
+
+    outputs = map_tensors(copy_of, outputs)
+    for dtype in sources:
+        torch._foreach_copy_(copies[dtype], sources[dtype])
+    return outputs

@@ -1,0 +1,55 @@
+"""How a rollout picks its actions, which DUET calls feedback. Shapes: B episodes, A actions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from habitat_sdb.common.randomness import sample_actions
+from habitat_sdb.envs.atlas import Atlas
+from habitat_sdb.envs.expert import NO_TARGET, STOP, expert_action, teacher_action
+from habitat_sdb.envs.state import EnvState
+
+
+class Selection(NamedTuple):
+    action_B: Tensor
+    target_B: Tensor  # what imitation should teach; NO_TARGET where there is nothing
+    progress_B: Tensor  # the teacher's next place in the reference
+
+
+# Called with the graphs, the episodes' state, each one's step, the viewpoint behind each action, and the logits.
+Feedback = Callable[[Atlas, EnvState, Tensor, Tensor, Tensor], Selection]
+
+
+def argmax(atlas: Atlas, env: EnvState, step_B: Tensor, option_BA: Tensor, logits_BA: Tensor) -> Selection:
+    return Selection(logits_BA.argmax(1), torch.full_like(step_B, NO_TARGET), env.progress_B)
+
+
+def teacher(atlas: Atlas, env: EnvState, step_B: Tensor, option_BA: Tensor, logits_BA: Tensor) -> Selection:
+    action_B, progress_B = teacher_action(atlas, env, option_BA)
+    return Selection(action_B, action_B, progress_B)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The first `forced` episodes follow the teacher, and the rest sample the policy.
+
+    With an `expert`, sampled episodes have targets too, and end on reaching the goal.
+    """
+
+    forced: int
+    expert: str | None = None
+
+    def __call__(self, atlas: Atlas, env: EnvState, step_B: Tensor, option_BA: Tensor, logits_BA: Tensor) -> Selection:
+        taught_B, progress_B = teacher_action(atlas, env, option_BA)
+        sampled_B = sample_actions(logits_BA, env.seed_B, step_B)
+        expert_B = torch.full_like(step_B, NO_TARGET)
+        if self.expert:
+            expert_B = expert_action(atlas, env, option_BA, self.expert)
+            sampled_B = sampled_B.masked_fill(expert_B == STOP, STOP)
+        forced_B = env.episode_B < self.forced
+        return Selection(
+            torch.where(forced_B, taught_B, sampled_B), torch.where(forced_B, taught_B, expert_B), progress_B
+        )

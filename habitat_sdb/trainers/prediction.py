@@ -1,0 +1,176 @@
+"""Running a model over episodes without learning, and reading off where it went. Shapes: D decisions."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from habitat_sdb.common import preemption, ranks
+from habitat_sdb.common.randomness import seeds_from_texts
+from habitat_sdb.common.shapes import is_static
+from habitat_sdb.common.tensors import to_host
+from habitat_sdb.data.episodes import Answer, Episode
+from habitat_sdb.envs.metrics import Scores
+from habitat_sdb.envs.observation import NO_VIEWPOINT
+from habitat_sdb.envs.world import World
+from habitat_sdb.policies.decisions import CUES, WEIGHTS, Decision, decisions_of
+from habitat_sdb.policies.model import Model
+from habitat_sdb.trainers.feedback import Feedback, argmax
+from habitat_sdb.trainers.rollout import Options, rollout, shapes_for
+from habitat_sdb.trainers.trajectory import Rollout
+
+# With static shapes, this many batches follow one another through the same places.
+_BATCHES_PER_ROLLOUT = 32
+
+
+class Walked(NamedTuple):
+    trails: dict[str, Sequence[int]]
+    answers: dict[str, Answer]
+    traces: Mapping[str, list[Decision]]
+    own_measures: list[Scores]  # a user's, for each episode
+
+
+class Traces(Mapping[str, list[Decision]]):
+    """One rollout's decisions by episode. They stay arrays until someone reads one."""
+
+    def __init__(self, episodes: Sequence[Episode], recorded: Rollout, device: torch.device) -> None:
+        trajectory = recorded.trajectory
+        assert trajectory.output and trajectory.offer
+        extras = {name: value for name, value in trajectory.output.extras.items() if name in (WEIGHTS, CUES)}
+        columns = {
+            "live": trajectory.live_D,
+            "episode": trajectory.episode_D,
+            "route": trajectory.route_DW,
+            "object": trajectory.object_D,
+            "option": trajectory.offer.option_BA,
+            "probability": trajectory.output.logits_BA.softmax(1),
+            **extras,
+        }
+        arrays = {name: values.numpy() for name, values in to_host(columns, device).items()}
+        live = np.flatnonzero(arrays["live"])
+        rows = live[arrays["episode"][live].argsort(kind="stable")]
+        self._columns = {name: values[rows] for name, values in arrays.items()}
+        self._thoughts = [recorded.thoughts[row] for row in rows] if recorded.thoughts else []
+        self._bounds = np.searchsorted(self._columns["episode"], np.arange(len(episodes) + 1))
+        self._index = {episode.instr_id: index for index, episode in enumerate(episodes)}
+
+    def hops(self) -> list[list[int]]:
+        """Returns the viewpoints that each episode walked through after its start."""
+        route_DW = self._columns["route"]
+        walked_DW = route_DW != NO_VIEWPOINT
+        bounds = np.concatenate([[0], walked_DW.sum(1).cumsum()])[self._bounds].tolist()
+        viewpoints = route_DW[walked_DW].tolist()
+        return [viewpoints[start:end] for start, end in pairwise(bounds)]
+
+    def named_objects(self) -> list[int]:
+        return self._columns["object"][self._bounds[1:] - 1].tolist()
+
+    def __getitem__(self, instr_id: str) -> list[Decision]:
+        index = self._index[instr_id]
+        return self._decisions[self._bounds[index] : self._bounds[index + 1]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index)
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    @cached_property
+    def _decisions(self) -> list[Decision]:
+        columns = {name: torch.from_numpy(values) for name, values in self._columns.items()}
+        return decisions_of(columns["probability"], columns["option"], columns, columns["route"], self._thoughts)
+
+
+@torch.no_grad()
+def predict(
+    model: Model, world: World, episodes: Sequence[Episode], feedback: Feedback = argmax, think: bool = False
+) -> Walked:
+    """Ranks share out the very batches that one would run, so their number cannot show in the result."""
+    model.policy.eval()
+    options = Options(feedback, model.config.policy.max_steps, think=think)
+    with shapes_for(model, world):
+        groups = _groups(model, ranks.share(_batches(model, episodes)))
+        if is_static():
+            options = options._replace(batch_size=min(model.config.eval.batch_size, len(episodes)))
+    parts = []
+    total = sum(map(len, groups))
+    with tqdm(total=total, desc="Evaluating", unit="episode", leave=False, disable=ranks.quiet()) as bar:
+        for group, coming in pairwise([*groups, []]):
+            if preemption.requested():
+                break
+            world.expect([*group, *coming])
+            parts.append(_predict_group(model, world, group, options))
+            bar.update(len(group))
+    if ranks.anyone(preemption.requested()):
+        raise preemption.Preempted
+    parts = [part for own in ranks.gathered(parts) for part in own]
+    owner = {instr_id: part.traces for part in parts for instr_id in part.traces}
+    return Walked(
+        trails={instr_id: trail for part in parts for instr_id, trail in part.trails.items()},
+        answers={instr_id: answer for part in parts for instr_id, answer in part.answers.items()},
+        traces=_AllTraces(owner),
+        own_measures=[measures for part in parts for measures in part.own_measures],
+    )
+
+
+class _AllTraces(Mapping[str, list[Decision]]):
+    def __init__(self, owner: dict[str, Mapping[str, list[Decision]]]) -> None:
+        self._owner = owner
+
+    def __getitem__(self, instr_id: str) -> list[Decision]:
+        return self._owner[instr_id][instr_id]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._owner)
+
+    def __len__(self) -> int:
+        return len(self._owner)
+
+
+def _predict_group(model: Model, world: World, episodes: Sequence[Episode], options: Options) -> Walked:
+    model.enter(episodes[0].scan)
+    seed_B = seeds_from_texts([episode.instruction for episode in episodes], model.config.seed)
+    with shapes_for(model, world), model.autocast(world.atlas.device):
+        traces = Traces(episodes, rollout(model, world, episodes, seed_B, options), world.atlas.device)
+    walked = Walked({}, {}, traces, world.own_measures())
+    for episode, hops, named_object in zip(episodes, traces.hops(), traces.named_objects(), strict=True):
+        trail = [episode.path[0], *hops]
+        walked.trails[episode.instr_id] = trail
+        if answer := world.answer(world.atlas.first_node[episode.scan] + trail[-1], named_object):
+            walked.answers[episode.instr_id] = answer
+    return walked
+
+
+def _owner(model: Model, episode: Episode) -> str:
+    """Returns the house whose own model serves this episode, if any."""
+    return (model.personal and model.personal.owner(episode.scan)) or ""
+
+
+def _batches(model: Model, episodes: Sequence[Episode]) -> list[list[Episode]]:
+    """Neighbours in house keep few scenes in memory, and neighbours in length waste least on padding."""
+    size = model.config.eval.batch_size
+    ordered = sorted(episodes, key=lambda episode: (episode.scan, len(episode.instruction)))
+    served_alike = [list(group) for _, group in groupby(ordered, lambda episode: _owner(model, episode))]
+    return [group[start : start + size] for group in served_alike for start in range(0, len(group), size)]
+
+
+def _groups(model: Model, batches: Sequence[list[Episode]]) -> list[list[Episode]]:
+    """Returns the episodes of each rollout. With static shapes, that is several batches of one model and width."""
+    if not is_static():
+        return list(batches)
+    size = model.config.eval.batch_size
+    groups: list[list[Episode]] = []
+    growing: dict[tuple[str, int], list[Episode]] = {}
+    for batch in batches:
+        kind = _owner(model, batch[0]), model.reader.width([episode.instruction for episode in batch])
+        if kind not in growing:
+            growing[kind] = []
+            groups.append(growing[kind])
+        growing[kind] += batch
+        if len(batch) < size or len(growing[kind]) == _BATCHES_PER_ROLLOUT * size:
+            del growing[kind]
+    return groups

@@ -1,0 +1,58 @@
+"""A rollout's decisions with gradients: from one pass over its trajectory, or kept step by step. D: decisions."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from habitat_sdb.common.shapes import is_static
+from habitat_sdb.common.timing import stopwatch
+from habitat_sdb.common.transfer import upload
+from habitat_sdb.data.episodes import Episode
+from habitat_sdb.envs.world import World
+from habitat_sdb.policies import navigator
+from habitat_sdb.policies.base import HeadOutput, Policy
+from habitat_sdb.policies.model import Model
+from habitat_sdb.policies.navigator import Tokens
+from habitat_sdb.policies.steps import Steps
+from habitat_sdb.trainers.feedback import Feedback, teacher
+from habitat_sdb.trainers.rollout import Options, rollout, shapes_for
+from habitat_sdb.trainers.trajectory import Labels, in_order, packed
+
+
+class Decisions(NamedTuple):
+    output: HeadOutput
+    action_D: Tensor
+    labels: Labels
+    steps: Steps
+    total: int  # the number of live ones
+
+
+def learns_in_one_pass(policy: Policy, feedback: Feedback) -> bool:
+    if not (policy.replayable and policy.training):
+        return False
+    # Without static shapes, acting and then replaying would run the network twice for no gain.
+    return is_static() or (feedback is teacher and not policy.recurrent)
+
+
+def decide(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor, feedback: Feedback) -> Decisions:
+    policy = navigator.navigating_policy(model)
+    options = Options(feedback, model.config.policy.max_steps, labels=True)
+    with shapes_for(model, world):
+        if not learns_in_one_pass(policy, feedback):
+            recorded = rollout(model, world, episodes, seed_B, options)
+            trajectory, steps = in_order(recorded)
+            assert trajectory.output and trajectory.labels
+            return Decisions(trajectory.output, trajectory.action_D, trajectory.labels, steps, recorded.decisions)
+        options = options._replace(inputs=True, walker=policy if feedback is teacher else None)
+        with torch.no_grad():
+            recorded = rollout(model, world, episodes, seed_B, options)
+    with shapes_for(model, world), stopwatch.section("policy"):
+        trajectory, steps = in_order(recorded) if policy.recurrent else packed(recorded, options.max_steps)
+        device = world.atlas.device
+        tokens = Tokens(*model.reader([episode.instruction for episode in episodes], device))
+        inputs = navigator.before_compiling(policy, tokens), upload(seed_B, device), trajectory.observation
+        output = model.compiler(navigator.replay, policy, *inputs, trajectory.offer, steps)
+    assert trajectory.labels
+    return Decisions(output, trajectory.action_D, trajectory.labels, steps, recorded.decisions)

@@ -1,0 +1,76 @@
+"""What a rollout records. Shapes: D decisions, A actions, W hops."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from habitat_sdb.common.shapes import bucket, is_static
+from habitat_sdb.common.tensors import concatenate, select_rows
+from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
+from habitat_sdb.policies.base import OBJECT_LOGITS, HeadOutput, Offer
+from habitat_sdb.policies.steps import Steps
+
+# With static shapes, a batch has one of these numbers of steps for each episode. R2R's paths fit the first.
+STEP_BUCKETS = (7, 11, 16, 24, 36, 54, 81, 128, 256, 512)
+_PADDING = {
+    **dict.fromkeys(("option_BA", "route_DW", "candidate_viewpoint_BC"), NO_VIEWPOINT),
+    **dict.fromkeys(("logits_BA", OBJECT_LOGITS), -torch.inf),
+}
+
+
+class Labels(NamedTuple):
+    """What only the losses may know."""
+
+    target_D: Tensor
+    target_object_D: Tensor
+    distance_before_D: Tensor  # metres to the goal
+    distance_after_D: Tensor
+
+
+class Trajectory(NamedTuple):
+    """A row for each decision, one step after another. With static shapes, rows that are not live are padding."""
+
+    episode_D: Tensor
+    step_D: Tensor
+    live_D: Tensor
+    action_D: Tensor
+    route_DW: Tensor
+    object_D: Tensor  # the object to name, if the episode ends here
+    labels: Labels | None = None
+    offer: Offer | None = None
+    output: HeadOutput | None = None
+    observation: Observation | None = None
+
+
+class Rollout(NamedTuple):
+    trajectory: Trajectory
+    episodes: int
+    decisions: int
+    steps: int  # with static shapes, a bucket that holds the longest episode
+    thoughts: Sequence[str] = ()  # for each decision
+
+
+def join(records: Sequence[Trajectory]) -> Trajectory:
+    return concatenate(records, _PADDING)
+
+
+def packed(rollout: Rollout, max_steps: int) -> tuple[Trajectory, Steps]:
+    """Leaves out as much padding as a bucket allows."""
+    trajectory = rollout.trajectory
+    if not is_static():
+        return in_order(rollout)
+    per_episode = bucket(-(-rollout.decisions // rollout.episodes), STEP_BUCKETS, rollout.steps)
+    if per_episode < rollout.steps:
+        live_first = trajectory.live_D.byte().argsort(descending=True, stable=True)
+        trajectory = select_rows(trajectory, live_first[: per_episode * rollout.episodes])
+    # The grid's height costs next to nothing, so one serves every batch.
+    return in_order(rollout._replace(trajectory=trajectory, steps=max_steps))
+
+
+def in_order(rollout: Rollout) -> tuple[Trajectory, Steps]:
+    """Keeps every row, so that with static shapes they are a full grid of steps and episodes."""
+    trajectory = rollout.trajectory
+    step_D = trajectory.step_D * trajectory.live_D
+    return trajectory, Steps(trajectory.episode_D, step_D, trajectory.live_D, rollout.steps, rollout.episodes)
