@@ -53,7 +53,7 @@ def build_scene(mesh: Mesh, camerawork: Camerawork | None = None) -> Scene:
     skipped = [unusable_levels(surfaces, camerawork) if camerawork else 0 for surfaces in users.values()]
     mipmaps = _mipmaps([surfaces[0].texture for surfaces in users.values()], skipped)
     arrays = corners_T33.reshape(-1, 9), uvs_T6[order], texture_of_T[order], *mipmaps, boxes_C6
-    return Scene(*map(torch.from_numpy, arrays))
+    return Scene(*(torch.from_numpy(array).contiguous() for array in arrays))
 
 
 def _attributes(surface: Surface, coloured: bool) -> np.ndarray:

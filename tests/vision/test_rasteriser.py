@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +17,7 @@ from habitat_sdb.data.angles import camera_axes
 from habitat_sdb.data.houses import unconnected_house
 from habitat_sdb.data.mesh import Mesh, Surface, Texture
 from habitat_sdb.vision.cameras import pinhole
+from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.raster import cpu
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.scene import build_scene
@@ -22,6 +25,8 @@ from habitat_sdb.vision.sources.base import Shot
 from habitat_sdb.vision.sources.choice import open_renderer
 from tests.helpers import CPU, psnr
 from tests.vision.labelled import needs_habitat_sim
+
+needs_numba_cuda = pytest.mark.skipif(sys.platform != "linux", reason="numba-cuda is installed on Linux only")
 
 
 def render_picture(mesh, axes, width, height, focal):
@@ -128,22 +133,31 @@ def textured_soup(seed, count):
 
 def compare_drivers():
     """Runs in a process that has numba's CUDA simulator switched on."""
+    # The CPU's kernels must compile first, since the simulator swaps one of their steps for its own.
+    cpu.draw([build_scene(textured_soup(0, 1))], torch.zeros(1, 12), 1, 1)
     from habitat_sdb.vision.cameras import cube_taps
     from habitat_sdb.vision.raster import gpu
 
-    gpu.QUEUE_BLOCKS, gpu.QUEUE_LENGTH, gpu.SMALL_PIXELS, gpu.BLOCK = 2, 6, 30, (4, 2)
-    first, second = (build_scene(textured_soup(seed, 100)) for seed in (0, 1))
-    scenes = [first, first, second, second, second, first]
+    gpu.LIST_BLOCKS, gpu.QUEUE_LENGTH, gpu.SMALL_PIXELS, gpu.BLOCK = 2, 6, 30, (4, 2)
+    # The scenes differ in their numbers of clusters, and only the second has coloured vertices.
+    first, second = (build_scene(textured_soup(seed, count)) for seed, count in ((0, 60), (1, 140)))
+    scenes = [first, second, first, second, second, first]
     cameras = torch.from_numpy(pinhole(np.zeros(3), camera_axes(np.arange(6.0), 0.2), 18, 18, 9))
     expected, ours = (driver.draw(scenes, cameras, 18, 18) for driver in (cpu, gpu))
     difference = (ours.view(torch.uint8).int() - expected.view(torch.uint8)).abs()
     assert (expected != 0).float().mean() > 0.5 and (difference > 2).float().mean() < 0.002
     taps = torch.from_numpy(cube_taps(np.random.default_rng(0).normal(size=(50, 3)), 18))
     assert torch.equal(gpu.resample(expected[None], taps), cpu.resample(expected[None], taps))
-    photographs = [expected], torch.eye(3).view(1, 9), torch.randn(50, 3)
+    turns = torch.from_numpy(camera_axes(np.arange(2.0), 0.2)).float().view(2, 9)
+    photographs = [expected, expected[:, :10, :10].contiguous()], turns, torch.randn(50, 3)
     assert (gpu.look_up(*photographs).int() - cpu.look_up(*photographs)).abs().max() <= 1
-    nearness = [driver.draw(scenes[:1], cameras[:1], 18, 18, shaded=False).float() for driver in (cpu, gpu)]
-    assert torch.isclose(*nearness, rtol=1e-3).float().mean() > 0.99 and nearness[0].any()
+
+    # Small clusters at every distance, so that each shell lists some and nearer shells hide others.
+    rooms = [build_scene(read_mesh(rooms_file(3000, 16)))]
+    camera = torch.from_numpy(pinhole(np.array([1.0, 2, 1.5]), camera_axes(1.5, 0.0), 32, 20, 40))
+    expected, ours = (driver.draw(rooms, camera, 20, 32, shaded=False).float() for driver in (cpu, gpu))
+    assert torch.isclose(ours, expected, rtol=1e-3).float().mean() > 0.99
+    assert expected.max() > 4 * expected[expected > 0].min()
 
 
 def test_cuda_kernels_match_the_cpu_in_the_simulator():
@@ -152,8 +166,50 @@ def test_cuda_kernels_match_the_cpu_in_the_simulator():
     assert finished.returncode == 0, finished.stderr
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="numba-cuda is installed on Linux only")
-def test_cuda_kernels_compile_to_single_precision(monkeypatch):
+@pytest.fixture
+def launches(monkeypatch):
+    """The CUDA driver's launches, as (kernel, arguments). None of them runs."""
+    from habitat_sdb.vision.raster import gpu
+
+    launched = []
+    monkeypatch.setattr(
+        type(gpu.shade), "__getitem__", lambda kernel, grid: lambda *arguments: launched.append((kernel, arguments))
+    )
+    monkeypatch.setattr(gpu, "_view", torch.Tensor.numpy)
+    monkeypatch.setattr(gpu, "_torch_stream", nullcontext)
+    return launched
+
+
+def launch_everything(num_houses):
+    from habitat_sdb.vision.raster import gpu
+
+    scenes = [build_scene(textured_soup(seed, 10)) for seed in range(num_houses)] * 6
+    faces = gpu.draw(scenes, torch.zeros(len(scenes), 12), 4, 4).view(num_houses, 6, 4, 4)
+    gpu.resample(faces, torch.zeros(5, dtype=torch.int64))
+    gpu.look_up(list(faces), torch.zeros(num_houses, 9), torch.zeros(5, 3))
+
+
+@needs_numba_cuda
+@pytest.mark.parametrize("num_houses", [1, 5])
+def test_the_launches_do_not_grow_with_the_houses(num_houses, launches):
+    launch_everything(num_houses)
+    expected = {"cull": 4, "draw_small": 4, "draw_large": 4, "find_farthest": 3}
+    expected |= {"shade": 1, "resample_pixels": 1, "look_up_pixels": 1}
+    assert Counter(kernel.__name__ for kernel, _ in launches) == expected
+
+
+@needs_numba_cuda
+def test_a_kernel_is_given_no_address_that_it_would_misread(launches):
+    from habitat_sdb.vision.raster import gpu
+
+    scene = build_scene(textured_soup(0, 10))
+    for corners in (scene.corners_T9.double(), scene.corners_T9[::2]):
+        with pytest.raises(ValueError, match="contiguous"):
+            gpu.draw([scene._replace(corners_T9=corners)], torch.zeros(1, 12), 4, 4)
+
+
+@needs_numba_cuda
+def test_cuda_kernels_compile_to_single_precision(launches, monkeypatch):
     import numba
     from numba import cuda
     from numba.cuda import dispatcher
@@ -162,17 +218,8 @@ def test_cuda_kernels_compile_to_single_precision(monkeypatch):
 
     # Nested device functions ask the current device for its architecture, and CI has none.
     monkeypatch.setattr(dispatcher, "get_current_device", lambda: SimpleNamespace(compute_capability=(8, 0)))
-    *scene, boxes = (part.numpy() for part in build_scene(textured_soup(0, 10)))
-    cameras, keys, queue = np.zeros((2, 12), np.float32), np.zeros((2, 2, 2), np.int64), np.zeros((2, 2), np.int32)
-    launches = {
-        gpu.draw_small: (scene[0], boxes, cameras, keys, keys, 0, queue, keys[0, 0]),
-        gpu.draw_large: (scene[0], cameras, keys, 0, queue, keys[0, 0]),
-        gpu.find_farthest: (keys, keys),
-        gpu.shade: (*scene, cameras, keys, keys.astype(np.int32)),
-        gpu.resample_pixels: (queue, 2, keys[0, 0], queue.astype(np.uint8)),
-        gpu.look_up_pixels: (queue[0], 2, cameras[0], cameras[0], np.zeros(3, np.uint8)),
-    }
-    for kernel, arguments in launches.items():
+    launch_everything(2)
+    for kernel, arguments in dict(launches).items():
         ptx, _ = cuda.compile_ptx(kernel.py_func, tuple(map(numba.typeof, arguments)), cc=(8, 0), device=False)
         assert ".entry" in ptx and ".f64" not in ptx
         assert ("atom.global.max.s64" in ptx) == (kernel in (gpu.draw_small, gpu.draw_large))

@@ -1,8 +1,11 @@
-"""Runs the rasteriser's kernels on CUDA, in PyTorch's memory and on its current stream."""
+"""Runs the rasteriser's kernels on CUDA, in PyTorch's memory and on its current stream. Shapes: F frames.
+
+One set of launches draws a batch in any mix of scenes, since each frame finds its own in a table of addresses.
+The lists that pass between kernels keep their lengths on the device, so the host never waits.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,15 +14,21 @@ from numba.cuda.extending import overload as cuda_overload
 from torch import Tensor
 
 from habitat_sdb.vision.raster import kernels, shading
-from habitat_sdb.vision.raster.kernels import CLUSTER, SHELLS, TILE, Array, f32
-from habitat_sdb.vision.raster.shading import HEIGHT, LAST_LEVEL, LEVELS, WIDTH, WRAP_U, WRAP_V
+from habitat_sdb.vision.raster.addresses import address_table, columns_at, matrix_at, vector_at
+from habitat_sdb.vision.raster.kernels import CLUSTER, SHELLS, TILE, Array, f32, i64
+from habitat_sdb.vision.raster.shading import HEIGHT, LAST_LEVEL, LEVELS, WIDTH, WRAP_U, WRAP_V, i32
 from habitat_sdb.vision.scene import Scene
 
 # A thread fills a small triangle alone. Larger ones are queued, and a block of threads shares each.
 SMALL_PIXELS = 64
 QUEUE_LENGTH = 1 << 20
-QUEUE_BLOCKS = 1024
+# The blocks that share out a list whose length the host does not know. They are enough to fill an H100.
+LIST_BLOCKS = 4096
 BLOCK = (32, 4)
+
+# The fields of a Scene, in order.
+_CORNERS, _UVS, _TEXTURE_OF, _TEXTURES, _TEXELS, _BOXES = range(6)
+_SCENE_DTYPES = torch.float32, torch.float32, torch.int32, torch.int64, torch.int32, torch.float32
 
 config.CUDA_LOW_OCCUPANCY_WARNINGS = False
 
@@ -35,39 +44,56 @@ else:
 
 
 @cuda.jit
-def draw_small(
-    corners: Array,
-    boxes: Array,
-    cameras: Array,
-    keys: Array,
-    tiles: Array,
-    shell: int,
-    queue: Array,
-    queued: Array,
+def cull(
+    scenes: Array, cameras: Array, keys: Array, tiles: Array, shell: int, visible: Array, num_visible: Array
 ) -> None:
-    cluster, frame = cuda.blockIdx.x, cuda.blockIdx.y
-    triangle = cluster * CLUSTER + cuda.threadIdx.x
+    """Lists this shell's visible clusters. A thread tests one cluster for one frame."""
+    cluster, frame = cuda.grid(2)
+    boxes = matrix_at(scenes[frame], _BOXES, f32)
     _, height, width = keys.shape
-    if triangle >= len(corners):
+    if cluster >= len(boxes):
         return
-    if not kernels.cluster_is_visible(boxes[cluster], cameras[frame], tiles[frame], shell, width, height):
-        return
-    if kernels.draw_triangle(corners, triangle, cameras[frame], keys[frame], (0, 1, 0, 1), SMALL_PIXELS):
-        return
-    place = cuda.atomic.add(queued, shell, 1)
-    if place < len(queue):
-        queue[place, 0] = frame
-        queue[place, 1] = triangle
-    else:
-        kernels.draw_triangle(corners, triangle, cameras[frame], keys[frame], (0, 1, 0, 1), width * height)
+    if kernels.cluster_is_visible(boxes[cluster], cameras[frame], tiles[frame], shell, width, height):
+        place = cuda.atomic.add(num_visible, shell, 1)
+        visible[place, 0] = frame
+        visible[place, 1] = cluster
 
 
 @cuda.jit
-def draw_large(corners: Array, cameras: Array, keys: Array, shell: int, queue: Array, queued: Array) -> None:
+def draw_small(
+    scenes: Array,
+    cameras: Array,
+    keys: Array,
+    shell: int,
+    visible: Array,
+    num_visible: Array,
+    queue: Array,
+    num_queued: Array,
+) -> None:
+    """A block takes a visible cluster, and each of its threads draws or queues one triangle."""
+    for listed in range(cuda.blockIdx.x, num_visible[shell], cuda.gridDim.x):
+        frame = visible[listed, 0]
+        triangle = i64(visible[listed, 1]) * CLUSTER + cuda.threadIdx.x
+        corners = matrix_at(scenes[frame], _CORNERS, f32)
+        if triangle >= len(corners):
+            continue
+        if kernels.draw_triangle(corners, triangle, cameras[frame], keys[frame], (0, 1, 0, 1), SMALL_PIXELS):
+            continue
+        place = cuda.atomic.add(num_queued, shell, 1)
+        if place < len(queue):
+            queue[place, 0] = frame
+            queue[place, 1] = triangle
+        else:
+            kernels.draw_triangle(corners, triangle, cameras[frame], keys[frame], (0, 1, 0, 1), keys.size)
+
+
+@cuda.jit
+def draw_large(scenes: Array, cameras: Array, keys: Array, shell: int, queue: Array, num_queued: Array) -> None:
     lane = cuda.threadIdx.y, cuda.blockDim.y, cuda.threadIdx.x, cuda.blockDim.x
-    for place in range(cuda.blockIdx.x, min(queued[shell], len(queue)), cuda.gridDim.x):
-        frame, triangle = queue[place, 0], kernels.i64(queue[place, 1])
-        kernels.draw_triangle(corners, triangle, cameras[frame], keys[frame], lane, keys.size)
+    for place in range(cuda.blockIdx.x, min(num_queued[shell], len(queue)), cuda.gridDim.x):
+        frame = queue[place, 0]
+        corners = matrix_at(scenes[frame], _CORNERS, f32)
+        kernels.draw_triangle(corners, i64(queue[place, 1]), cameras[frame], keys[frame], lane, keys.size)
 
 
 @cuda.jit
@@ -90,23 +116,22 @@ def _resample_pixel(faces: Array, face_size: Any, tap: Any, rgb: Array, pixel: A
 
 
 @cuda.jit
-def shade(
-    corners: Array,
-    uvs: Array,
-    texture_of: Array,
-    textures: Array,
-    texels: Array,
-    cameras: Array,
-    keys: Array,
-    colours: Array,
-) -> None:
+def shade(scenes: Array, cameras: Array, keys: Array, colours: Array) -> None:
     x, y, frame = cuda.grid(3)
     if y >= keys.shape[1] or x >= keys.shape[2]:
         return
-    triangle, camera, colour = keys[frame, y, x] & 0xFFFFFFFF, cameras[frame], 0
+    colour = 0
     if keys[frame, y, x]:
-        planes, texture = shading.texture_planes(corners, uvs, triangle, camera), textures[texture_of[triangle]]
-        size, wraps = (f32(texture[WIDTH]), f32(texture[HEIGHT])), (texture[WRAP_U], texture[WRAP_V])
+        triangle = keys[frame, y, x] & 0xFFFFFFFF
+        scene = scenes[frame]
+        camera = cameras[frame]
+        corners = matrix_at(scene, _CORNERS, f32)
+        uvs = matrix_at(scene, _UVS, f32)
+        texels = vector_at(scene, _TEXELS, i32)
+        texture = matrix_at(scene, _TEXTURES, i64)[vector_at(scene, _TEXTURE_OF, i32)[triangle]]
+        planes = shading.texture_planes(corners, uvs, triangle, camera)
+        size = f32(texture[WIDTH]), f32(texture[HEIGHT])
+        wraps = texture[WRAP_U], texture[WRAP_V]
         u, v, footprint = shading.locate(planes, size, wraps, f32(x), f32(y))
         fine, coarse, share = shading.mip_levels(footprint, texture[LAST_LEVEL])
         colour = shading.trilinear(_sample(texels, texture, u, v, fine), _sample(texels, texture, u, v, coarse), share)
@@ -123,10 +148,13 @@ def resample_pixels(faces: Array, face_size: int, taps: Array, rgb: Array) -> No
 
 
 @cuda.jit
-def look_up_pixels(faces: Array, face_size: int, turn: Array, rays: Array, rgb: Array) -> None:
-    pixel = cuda.grid(1)
+def look_up_pixels(skyboxes: Array, turns: Array, rays: Array, rgb: Array) -> None:
+    pixel, panorama = cuda.grid(2)
     if pixel < len(rays) // 3:
-        _resample_pixel(faces, face_size, shading.skybox_tap(turn, rays, pixel, face_size), rgb, pixel)
+        faces = vector_at(skyboxes[panorama], 0, i32)
+        face_size = columns_at(skyboxes[panorama], 0)
+        tap = shading.skybox_tap(turns[panorama], rays, pixel, face_size)
+        _resample_pixel(faces, face_size, tap, rgb[panorama], pixel)
 
 
 def _view(tensor: Tensor) -> Array:
@@ -147,52 +175,59 @@ def _grid_over(images: Array) -> tuple[int, int, int]:
     return -(-width // BLOCK[0]), -(-height // BLOCK[1]), frames
 
 
+def _launch_over(count: int, rows: int, stream: Any) -> tuple[tuple[int, int], int, Any]:
+    """The launch that gives a thread to each of `count` items in each of `rows` rows."""
+    threads = BLOCK[0] * BLOCK[1]
+    return (-(-count // threads), rows), threads, stream
+
+
 def draw(scenes: Sequence[Scene], cameras_F12: Tensor, height: int, width: int, shaded: bool = True) -> Tensor:
     """(F, H, W) int32: colours or, if not `shaded`, nearness."""
     device = cameras_F12.device
-    colours_FHW = torch.empty(len(scenes), height, width, dtype=torch.int32, device=device)
+    num_clusters = [len(scene.boxes_C6) for scene in scenes]
+    num_shells = len(SHELLS) - 1
+    # A view holds its tensor, so no scratch memory is reused before the last launch is queued.
     with _torch_stream(device) as stream:
+        table = _view(address_table(scenes, _SCENE_DTYPES, device))
+        cameras = _view(cameras_F12)
+        keys_FHW = torch.zeros(len(scenes), height, width, dtype=torch.int64, device=device)
+        keys = _view(keys_FHW)
+        tiles = _view(keys_FHW.new_zeros(len(scenes), -(-height // TILE), -(-width // TILE)))
+        num_visible, num_queued = map(_view, keys_FHW.new_zeros(2, num_shells))
+        visible = _view(torch.empty(sum(num_clusters), 2, dtype=torch.int32, device=device))
         queue = _view(torch.empty(QUEUE_LENGTH, 2, dtype=torch.int32, device=device))
-        for run in (list(frames) for _, frames in groupby(range(len(scenes)), lambda frame: id(scenes[frame]))):
-            first, count = run[0], len(run)
-            *scene, boxes = map(_view, scenes[first])
-            cameras, colours = (
-                _view(cameras_F12[first : first + count]),
-                _view(colours_FHW[first : first + count]),
+        over_clusters = _launch_over(max(num_clusters), len(scenes), stream)
+        for shell in range(num_shells):
+            if shell:
+                find_farthest[_grid_over(tiles), BLOCK, stream](keys, tiles)
+            cull[over_clusters](table, cameras, keys, tiles, shell, visible, num_visible)
+            draw_small[LIST_BLOCKS, CLUSTER, stream](
+                table, cameras, keys, shell, visible, num_visible, queue, num_queued
             )
-            shapes = (count, height, width), (count, -(-height // TILE), -(-width // TILE)), (len(SHELLS),)
-            scratch = [torch.zeros(shape, dtype=torch.int64, device=device) for shape in shapes]
-            keys, tiles, queued = map(_view, scratch)
-            for shell in range(len(SHELLS) - 1):
-                if shell:
-                    find_farthest[_grid_over(tiles), BLOCK, stream](keys, tiles)
-                draw_small[(len(boxes), count), CLUSTER, stream](
-                    scene[0], boxes, cameras, keys, tiles, shell, queue, queued
-                )
-                draw_large[QUEUE_BLOCKS, BLOCK, stream](scene[0], cameras, keys, shell, queue, queued)
-            if shaded:
-                shade[_grid_over(keys), BLOCK, stream](*scene, cameras, keys, colours)
-            else:
-                colours_FHW[first : first + count] = scratch[0] >> 32
+            draw_large[LIST_BLOCKS, BLOCK, stream](table, cameras, keys, shell, queue, num_queued)
+        if not shaded:
+            return (keys_FHW >> 32).int()
+        colours_FHW = torch.empty_like(keys_FHW, dtype=torch.int32)
+        shade[_grid_over(keys), BLOCK, stream](table, cameras, keys, _view(colours_FHW))
     return colours_FHW
 
 
 def resample(faces_N6SS: Tensor, taps_P: Tensor) -> Tensor:
     rgb_NP3 = torch.empty(len(faces_N6SS), len(taps_P), 3, dtype=torch.uint8, device=taps_P.device)
-    threads = BLOCK[0] * BLOCK[1]
     with _torch_stream(taps_P.device) as stream:
-        resample_pixels[(-(-len(taps_P) // threads), len(faces_N6SS)), threads, stream](
+        resample_pixels[_launch_over(len(taps_P), len(faces_N6SS), stream)](
             _view(faces_N6SS.flatten(1)), faces_N6SS.size(-1), _view(taps_P), _view(rgb_NP3.flatten(1))
         )
     return rgb_NP3
 
 
 def look_up(skyboxes: Sequence[Tensor], turns_N9: Tensor, rays_P3: Tensor) -> Tensor:
-    rgb_NP3 = torch.empty(len(skyboxes), *rays_P3.shape, dtype=torch.uint8, device=rays_P3.device)
-    threads, rays = BLOCK[0] * BLOCK[1], _view(rays_P3.flatten())
-    with _torch_stream(rays_P3.device) as stream:
-        for faces_6SS, turn_9, rgb_P3 in zip(skyboxes, turns_N9, rgb_NP3, strict=True):
-            look_up_pixels[-(-len(rays_P3) // threads), threads, stream](
-                _view(faces_6SS.flatten()), faces_6SS.size(-1), _view(turn_9), rays, _view(rgb_P3.flatten())
-            )
+    """Each skybox is (6, S, S), with a border. They may differ in size."""
+    device = rays_P3.device
+    rgb_NP3 = torch.empty(len(skyboxes), *rays_P3.shape, dtype=torch.uint8, device=device)
+    with _torch_stream(device) as stream:
+        table = address_table([[faces_6SS.flatten(0, 1)] for faces_6SS in skyboxes], [torch.int32], device)
+        look_up_pixels[_launch_over(len(rays_P3), len(skyboxes), stream)](
+            _view(table), _view(turns_N9), _view(rays_P3.flatten()), _view(rgb_NP3.flatten(1))
+        )
     return rgb_NP3
