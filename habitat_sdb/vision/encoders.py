@@ -1,7 +1,6 @@
 """Image encoders: (N, H, W, 3) uint8 RGB in, (N, D) features out."""
 
 import math
-import shutil
 from pathlib import Path
 
 import torch
@@ -11,9 +10,13 @@ from torch import Tensor, nn
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.data.angles import VIEWS
+from habitat_sdb.vision.compiled import CompiledNetwork
 
 # A CPU is fastest when a pass's activations stay in its cache.
 _CPU_PIXELS_PER_PASS = 6 * 224 * 224
+# The only batch sizes that are compiled for a GPU. Whole panoramas need no padding.
+_GPU_BATCH_SIZES = 4 * VIEWS, VIEWS
 
 
 class Encoder(nn.Module):
@@ -73,6 +76,7 @@ class TimmEncoder(Encoder):
         self.std = nn.Buffer(255 * torch.tensor(self._trained["std"]).view(3, 1, 1))
         weights = (tensor.contiguous().view(-1).numpy().data for tensor in self.state_dict().values())
         self.checksum = digest(self._trained["architecture"], *weights)
+        self.compiled: CompiledNetwork | None = None
         self.eval().requires_grad_(False)
 
     @torch.no_grad()
@@ -96,12 +100,13 @@ class TimmEncoder(Encoder):
         return images.to(next(self.network.parameters()).dtype)
 
     def forward(self, pixels_NHW3: Tensor) -> Tensor:
-        if pixels_NHW3.is_cuda:
-            return self.network(self.prepare(pixels_NHW3))
         images = self.prepare(pixels_NHW3)
-        return torch.cat(
-            [self.network(few) for few in images.split(max(_CPU_PIXELS_PER_PASS // images[0, 0].numel(), 1))]
-        )
+        if images.is_cuda:
+            return self.compiled(images, _GPU_BATCH_SIZES) if self.compiled else self.network(images)
+        per_pass = max(_CPU_PIXELS_PER_PASS // images[0, 0].numel(), 1)
+        if self.compiled:
+            return self.compiled(images, [min(per_pass, VIEWS)])
+        return torch.cat([self.network(few) for few in images.split(per_pass)])
 
 
 def feature_dtype(device: torch.device) -> torch.dtype:
@@ -113,12 +118,16 @@ def build_encoder(config: VisionConfig, device: torch.device) -> Encoder:
     """Frozen, and as fast as the device allows."""
     if config.encoder == "colours":
         return ColourEncoder()
-    encoder = TimmEncoder(config).to(device)
+    return deployed(TimmEncoder(config), device, device.type == "cuda" if config.compile is None else config.compile)
+
+
+def deployed(encoder: TimmEncoder, device: torch.device, compile: bool) -> TimmEncoder:
+    """Moves the encoder to the device, in the precision that is fastest there."""
+    encoder.to(device)
     encoder.dtype = feature_dtype(device)
     encoder.network.to(encoder.dtype)
-    # Triton builds its launcher with a C compiler.
-    if config.compile or (config.compile is None and device.type == "cuda" and shutil.which("gcc")):
-        encoder.network.compile()
+    if compile:
+        encoder.compiled = CompiledNetwork(encoder.network)
     return encoder
 
 
