@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.angles import camera_axes
 from habitat_sdb.vision.cameras import cube_taps, focal_length, view_rays
 
@@ -31,8 +32,8 @@ class Rays:
     @cached_property
     def taps_P(self) -> Tensor:
         """Where each ray meets a cube of rendered faces."""
-        return torch.from_numpy(cube_taps(self._directions_P3, self.face_size)).to(self.device)
+        return upload(cube_taps(self._directions_P3, self.face_size), self.device)
 
     @cached_property
     def unit_P3(self) -> Tensor:
-        return torch.nn.functional.normalize(torch.from_numpy(self._directions_P3).float().to(self.device), dim=1)
+        return torch.nn.functional.normalize(upload(self._directions_P3, self.device).float(), dim=1)

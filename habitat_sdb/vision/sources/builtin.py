@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from habitat_sdb.common import disk_cache
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.cameras import pinhole
 from habitat_sdb.vision.detail import Camerawork
@@ -60,7 +60,7 @@ class BuiltinRenderer(MeshSource):
     def _rasterise(
         self, scenes: Sequence[Scene], cameras_F12: np.ndarray, height: int, width: int, shaded: bool = True
     ) -> Tensor:
-        cameras = torch.from_numpy(cameras_F12).to(self._device)
+        cameras = upload(cameras_F12, self._device)
         return rasteriser_for(self._device).draw(scenes, cameras, height, width, shaded)
 
 

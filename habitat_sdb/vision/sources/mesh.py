@@ -1,4 +1,4 @@
-"""What both mesh renderers share: a panorama is six drawn faces, resampled. Shapes: N shots, F frames."""
+"""What both mesh renderers share: a panorama is six drawn faces, resampled. Shapes: N shots, C cameras, F frames."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.cameras import CUBE_AXES
 from habitat_sdb.vision.meshes.formats import scene_files
@@ -20,6 +21,7 @@ from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.base import Lens, PictureSource, Shot
 from habitat_sdb.vision.sources.holding import Holding, default_budget
 
+_STRAIGHT_AHEAD = np.eye(3)[None]
 # One for each renderer and device, so that a process holds one copy of a house.
 _holdings: WeakValueDictionary[tuple, Holding[Any]] = WeakValueDictionary()
 
@@ -58,11 +60,9 @@ class MeshSource(PictureSource):
 
     def look(self, shots: Sequence[Shot], rays: Rays) -> Tensor:
         size = rays.face_size
-        faces = [shot._replace(turn_33=axes @ shot.turn_33) for shot in shots for axes in CUBE_AXES]
-        faces_FSS = self._frames(self._draw, faces, Lens(size, size, size / 2 - 1))
-        return (
-            rasteriser_for(self._device).resample(faces_FSS.view(-1, 6, size, size), rays.taps_P).view(-1, *rays.shape)
-        )
+        faces_FSS = self._frames(self._draw, shots, Lens(size, size, size / 2 - 1), CUBE_AXES)
+        rgb_NP3 = rasteriser_for(self._device).resample(faces_FSS.view(-1, 6, size, size), rays.taps_P)
+        return rgb_NP3.view(-1, *rays.shape)
 
     def picture(self, shot: Shot, lens: Lens) -> Image.Image:
         colours_1HW = self._frames(self._draw, [shot], lens).cpu()
@@ -83,24 +83,31 @@ class MeshSource(PictureSource):
             self._keys[house] = self._key_of(house)
         return self._keys[house]
 
-    def _frames(self, draw: Callable[..., Tensor], shots: Sequence[Shot], lens: Lens) -> Tensor:
-        """As many houses at a time as the budget holds, each house's frames together."""
-        by_house: dict[House, list[int]] = {}
-        for frame, shot in enumerate(shots):
-            by_house.setdefault(shot.house, []).append(frame)
-        houses, order, drawn = list(by_house), [], []
+    def _frames(
+        self, draw: Callable[..., Tensor], shots: Sequence[Shot], lens: Lens, axes_C33: np.ndarray = _STRAIGHT_AHEAD
+    ) -> Tensor:
+        """Draws C frames for each shot, in as many houses at a time as the budget holds."""
+        houses = list(dict.fromkeys(shot.house for shot in shots))
+        order: list[int] = []
+        drawn = []
         while houses:
-            group, houses = houses[: self.holding.capacity], houses[self.holding.capacity :]
-            frames = [frame for house in group for frame in by_house[house]]
-            drawn.append(self._draw_group(draw, group, [shots[frame] for frame in frames], lens))
-            order += frames
-        result = drawn[0] if len(drawn) == 1 else torch.cat(drawn)
-        return result if order == sorted(order) else result[torch.tensor(order).argsort().to(result.device)]
+            group = houses[: self.holding.capacity]
+            houses = houses[len(group) :]
+            rows = [row for row, shot in enumerate(shots) if shot.house in group]
+            drawn.append(self._draw_group(draw, group, [shots[row] for row in rows], lens, axes_C33))
+            order += rows
+        if len(drawn) == 1:
+            return drawn[0]
+        frames_NCHW = torch.cat(drawn).unflatten(0, (len(shots), -1))
+        return frames_NCHW[upload(np.argsort(order), self._device)].flatten(0, 1)
 
-    def _draw_group(self, draw: Callable[..., Tensor], group: list[House], shots: list[Shot], lens: Lens) -> Tensor:
+    def _draw_group(
+        self, draw: Callable[..., Tensor], group: list[House], shots: list[Shot], lens: Lens, axes_C33: np.ndarray
+    ) -> Tensor:
         scenes = {house: self.holding.get(self._key(house), partial(self._load, house)) for house in group}
-        position_F3, axes_F33 = np.array([s.position_3 for s in shots]), np.array([s.turn_33 for s in shots])
-        return draw([scenes[shot.house] for shot in shots], position_F3, axes_F33, lens)
+        position_F3 = np.array([shot.position_3 for shot in shots]).repeat(len(axes_C33), 0)
+        axes_F33 = (axes_C33 @ np.array([shot.turn_33 for shot in shots])[:, None]).reshape(-1, 3, 3)
+        return draw([scenes[shot.house] for shot in shots for _ in axes_C33], position_F3, axes_F33, lens)
 
 
 def _budget(budget_gb: float | None, device: torch.device) -> float:

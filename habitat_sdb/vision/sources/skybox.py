@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from habitat_sdb.common.errors import UserError, name_a_few
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.cameras import lens_rays
 from habitat_sdb.vision.raster.choice import rasteriser_for
@@ -45,7 +46,7 @@ class Skyboxes(PictureSource):
             decode = pool.map if self._device.type == "cpu" else map
             faces = list(decode(lambda shot: self._latest_faces(shot.house, shot.viewpoint, size), shots))
         to_camera_N33 = np.array([shot.turn_33 @ shot.house.rotation_N33[shot.viewpoint] for shot in shots], np.float32)
-        turns_N9 = torch.from_numpy(to_camera_N33.swapaxes(1, 2).reshape(-1, 9)).to(self._device)
+        turns_N9 = upload(to_camera_N33.swapaxes(1, 2).reshape(-1, 9), self._device)
         return rasteriser_for(self._device).look_up(faces, turns_N9, rays.unit_P3).view(-1, *rays.shape)
 
     def picture(self, shot: Shot, lens: Lens) -> Image.Image:
