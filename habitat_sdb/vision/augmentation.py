@@ -4,20 +4,22 @@ An episode draws its look once, and each viewpoint that it reaches varies that a
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from habitat_sdb.common.randomness import LOOK_STREAM, SHAKE_STREAM, uniform
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.configs.schema import VisionConfig
-from habitat_sdb.vision.sources.base import Shot
 
 _FRESH_SHARE = 0.2
 _LUMA = np.array([0.299, 0.587, 0.114])
 _FULL_HUE_RAD = math.pi / 2
+# Pixels held as floats at once: about 0.5 GB on a GPU, and what stays in a CPU's cache.
+_PIXELS_PER_PASS = {"cuda": 1 << 24, "cpu": 1 << 17}
 
 
 class Visits(NamedTuple):
@@ -29,24 +31,40 @@ class Visits(NamedTuple):
         return 2 * uniform(self.seed_N.cpu(), self.hops_N.cpu() + 1 if fresh else 0, stream, (count,)).numpy() - 1.0
 
 
-def shaken(shots: Sequence[Shot], visits: Visits, config: VisionConfig) -> list[Shot]:
+def camera_jitter(visits: Visits, config: VisionConfig) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each camera's offset in metres, (N, 3), and its rotation, (N, 3, 3)."""
     draws_N6 = visits.draws(SHAKE_STREAM, 6)
     turn_N33 = Rotation.from_rotvec(config.jitter_deg * draws_N6[:, 3:], degrees=True).as_matrix()
-    poses = zip(shots, config.jitter_m * draws_N6[:, :3], turn_N33, strict=True)
-    return [shot._replace(offset_3=offset_3, turn_33=turn_33) for shot, offset_3, turn_33 in poses]
+    return config.jitter_m * draws_N6[:, :3], turn_N33
 
 
 def relight(views: Tensor, unit_rays_P3: Tensor, visits: Visits, config: VisionConfig) -> None:
     """In place, on uint8 RGB shaped (N, ..., 3). The light has a direction, so overlapping views agree."""
+    maps_N44 = upload(_colour_and_light(visits, config), views.device)
+    mixing_N33 = maps_N44[:, :3, :3].contiguous()
+    offset_N11 = maps_N44[:, 3:, :1]
+    light_N3 = maps_N44[:, :3, 3].contiguous()
+    exposure_N1 = maps_N44[:, 3:, 3]
+    length = max(_PIXELS_PER_PASS[views.device.type] // len(views), 1)
+    passes = zip(views.view(len(views), -1, 3).split(length, 1), unit_rays_P3.split(length), strict=True)
+    # Under a policy's autocast, bf16 would round colours by whole levels.
+    with torch.autocast(views.device.type, enabled=False):
+        for pixels_NP3, rays_P3 in passes:
+            colour_NP3 = torch.bmm(pixels_NP3.float(), mixing_N33).add_(offset_N11)
+            colour_NP3 *= torch.addmm(exposure_N1, light_N3, rays_P3.T).exp_()[..., None]
+            pixels_NP3.copy_(colour_NP3.add_(0.5).clamp_(0, 255))
+
+
+def _colour_and_light(visits: Visits, config: VisionConfig) -> np.ndarray:
+    """Returns (N, 4, 4). Three columns are an affine map of colour, and the last maps a ray to the log of its gain."""
     look_N10 = (1 - _FRESH_SHARE) * visits.draws(LOOK_STREAM, 10, False) + _FRESH_SHARE * visits.draws(LOOK_STREAM, 10)
-    for pixels, look in zip(views, look_N10, strict=True):
-        exposure, contrast, *toward_light = config.lighting * look[:5]
-        saturation, hue, *balance = config.colour * look[5:]
-        grey = np.outer(_LUMA, np.ones(3))
-        mixing = grey + (1 + saturation) * (np.eye(3) - grey)
-        mixing = mixing @ Rotation.from_rotvec(np.full(3, hue * _FULL_HUE_RAD / math.sqrt(3))).as_matrix()
-        mixing *= (1 + contrast) * (1 + np.array(balance) / 2)
-        mixing_33, light_3 = (unit_rays_P3.new_tensor(values) for values in (mixing, np.array(toward_light) / 2))
-        colour_P3 = (pixels.view(-1, 3).float() @ mixing_33).sub_(127.5 * contrast)
-        colour_P3 *= (unit_rays_P3 @ light_3).add_(exposure).exp_()[:, None]
-        pixels.view(-1, 3).copy_(colour_P3.add_(0.5).clamp_(0, 255))
+    exposure_N1, contrast_N1, toward_light_N3 = np.split(config.lighting * look_N10[:, :5], [1, 2], axis=1)
+    saturation_N1, hue_N1, balance_N3 = np.split(config.colour * look_N10[:, 5:], [1, 2], axis=1)
+    grey_33 = np.outer(_LUMA, np.ones(3))
+    saturating_N33 = grey_33 + (1 + saturation_N1[:, None]) * (np.eye(3) - grey_33)
+    hue_N33 = Rotation.from_rotvec(hue_N1 * np.full(3, _FULL_HUE_RAD / math.sqrt(3))).as_matrix()
+    maps_N44 = np.empty((len(look_N10), 4, 4), np.float32)
+    maps_N44[:, :3, :3] = saturating_N33 @ hue_N33 * ((1 + contrast_N1) * (1 + balance_N3 / 2))[:, None]
+    maps_N44[:, 3, :3] = -127.5 * contrast_N1
+    maps_N44[:, :, 3] = np.hstack([toward_light_N3 / 2, exposure_N1])
+    return maps_N44

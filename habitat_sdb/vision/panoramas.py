@@ -8,17 +8,19 @@ import torch
 from torch import Tensor
 
 from habitat_sdb.common import disk_cache
-from habitat_sdb.common.tensors import select_rows, synchronize
+from habitat_sdb.common.tensors import select_rows
 from habitat_sdb.common.timing import stopwatch
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.configs.schema import VisionConfig
 from habitat_sdb.data.angles import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS, camera_axes
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision import feature_cache
-from habitat_sdb.vision.augmentation import Visits, relight, shaken
+from habitat_sdb.vision.augmentation import Visits, camera_jitter, relight
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.encoders import ColourEncoder, build_encoder
 from habitat_sdb.vision.features import LazyFeatures
+from habitat_sdb.vision.overlap import render_and_encode
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.base import Lens, Shot
 from habitat_sdb.vision.sources.choice import open_source
@@ -26,6 +28,8 @@ from habitat_sdb.vision.version import code_digest
 
 # Pixels rendered and encoded at once: enough to fill a GPU, few enough to stay in a CPU's cache.
 _BATCH_PIXELS = {"cuda": 16 * VIEWS * 224 * 224, "cpu": 8 * VIEWS * 32 * 32}
+# Viewpoints whose features gather before they are cached. Reading them back from a GPU makes the host wait.
+_UNSAVED_LIMIT = {"cuda": 1024, "cpu": 1}
 
 
 class Panoramas(LazyFeatures):
@@ -45,16 +49,16 @@ class Panoramas(LazyFeatures):
 
     def features(self, node_B: Tensor, visits: Visits | None = None, preloaded: bool = False) -> Tensor:
         """Pixels, if the policy holds the encoder."""
-        if self._config.gives_pixels:
-            return self.pixels(node_B.cpu().numpy(), visits)
-        if not (self._config.augment and visits):
+        visits = visits if self._config.augment else None
+        if not (visits or self._config.gives_pixels):
             return super().features(node_B, preloaded=preloaded)
-        nodes = node_B.cpu().numpy()
+        nodes, visits = _on_host(node_B, visits)
+        if self._config.gives_pixels:
+            return self.pixels(nodes, visits)
         # In order of house, so that a tight budget loads none twice in one step.
         order = torch.from_numpy(nodes.argsort(kind="stable"))
-        visits = Visits(visits.seed_N.cpu(), visits.hops_N.cpu())
-        parts = [self._encode(nodes[rows.numpy()], select_rows(visits, rows)) for rows in order.split(self._batch_size)]
-        return torch.cat(parts)[order.argsort().to(self._device)].float()
+        batches = [(nodes[rows.numpy()], select_rows(visits, rows)) for rows in order.split(self._batch_size)]
+        return torch.cat(list(self._encode(batches)))[upload(order.argsort(), self._device)].float()
 
     def expect(self, scans: Sequence[str]) -> None:
         always = self._config.augment or self._config.gives_pixels
@@ -70,7 +74,6 @@ class Panoramas(LazyFeatures):
             views = self.source.look(self._shots(nodes, visits), self._rays)
             if self._config.augment and visits:
                 relight(views, self._rays.unit_P3, visits, self._config)
-            synchronize(self._device)
         return views
 
     def depth(self, nodes: np.ndarray, visits: Visits | None = None) -> Tensor:
@@ -80,13 +83,11 @@ class Panoramas(LazyFeatures):
         views = [shot._replace(turn_33=axes @ shot.turn_33) for shot in self._shots(nodes, visits) for axes in axes_V33]
         return self.source.depth(views, Lens(width, height, focal_length(height, vfov_deg))).unflatten(0, (-1, VIEWS))
 
-    @torch.no_grad()
     def encode_along(self, shot: Shot, rays: Rays) -> Tensor:
         """Features of the pictures that `rays`, shaped (N, H, W, 3), see from one place."""
         with stopwatch.section("render"):
-            pictures = self.source.look([shot], rays)[0] * (not self._config.blank)
-        with stopwatch.section("encode"), torch.autocast(self._device.type, enabled=False):
-            return self._encoder(pictures).float()
+            pictures = self.source.look([shot], rays) * (not self._config.blank)
+        return self._encode_views(pictures)[0].float()
 
     def classify(self, features: Tensor) -> Tensor:
         return self._encoder.classify(features)
@@ -117,16 +118,19 @@ class Panoramas(LazyFeatures):
         return max(_BATCH_PIXELS[self._device.type] // (VIEWS * width * height), 1)
 
     def _shots(self, nodes: np.ndarray, visits: Visits | None) -> list[Shot]:
-        shots = [Shot(self._houses[self._house_of[node]], int(self._viewpoint_of[node])) for node in nodes]
-        return shaken(shots, visits, self._config) if self._config.augment and visits else shots
+        houses = [self._houses[index] for index in self._house_of[nodes]]
+        jitter = camera_jitter(visits, self._config) if self._config.augment and visits else ()
+        return list(map(Shot, houses, self._viewpoint_of[nodes].tolist(), *jitter))
+
+    def _encode(self, batches: Sequence[tuple[np.ndarray, Visits | None]]) -> Iterator[Tensor]:
+        """Yields the features of each batch of nodes."""
+        return render_and_encode(batches, lambda batch: self.pixels(*batch), self._encode_views, self._device)
 
     @torch.no_grad()
-    def _encode(self, nodes: np.ndarray, visits: Visits | None = None) -> Tensor:
-        views = self.pixels(nodes, visits)
+    def _encode_views(self, views_NVHW3: Tensor) -> Tensor:
         with stopwatch.section("encode"), torch.autocast(self._device.type, enabled=False):
-            features = self._encoder(views.flatten(0, 1)).view(len(nodes), VIEWS, -1)
-            synchronize(self._device)
-        return features.to(self._features.dtype)
+            features = self._encoder(views_NVHW3.flatten(0, 1))
+        return features.unflatten(0, views_NVHW3.shape[:2]).to(self._features.dtype)
 
     def _will_be_drawn(self, house_index: int) -> bool:
         """A house that has any features already may well have all that this run needs."""
@@ -141,16 +145,23 @@ class Panoramas(LazyFeatures):
             # Loading a house again would cost more than drawing the rest of it now.
             rest = np.concatenate([self._unknown_in(index) for index in np.unique(self._house_of[nodes])])
             nodes = np.array(list(self._not_on_disk(rest)), int)
-        for start in range(0, len(nodes), self._batch_size):
-            batch = nodes[start : start + self._batch_size]
-            features_NVD = self._encode(batch)
+        batches = [(nodes[start : start + self._batch_size], None) for start in range(0, len(nodes), self._batch_size)]
+        unsaved: list[int] = []
+        for (batch, _), features_NVD in zip(batches, self._encode(batches), strict=True):
             self._store(batch, features_NVD)
-            for node, features_VD in zip(batch, features_NVD.cpu(), strict=True):
-                feature_cache.write(*self._address(node), features_VD)
+            unsaved += batch.tolist()
+            if len(unsaved) >= _UNSAVED_LIMIT[self._device.type] or batch[-1] == nodes[-1]:
+                self._save(unsaved)
+                unsaved = []
             if not (self._config.augment or self._config.blank or self._config.objects):
                 for index in np.unique(self._house_of[batch]):
                     if not len(self._unknown_in(index)):
                         self.source.release(self._houses[index])
+
+    def _save(self, nodes: list[int]) -> None:
+        features_NVD = self._features[upload(np.array(nodes), self._device)].cpu()
+        for node, features_VD in zip(nodes, features_NVD, strict=True):
+            feature_cache.write(*self._address(node), features_VD)
 
     def _address(self, node: int) -> tuple[str, str]:
         return self.key(self._houses[self._house_of[node]]), str(self._viewpoint_of[node])
@@ -162,3 +173,11 @@ class Panoramas(LazyFeatures):
                 yield node
             else:
                 self._store(np.array([node]), features_1VD)
+
+
+def _on_host(node_B: Tensor, visits: Visits | None) -> tuple[np.ndarray, Visits | None]:
+    """Reads the nodes and their visits in one copy, so that the host waits only once."""
+    if visits is None or visits.seed_N.is_cpu:
+        return node_B.cpu().numpy(), visits
+    node_B, seed_B, hops_B = torch.stack([node_B, *visits]).cpu()
+    return node_B.numpy(), Visits(seed_B, hops_B)

@@ -78,15 +78,15 @@ def test_duets_hdf5_loses_its_class_logits_and_bad_entries_are_named(tmp_path):
 def test_an_interrupted_job_resumes_and_never_overwrites_other_features(cli, refused, tmp_path, monkeypatch):
     monkeypatch.setenv("HABITAT_SDB_CACHE_GB", "0")
     command = ["features", "demo", "vision.width=20", "--scan", "demo00", "demo01", "demo02", "--out"]
-    encoded, encode = [], Panoramas._encode
+    encoded, encode = [], Panoramas.pixels
 
-    def interruptible(self, nodes):
+    def interruptible(self, nodes, visits):
         encoded.append(self._house_of[nodes[0]])
         if encoded.count(2) == 1 and encoded[-1] == 2:
             raise KeyboardInterrupt
-        return encode(self, nodes)
+        return encode(self, nodes, visits)
 
-    monkeypatch.setattr(Panoramas, "_encode", interruptible)
+    monkeypatch.setattr(Panoramas, "pixels", interruptible)
     assert cli(*command, tmp_path / "f.tsv")[0] == 130 and not (tmp_path / "f.tsv").exists()
     done = len(encoded)
     assert cli(*command, tmp_path / "f.tsv")[0] == 0 and set(encoded[done:]) == {2}
