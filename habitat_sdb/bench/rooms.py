@@ -1,5 +1,7 @@
 """A generated scene with the weight of a real scan: small, uneven triangles and large textures."""
 
+import tempfile
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -29,8 +31,24 @@ _SIDES = np.array(
 
 def rooms_file(triangles: int = 1_000_000, texture_size: int = 2048, seed: int = 0) -> Path:
     """32 rooms with a texture each and a doorway in every wall. Written once, to the cache folder."""
-    path = cache_folder() / "bench" / f"rooms-{triangles}-{texture_size}-{seed}.glb"
+    name = f"rooms-{triangles}-{texture_size}-{seed}.glb"
+    try:
+        return _written(cache_folder() / "bench" / name, triangles, texture_size, seed)
+    except OSError:
+        return _written(Path(_scratch_folder().name) / name, triangles, texture_size, seed)
+
+
+@cache
+def _scratch_folder() -> tempfile.TemporaryDirectory:
+    """Stands in for a cache that cannot be written, until the process ends."""
+    return tempfile.TemporaryDirectory()
+
+
+def _written(path: Path, triangles: int, texture_size: int, seed: int) -> Path:
     if not path.exists():
+        # A folder that cannot be written is found before the rooms are made, since they take seconds.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
         rng = np.random.default_rng(seed)
         # Doorways remove a ninth of the triangles.
         cells = round((triangles / (np.prod(_GRID) * 12 * 8 / 9)) ** 0.5)

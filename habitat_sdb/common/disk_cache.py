@@ -5,6 +5,7 @@ import mmap
 import os
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -36,16 +37,15 @@ def content_digest(paths: Sequence[Path]) -> str:
     """Of the files' names and contents. They are read again only if one has been touched."""
     stats = [path.stat() for path in paths]
     stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-    memo = entry("digests", digest([str(path.resolve()) for path in paths], stamps))
-    with suppress(OSError):
-        if len(known := memo.read_text()) == 32:
-            return known
+    memo = "digests", digest([str(path.resolve()) for path in paths], stamps)
+    if known := read_checked(memo):
+        return known.decode()
     parts = []
     for path, stat in zip(paths, stats, strict=True):
         with path.open("rb") as file:
             parts.append(digest(path.name, stat.st_size and mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
     if time.time_ns() - max(stat.st_ctime_ns for stat in stats) > _SETTLED_NS:
-        keep(memo, 32, lambda scratch: scratch.write_text(digest(parts)), durable=False)
+        write_checked(memo, digest(parts).encode())
     return digest(parts)
 
 
@@ -57,8 +57,31 @@ def entry(*names: str) -> Path:
     return path
 
 
-def keep(path: Path, size: int, write: Callable[[Path], object], durable: bool = True) -> None:
-    """Writes an entry if there is room. A cache that cannot be written costs only time, so that is no error."""
+def write_checked(names: Sequence[str], content: bytes) -> None:
+    """Writes a small entry. Its checksum saves waiting for the disk, which can outlast working the entry out."""
+    checked = content + _checksum(names, content)
+    keep(entry(*names), len(checked), lambda scratch: scratch.write_bytes(checked))
+
+
+def read_checked(names: Sequence[str]) -> bytes | None:
+    """Returns what `write_checked` was given, or None if the entry is missing or damaged."""
+    try:
+        checked = entry(*names).read_bytes()
+    except OSError:
+        return None
+    content = checked[:-4]
+    return content if checked[-4:] == _checksum(names, content) else None
+
+
+def _checksum(names: Sequence[str], content: bytes) -> bytes:
+    return zlib.crc32(content, zlib.crc32("/".join(names).encode())).to_bytes(4, "little")
+
+
+def keep(path: Path, size: int, write: Callable[[Path], object]) -> None:
+    """Writes an entry if there is room. A cache that cannot be written costs only time, so that is no error.
+
+    A crash or a bad disk may damage any entry, so `write` must include a checksum.
+    """
     root = cache_folder() / "derived"
     with suppress(OSError):
         if _allowance.get(root, 0) < size:
@@ -69,7 +92,7 @@ def keep(path: Path, size: int, write: Callable[[Path], object], durable: bool =
             _allowance[root] = min(room, size + _SURVEY_EVERY_BYTES) if room >= size else -1
         if _allowance[root] >= size:
             _allowance[root] -= size
-            with atomic_path(path, durable) as scratch:
+            with atomic_path(path, durable=False) as scratch:
                 write(scratch)
 
 

@@ -1,6 +1,6 @@
-"""One viewpoint's features on disk. A checksum saves waiting for the disk, which outlasts drawing a small view."""
+"""One viewpoint's features on disk."""
 
-import zlib
+import os
 
 import torch
 from torch import Tensor
@@ -9,23 +9,16 @@ from habitat_sdb.common import disk_cache
 
 
 def has_any(key: str) -> bool:
-    return disk_cache.entry("features", key).exists()
+    return os.path.exists(disk_cache.entry("features", key))
 
 
 def write(key: str, name: str, features: Tensor) -> None:
-    content = features.cpu().contiguous().view(torch.uint8).numpy().tobytes()
-    sealed = content + zlib.crc32(content).to_bytes(4, "little")
-    path = disk_cache.entry("features", key, name)
-    disk_cache.keep(path, len(sealed), lambda scratch: scratch.write_bytes(sealed), durable=False)
+    disk_cache.write_checked(("features", key, name), features.cpu().contiguous().view(torch.uint8).numpy().tobytes())
 
 
 def read(key: str, name: str, like: Tensor) -> Tensor | None:
-    """On the CPU, in the shape and type of `like`."""
-    try:
-        sealed = disk_cache.entry("features", key, name).read_bytes()
-    except OSError:
+    """Returns the features on the CPU, in the shape and type of `like`, or None if they are missing or damaged."""
+    content = disk_cache.read_checked(("features", key, name))
+    if content is None or len(content) != like.nbytes:
         return None
-    content = bytearray(sealed[:-4])
-    if len(content) != like.nbytes or zlib.crc32(content).to_bytes(4, "little") != sealed[-4:]:
-        return None
-    return torch.frombuffer(content, dtype=like.dtype).view(like.shape)
+    return torch.frombuffer(bytearray(content), dtype=like.dtype).view(like.shape)

@@ -15,7 +15,7 @@ from habitat_sdb.configs.schema import VisionConfig
 from habitat_sdb.data.angles import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS, camera_axes
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
-from habitat_sdb.vision import feature_cache
+from habitat_sdb.vision import feature_cache, version
 from habitat_sdb.vision.augmentation import Visits, camera_jitter, relight
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.encoders import ColourEncoder, build_encoder
@@ -24,7 +24,6 @@ from habitat_sdb.vision.overlap import render_and_encode
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.base import Lens, Shot
 from habitat_sdb.vision.sources.choice import open_source
-from habitat_sdb.vision.version import code_digest
 
 # Pixels rendered and encoded at once: enough to fill a GPU, few enough to stay in a CPU's cache.
 _BATCH_PIXELS = {"cuda": 16 * VIEWS * 224 * 224, "cpu": 8 * VIEWS * 32 * 32}
@@ -104,7 +103,7 @@ class Panoramas(LazyFeatures):
                 self._config.blank,
                 self.checksum,
                 self._features.dtype,
-                code_digest(),
+                version.PICTURE_VERSION,
             )
         return self._keys[house]
 
@@ -140,11 +139,11 @@ class Panoramas(LazyFeatures):
         return not feature_cache.has_any(self.key(house))
 
     def _fetch(self, nodes: np.ndarray) -> None:
-        nodes = np.array(list(self._not_on_disk(nodes)), int)
+        nodes = self._load_cached(nodes)
         if len(nodes) and self.source.crowded:
             # Loading a house again would cost more than drawing the rest of it now.
             rest = np.concatenate([self._unknown_in(index) for index in np.unique(self._house_of[nodes])])
-            nodes = np.array(list(self._not_on_disk(rest)), int)
+            nodes = self._load_cached(rest)
         batches = [(nodes[start : start + self._batch_size], None) for start in range(0, len(nodes), self._batch_size)]
         unsaved: list[int] = []
         for (batch, _), features_NVD in zip(batches, self._encode(batches), strict=True):
@@ -166,13 +165,13 @@ class Panoramas(LazyFeatures):
     def _address(self, node: int) -> tuple[str, str]:
         return self.key(self._houses[self._house_of[node]]), str(self._viewpoint_of[node])
 
-    def _not_on_disk(self, nodes: np.ndarray) -> Iterator[int]:
-        """Learns the others from the cache."""
-        for node in nodes.tolist():
-            if (features_1VD := feature_cache.read(*self._address(node), self._features[:1])) is None:
-                yield node
-            else:
-                self._store(np.array([node]), features_1VD)
+    def _load_cached(self, nodes: np.ndarray) -> np.ndarray:
+        """Stores the features that the cache holds, and returns the other nodes."""
+        found = [feature_cache.read(*self._address(node), self._features[:1]) for node in nodes.tolist()]
+        cached_N = np.array([features is not None for features in found], bool)
+        if cached_N.any():
+            self._store(nodes[cached_N], torch.cat([features for features in found if features is not None]))
+        return nodes[~cached_N]
 
 
 def _on_host(node_B: Tensor, visits: Visits | None) -> tuple[np.ndarray, Visits | None]:

@@ -1,11 +1,7 @@
-"""A digest of the code that makes pictures, so that nothing cached by another version is served."""
+"""The version of the pictures, which is part of the key of every cached scene and feature.
 
-from functools import cache
-from pathlib import Path
+Raise it with any change to the pixels, to what an encoder is given, or to the layout of a cached scene.
+A test holds each of those to a golden file that is named after this number.
+"""
 
-from habitat_sdb.common.disk_cache import digest
-
-
-@cache
-def code_digest() -> str:
-    return digest(*(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+PICTURE_VERSION = 1

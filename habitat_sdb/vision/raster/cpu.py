@@ -19,11 +19,18 @@ from habitat_sdb.vision.scene import Scene
 _RESAMPLE_CHUNK = 1 << 18
 
 
+def _jit(function: Callable[..., int]) -> Any:
+    try:
+        return numba.njit(function, nogil=True, cache=True, **kernels.OPTIONS)
+    except RuntimeError:
+        # Numba found no folder that it may write its cache to.
+        return numba.njit(function, nogil=True, **kernels.OPTIONS)
+
+
 def _compile(checksum: int) -> tuple[Any, ...]:
     """Numba's disk cache watches only this file and the closure, so the checksum stands in for the others."""
-    jit = numba.njit(nogil=True, cache=True, **kernels.OPTIONS)
 
-    @jit
+    @_jit
     def draw_frame(corners: Array, boxes: Array, camera: Array, keys: Array, tiles: Array) -> int:
         height, width = keys.shape
         for shell in range(len(SHELLS) - 1):
@@ -39,7 +46,7 @@ def _compile(checksum: int) -> tuple[Any, ...]:
                         kernels.find_farthest(keys, tiles, row, column)
         return checksum
 
-    @jit
+    @_jit
     def shade_frame(scene: Any, camera: Array, keys: Array, colours: Array, reals: Array, ints: Array) -> int:
         for left in range(0, keys.shape[1], ROW):
             for y in range(len(keys)):
@@ -48,13 +55,13 @@ def _compile(checksum: int) -> tuple[Any, ...]:
                 )
         return checksum
 
-    @jit
+    @_jit
     def resample_range(faces: Array, face_size: int, taps: Array, rgb: Array, ints: Array) -> int:
         for start in range(0, len(taps), ROW):
             cpu_rows.resample(faces, face_size, taps[start:], rgb[3 * start :], ints)
         return checksum
 
-    @jit
+    @_jit
     def find_skybox_taps(turn: Array, rays: Array, face_size: int, taps: Array) -> int:
         for pixel in range(len(taps)):
             taps[pixel] = shading.skybox_tap(turn, rays, pixel, face_size)

@@ -1,18 +1,15 @@
 """Meshes drawn by our own rasteriser. Shapes: F frames."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from habitat_sdb.common import disk_cache
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
+from habitat_sdb.vision import scene_cache, version
 from habitat_sdb.vision.cameras import pinhole
 from habitat_sdb.vision.detail import Camerawork
 from habitat_sdb.vision.meshes.formats import read_mesh
@@ -21,7 +18,6 @@ from habitat_sdb.vision.raster.kernels import NEARNESS_SCALE
 from habitat_sdb.vision.scene import Scene, build_scene
 from habitat_sdb.vision.sources.base import Lens
 from habitat_sdb.vision.sources.mesh import MeshSource
-from habitat_sdb.vision.version import code_digest
 
 _BANDS = 8
 
@@ -32,16 +28,15 @@ class BuiltinRenderer(MeshSource):
 
     def _key_of(self, house: House) -> str:
         camerawork = self._pixels_per_radian and (self._pixels_per_radian, house.position_N3.tolist())
-        return disk_cache.digest(disk_cache.content_digest(self.files(house)), camerawork, code_digest())
+        return disk_cache.digest(disk_cache.content_digest(self.files(house)), camerawork, version.PICTURE_VERSION)
 
     def _load(self, house: House) -> Scene:
-        cached = disk_cache.entry("scenes", f"{self._key(house)}.safetensors")
-        # The file is mapped, not read, so on a CPU every process shares one copy.
-        with suppress(OSError, SafetensorError, TypeError):
-            return Scene(**load_file(cached)).to(self._device)
-        camerawork = Camerawork(house.position_N3, self._pixels_per_radian) if self._pixels_per_radian else None
-        scene = build_scene(read_mesh(self._locate(house.scan)), camerawork)
-        disk_cache.keep(cached, scene.bytes, partial(_save, scene))
+        key = str(self._key(house))
+        scene = scene_cache.read(key)
+        if scene is None:
+            camerawork = Camerawork(house.position_N3, self._pixels_per_radian) if self._pixels_per_radian else None
+            scene = build_scene(read_mesh(self._locate(house.scan)), camerawork)
+            scene_cache.write(key, scene)
         return scene.to(self._device)
 
     def _draw(self, scenes: Sequence[Scene], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Lens) -> Tensor:
@@ -62,10 +57,3 @@ class BuiltinRenderer(MeshSource):
     ) -> Tensor:
         cameras = upload(cameras_F12, self._device)
         return rasteriser_for(self._device).draw(scenes, cameras, height, width, shaded)
-
-
-def _save(scene: Scene, path: Path) -> None:
-    try:
-        save_file(scene._asdict(), path)
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
