@@ -50,7 +50,7 @@ class ColourEncoder(Encoder):
 class TimmEncoder(Encoder):
     """In float32 on the CPU, in evaluation mode, with no weight trainable."""
 
-    def __init__(self, config: VisionConfig) -> None:
+    def __init__(self, config: VisionConfig, pretrained: bool = True) -> None:
         import timm
 
         super().__init__()
@@ -58,7 +58,8 @@ class TimmEncoder(Encoder):
         try:
             # Building a network draws its first weights, which must not move the run's own random numbers.
             with torch.random.fork_rng(devices=[]):
-                self.network = timm.create_model(f"local-dir:{folder}" if folder.is_dir() else config.encoder, True)
+                name = f"local-dir:{folder}" if folder.is_dir() else config.encoder
+                self.network = timm.create_model(name, pretrained)
         except (RuntimeError, OSError, ValueError, KeyError) as error:
             raise UserError(
                 f"Cannot load vision.encoder={config.encoder} ({str(error).splitlines()[0][:120]}). "

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from habitat_sdb.bench.rooms import camera_positions, rooms_file
+from habitat_sdb.bench.rooms import rooms_file
 from habitat_sdb.common import disk_cache
 from habitat_sdb.configs.schema import DataConfig, VisionConfig
 from habitat_sdb.data.folder import DataFolder
@@ -20,6 +20,7 @@ from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.panoramas import Panoramas
 from habitat_sdb.vision.raster import cpu
 from habitat_sdb.vision.rays import Rays
+from habitat_sdb.vision.rooms import camera_positions
 from habitat_sdb.vision.scene import Scene, build_scene
 from habitat_sdb.vision.sources import builtin
 from habitat_sdb.vision.sources.base import Shot

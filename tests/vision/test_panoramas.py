@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from habitat_sdb.bench.rooms import camera_positions, rooms_file
+from habitat_sdb.bench.rooms import rooms_file
 from habitat_sdb.common import disk_cache
 from habitat_sdb.configs.schema import DataConfig, VisionConfig
 from habitat_sdb.data.folder import DataFolder, open_data
@@ -16,6 +16,7 @@ from habitat_sdb.data.houses import unconnected_house
 from habitat_sdb.vision.augmentation import Visits
 from habitat_sdb.vision.panoramas import Panoramas
 from habitat_sdb.vision.rays import Rays
+from habitat_sdb.vision.rooms import camera_positions
 from habitat_sdb.vision.sources import builtin
 from habitat_sdb.vision.sources.base import Shot
 from habitat_sdb.vision.sources.holding import Holding

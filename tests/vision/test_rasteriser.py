@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from habitat_sdb.bench.rooms import camera_positions, rooms_file
+from habitat_sdb.bench.rooms import rooms_file
 from habitat_sdb.data.angles import camera_axes
 from habitat_sdb.data.houses import unconnected_house
 from habitat_sdb.data.mesh import Mesh, Surface, Texture
@@ -20,6 +20,7 @@ from habitat_sdb.vision.cameras import pinhole
 from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.raster import cpu
 from habitat_sdb.vision.rays import Rays
+from habitat_sdb.vision.rooms import camera_positions
 from habitat_sdb.vision.scene import build_scene
 from habitat_sdb.vision.sources.base import Shot
 from habitat_sdb.vision.sources.choice import open_renderer
