@@ -14,6 +14,7 @@ from habitat_sdb.bench.rooms import HOUSES, mixed_shots, rooms_file
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.vision.encoders import TimmEncoder, build_encoder, feature_dtype
+from habitat_sdb.vision.overlap import render_and_encode
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.builtin import BuiltinRenderer
 
@@ -47,9 +48,18 @@ def _panoramas_per_round(device: torch.device) -> int:
 
 @torch.no_grad()
 def live(config: Config, device: torch.device) -> Result:
-    views, count = _views(1_000_000, device), _panoramas_per_round(device)
+    """On a GPU a round holds several batches, since one renders while the one before it is encoded."""
+    views = _views(1_000_000, device)
+    count = _panoramas_per_round(device)
+    num_batches = 8 if device.type == "cuda" else 1
     encoder = build_encoder(config.vision, device)
-    return Result(median_rate(lambda round: len(encoder(views(count, round).flatten(0, 1))) / 36, device), _UNIT)
+
+    def work(round: int) -> float:
+        batches = range(round * num_batches, (round + 1) * num_batches)
+        features = render_and_encode(batches, lambda batch: views(count, batch).flatten(0, 1), encoder, device)
+        return sum(map(len, features)) / 36
+
+    return Result(median_rate(work, device), _UNIT)
 
 
 @torch.no_grad()
