@@ -37,7 +37,8 @@ def content_digest(paths: Sequence[Path]) -> str:
     """Of the files' names and contents. They are read again only if one has been touched."""
     stats = [path.stat() for path in paths]
     stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-    memo = "digests", digest([str(path.resolve()) for path in paths], stamps)
+    # Version 0.2.0 may share this cache, and cannot read an entry with a checksum, so these have other names.
+    memo = "digests", digest("checked", [str(path.resolve()) for path in paths], stamps)
     if known := read_checked(memo):
         return known.decode()
     parts = []
