@@ -14,7 +14,7 @@ from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.data.angles import VIEW_ELEVATIONS, VIEW_HEADINGS
 from habitat_sdb.vision.raster.choice import rasteriser_for
 from habitat_sdb.vision.rays import Rays
-from habitat_sdb.vision.sources.habitat_sim import open_context
+from habitat_sdb.vision.sources.habitat_sim import gpu_transfer, open_context
 
 SIZE, VFOV_DEG = 224, 60
 _CUBE_DIRECTIONS = np.radians([[0, 0], [90, 0], [180, 0], [270, 0], [0, 90], [0, -90]])
@@ -39,6 +39,7 @@ class HabitatSimViews:
             camera = habitat_sim.CameraSensorSpec()
             camera.uuid, camera.resolution, camera.hfov = str(index), [size, size], fov_deg
             camera.position, camera.orientation = magnum.Vector3(0, 0, 0), magnum.Vector3(elevation, -heading, 0)
+            camera.gpu2gpu_transfer = gpu_transfer(device).enabled
             agent.sensor_specifications.append(camera)
         settings = habitat_sim.SimulatorConfiguration()
         settings.scene_id, settings.gpu_device_id = str(scene), gpu
@@ -50,7 +51,7 @@ class HabitatSimViews:
         self._state.position = np.array([position[0], position[2], -position[1]])
         self._sim.get_agent(0).set_state(self._state)
         seen = self._sim.get_sensor_observations()
-        rgba = torch.from_numpy(np.stack([seen[str(index)] for index in range(len(seen))])).to(self._device)
+        rgba = torch.stack([torch.as_tensor(seen[str(index)]) for index in range(len(seen))]).to(self._device)
         if self._cube is None:
             return rgba[..., :3]
         faces_16SS = rgba.view(torch.int32)[None, ..., 0] & 0xFFFFFF

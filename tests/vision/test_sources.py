@@ -152,6 +152,18 @@ def test_without_a_gl_context_the_error_says_what_to_do(tmp_path):
 
 
 @needs_habitat_sim
+def test_habitat_sim_opens_a_house_quietly_and_without_its_lighting_tables(tmp_path, capfd, monkeypatch):
+    from habitat_sdb.vision.sources import habitat_sim
+
+    scene = write_room(tmp_path, "glb") / f"{MP3D}.glb"
+    habitat_sim._LoadedHouse(scene, CPU)
+    assert not capfd.readouterr().err
+    monkeypatch.setattr(habitat_sim, "_HARMLESS_ERRORS", ["SSD Load Failure"])
+    habitat_sim._LoadedHouse(scene, CPU)
+    assert "/dev/null/unlit" in capfd.readouterr().err
+
+
+@needs_habitat_sim
 def test_training_benchmark_and_video_go_through_habitat_sim(tmp_path):
     """Each in a fresh process, since the order in which libraries load matters."""
 

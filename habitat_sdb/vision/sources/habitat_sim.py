@@ -4,13 +4,15 @@ import math
 import os
 import subprocess
 import sys
+import uuid
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 import numpy as np
 import torch
@@ -23,6 +25,7 @@ from habitat_sdb.common.habitat_import import load_libraries_privately
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.meshes.glb import read_glb
 from habitat_sdb.vision.sources.base import Lens
+from habitat_sdb.vision.sources.gpu_transfer import GpuTransfer
 from habitat_sdb.vision.sources.mesh import MeshSource
 
 _REMEDY = "Use vision.renderer=builtin, or see docs/pictures.md."
@@ -30,22 +33,87 @@ _PROBE = """import sys, habitat_sim as h
 settings, camera = h.SimulatorConfiguration(), h.CameraSensorSpec()
 settings.scene_id, settings.gpu_device_id, camera.sensor_type = "NONE", int(sys.argv[1]), h.SensorType.DEPTH
 h.Simulator(h.Configuration(settings, [h.agent.AgentConfiguration(sensor_specifications=[camera])])).close()"""
+_TRANSFER_PROBE = f"import sys, {__name__} as ours; ours.try_gpu_transfer(int(sys.argv[1]))"
+# habitat-sim works out image-based lighting for every house, even with that lighting off, unless its image is
+# missing. That takes seconds on software OpenGL, and scans are drawn unlit. This file names one that cannot exist.
+_UNLIT = Path(__file__).with_name("unlit.scene_dataset_config.json")
+# What habitat-sim then logs as errors, at any log level: that image, and the semantic labels that we do not use.
+_HARMLESS_ERRORS = "/dev/null/unlit", "SSD Load Failure"
 # Z-up to Habitat's Y-up, and a camera's right, down and forward to OpenGL's right, up and back.
 _TO_HABITAT = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
 _TO_OPENGL = np.diag([1, -1, -1])
 _BYTES_PER_TRIANGLE, _BYTES_PER_TEXEL = 100, 4 * 4 / 3
 
 
-def _simulator(scene: str, gpu: int) -> Any:
-    import habitat_sim
+@contextmanager
+def _without_harmless_errors() -> Iterator[None]:
+    """Filters standard error in another process, so that the reason for an abort still gets out."""
+    command = ["grep", "--text", "-vF", "\n".join(_HARMLESS_ERRORS)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2) as grep:
+        original = os.dup(2)
+        os.dup2(cast(IO[bytes], grep.stdin).fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
 
-    settings, camera = habitat_sim.SimulatorConfiguration(), habitat_sim.CameraSensorSpec()
-    settings.scene_id, settings.gpu_device_id = scene, gpu
-    settings.load_semantic_mesh, camera.uuid, camera.resolution = False, "unused", [1, 1]
-    # Textures are loaded only if there is a colour camera from the start, and so are lighting tables that we never use.
-    camera.sensor_type = habitat_sim.SensorType.DEPTH if scene == "NONE" else habitat_sim.SensorType.COLOR
-    agent = habitat_sim.agent.AgentConfiguration(sensor_specifications=[camera])
-    return habitat_sim.Simulator(habitat_sim.Configuration(settings, [agent]))
+
+class _Simulator:
+    """One scene, with a sensor for each lens that it has been seen through."""
+
+    def __init__(self, scene: str, gpu: int) -> None:
+        import habitat_sim
+
+        settings = habitat_sim.SimulatorConfiguration()
+        settings.scene_id = scene
+        settings.scene_dataset_config_file = str(_UNLIT)
+        settings.gpu_device_id = gpu
+        settings.load_semantic_mesh = False
+        # Textures are loaded only if there is a colour camera from the start.
+        camera = habitat_sim.CameraSensorSpec()
+        camera.uuid = "unused"
+        camera.resolution = [1, 1]
+        agent = habitat_sim.agent.AgentConfiguration(sensor_specifications=[camera])
+        with _without_harmless_errors():
+            self._simulator = habitat_sim.Simulator(habitat_sim.Configuration(settings, [agent]))
+        self._sensors: dict[tuple, Any] = {}
+        weakref.finalize(self, self._simulator.close, False)
+
+    def see(self, position_3: np.ndarray, axes_33: np.ndarray, lens: Lens, kind: str, on_gpu: bool) -> Tensor:
+        import magnum
+
+        node = self._simulator.get_agent(0).scene_node
+        *vector, scalar = Rotation.from_matrix(_TO_HABITAT @ axes_33.T @ _TO_OPENGL).as_quat()
+        node.translation = magnum.Vector3(*_TO_HABITAT @ position_3)
+        node.rotation = magnum.Quaternion(magnum.Vector3(*vector), scalar)
+        sensor = self._sensor(lens, kind, on_gpu)
+        sensor.draw_observation()
+        frame = sensor.get_observation()
+        return frame if on_gpu else torch.from_numpy(np.ascontiguousarray(frame))
+
+    def _sensor(self, lens: Lens, kind: str, on_gpu: bool) -> Any:
+        import habitat_sim
+        import magnum
+
+        if (lens, kind, on_gpu) not in self._sensors:
+            spec = habitat_sim.CameraSensorSpec()
+            spec.uuid = uuid.uuid4().hex
+            spec.sensor_type = getattr(habitat_sim.SensorType, kind)
+            spec.resolution = [lens.height, lens.width]
+            spec.near = lens.near_m
+            spec.position = magnum.Vector3(0, 0, 0)
+            spec.hfov = math.degrees(2 * math.atan(lens.width / 2 / lens.focal))
+            spec.gpu2gpu_transfer = on_gpu
+            self._simulator.add_sensor(spec)
+            self._sensors[lens, kind, on_gpu] = self._simulator._sensors[spec.uuid]
+        return self._sensors[lens, kind, on_gpu]
+
+
+def _failure_of(probe: str, gpu: int) -> str | None:
+    """Runs the probe in a process of its own, and returns why it failed, if it did."""
+    finished = subprocess.run([sys.executable, "-c", probe, str(gpu)], capture_output=True, text=True)
+    return (finished.stderr.strip().splitlines() or ["it aborted"])[-1][:160] if finished.returncode else None
 
 
 @cache
@@ -64,14 +132,32 @@ def open_context(device: torch.device) -> tuple[int, Any]:
         import_module("triton")
     # -1 asks for any EGL device, such as Mesa's software one.
     for gpu in [device.index] if device.type == "cuda" else [-1, 0]:
-        probe = subprocess.run([sys.executable, "-c", _PROBE, str(gpu)], capture_output=True, text=True)
-        if not probe.returncode:
-            return gpu, _simulator("NONE", gpu)
-    reason = (probe.stderr.strip().splitlines() or ["it aborted"])[-1]
-    raise UserError(f"habitat-sim cannot get an OpenGL context for {device} ({reason[:160]}). {_REMEDY}")
+        reason = _failure_of(_PROBE, gpu)
+        if reason is None:
+            return gpu, _Simulator("NONE", gpu)
+    raise UserError(f"habitat-sim cannot get an OpenGL context for {device} ({reason}). {_REMEDY}")
 
 
-class _LoadedHouse:
+@cache
+def gpu_transfer(device: torch.device) -> GpuTransfer:
+    """habitat-sim ends the process on any CUDA error, so another process tries its transfers first."""
+    gpu, _ = open_context(device)
+    import habitat_sim
+
+    transfer = GpuTransfer(device, device.type == "cuda" and habitat_sim.cuda_enabled)
+    if transfer.enabled and (reason := _failure_of(_TRANSFER_PROBE, gpu)):
+        transfer.disable(reason)
+    return transfer
+
+
+def try_gpu_transfer(gpu: int) -> None:
+    open_context(torch.device("cuda", gpu))
+    simulator = _Simulator("NONE", gpu)
+    for kind in ("COLOR", "DEPTH"):
+        simulator.see(np.zeros(3), np.eye(3), Lens(8, 8, 4), kind, on_gpu=True).cpu()
+
+
+class _LoadedHouse(_Simulator):
     def __init__(self, path: Path, device: torch.device) -> None:
         if path.suffix.lower() != ".glb":
             raise UserError(f"habitat-sim takes only .glb files as Z-up, not {path.name}. {_REMEDY}")
@@ -79,27 +165,7 @@ class _LoadedHouse:
         surfaces = read_glb(path).surfaces
         texels = sum(map(math.prod, {id(s.texture): s.texture.image.size for s in surfaces}.values()))
         self.bytes = int(_BYTES_PER_TEXEL * texels + _BYTES_PER_TRIANGLE * sum(len(s.uv_T32) for s in surfaces))
-        self._simulator = _simulator(str(path.resolve()), open_context(device)[0])
-        self._sensors: dict[tuple, Any] = {}
-        weakref.finalize(self, self._simulator.close, False)
-
-    def see(self, position_3: np.ndarray, axes_33: np.ndarray, lens: Lens, kind: str) -> np.ndarray:
-        import habitat_sim
-        import magnum
-
-        if (lens, kind) not in self._sensors:
-            spec = habitat_sim.CameraSensorSpec()
-            spec.uuid, spec.sensor_type = str(len(self._sensors)), getattr(habitat_sim.SensorType, kind)
-            spec.resolution, spec.near, spec.position = [lens.height, lens.width], lens.near_m, magnum.Vector3(0, 0, 0)
-            spec.hfov = math.degrees(2 * math.atan(lens.width / 2 / lens.focal))
-            self._simulator.add_sensor(spec)
-            self._sensors[lens, kind] = self._simulator._sensors[spec.uuid]
-        node, sensor = self._simulator.get_agent(0).scene_node, self._sensors[lens, kind]
-        *vector, scalar = Rotation.from_matrix(_TO_HABITAT @ axes_33.T @ _TO_OPENGL).as_quat()
-        node.translation = magnum.Vector3(*_TO_HABITAT @ position_3)
-        node.rotation = magnum.Quaternion(magnum.Vector3(*vector), scalar)
-        sensor.draw_observation()
-        return np.array(sensor.get_observation(), order="C")
+        super().__init__(str(path.resolve()), open_context(device)[0])
 
 
 class HabitatSimRenderer(MeshSource):
@@ -124,6 +190,11 @@ class HabitatSimRenderer(MeshSource):
     def _seen(
         self, scenes: Sequence[_LoadedHouse], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Lens, kind: str
     ) -> Tensor:
-        poses = zip(scenes, position_F3, axes_F33, strict=True)
-        frames = [scene.see(position_3, axes_33, lens, kind) for scene, position_3, axes_33 in poses]
-        return torch.from_numpy(np.stack(frames)).to(self._device)
+        def draw(on_gpu: bool) -> Tensor:
+            # habitat-sim copies on CUDA's default stream, which PyTorch's other streams do not wait for.
+            if on_gpu and torch.cuda.current_stream(self._device) != torch.cuda.default_stream(self._device):
+                raise RuntimeError("PyTorch is not on its default stream")
+            poses = zip(scenes, position_F3, axes_F33, strict=True)
+            return torch.stack([scene.see(position, axes, lens, kind, on_gpu) for scene, position, axes in poses])
+
+        return gpu_transfer(self._device).frames(draw, kind)
