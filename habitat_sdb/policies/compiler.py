@@ -52,7 +52,7 @@ class Compiler:
         """
         if not (self.enabled and is_static()) or self.failure:
             return function(network, *arguments)
-        arguments = map_tensors(Tensor.contiguous, arguments)
+        arguments = _in_one_form(arguments)
         try:
             return self._checked_call(function, network, arguments)
         except Exception as error:
@@ -97,6 +97,18 @@ class Compiler:
             torch.compiler.cudagraph_mark_step_begin()
         result = self._compiled[function](network, *arguments)
         return result if torch.is_grad_enabled() else _copied(result, inputs)
+
+
+def _in_one_form(arguments: T) -> T:
+    """Makes every tensor contiguous and distinct, since Dynamo compiles again for other strides or other aliases."""
+    seen: set[int] = set()
+
+    def in_form(tensor: Tensor) -> Tensor:
+        repeated = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.clone(memory_format=torch.contiguous_format) if repeated else tensor.contiguous()
+
+    return map_tensors(in_form, arguments)
 
 
 def _say(message: str) -> None:

@@ -25,6 +25,7 @@ from habitat_sdb.trainers.trajectory import Rollout
 
 # With static shapes, this many batches follow one another through the same places.
 _BATCHES_PER_ROLLOUT = 32
+_USUAL_SHARE = 0.75
 
 
 class Walked(NamedTuple):
@@ -32,6 +33,13 @@ class Walked(NamedTuple):
     answers: dict[str, Answer]
     traces: Mapping[str, list[Decision]]
     own_measures: list[Scores]  # a user's, for each episode
+
+
+class _Group(NamedTuple):
+    """The episodes of one rollout."""
+
+    episodes: list[Episode]
+    options: Options
 
 
 class Traces(Mapping[str, list[Decision]]):
@@ -93,18 +101,17 @@ def predict(
     model.policy.eval()
     options = Options(feedback, model.config.policy.max_steps, think=think)
     with shapes_for(model, world):
-        groups = _groups(model, ranks.share(_batches(model, episodes)))
-        if is_static():
-            options = options._replace(batch_size=min(model.config.eval.batch_size, len(episodes)))
+        batches = _batches(model, episodes)
+        groups = _static_groups(model, batches, options) if is_static() else _own_batches(batches, options)
     parts = []
-    total = sum(map(len, groups))
+    total = sum(len(group.episodes) for group in groups)
     with tqdm(total=total, desc="Evaluating", unit="episode", leave=False, disable=ranks.quiet()) as bar:
-        for group, coming in pairwise([*groups, []]):
+        for group, coming in pairwise([*groups, _Group([], options)]):
             if preemption.requested():
                 break
-            world.expect([*group, *coming])
-            parts.append(_predict_group(model, world, group, options))
-            bar.update(len(group))
+            world.expect([*group.episodes, *coming.episodes])
+            parts.append(_predict_group(model, world, *group))
+            bar.update(len(group.episodes))
     if ranks.anyone(preemption.requested()):
         raise preemption.Preempted
     parts = [part for own in ranks.gathered(parts) for part in own]
@@ -158,18 +165,25 @@ def _batches(model: Model, episodes: Sequence[Episode]) -> list[list[Episode]]:
     return [group[start : start + size] for group in served_alike for start in range(0, len(group), size)]
 
 
-def _groups(model: Model, batches: Sequence[list[Episode]]) -> list[list[Episode]]:
-    """Returns the episodes of each rollout. With static shapes, that is several batches of one model and width."""
-    if not is_static():
-        return list(batches)
-    size = model.config.eval.batch_size
-    groups: list[list[Episode]] = []
+def _own_batches(batches: list[list[Episode]], options: Options) -> list[_Group]:
+    return [_Group(batch, options) for batch in ranks.share(batches)]
+
+
+def _static_groups(model: Model, batches: list[list[Episode]], options: Options) -> list[_Group]:
+    """Joins batches that have the same weights and text width. Only the width that most of them fit is compiled."""
+    size = max(map(len, batches))
+    widths = [model.reader.width([episode.instruction for episode in batch]) for batch in batches]
+    usual = sorted(widths)[int(_USUAL_SHARE * len(widths))]
+    groups: list[_Group] = []
     growing: dict[tuple[str, int], list[Episode]] = {}
-    for batch in batches:
-        kind = _owner(model, batch[0]), model.reader.width([episode.instruction for episode in batch])
+    for batch, width in ranks.share(list(zip(batches, widths, strict=True))):
+        width = max(width, usual)
+        kind = _owner(model, batch[0]), width
         if kind not in growing:
             growing[kind] = []
-            groups.append(growing[kind])
+            groups.append(
+                _Group(growing[kind], options._replace(batch_size=size, text_width=width, eager=width > usual))
+            )
         growing[kind] += batch
         if len(batch) < size or len(growing[kind]) == _BATCHES_PER_ROLLOUT * size:
             del growing[kind]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,6 +49,8 @@ class Options(NamedTuple):
     inputs: bool = False  # whether to record what a replay needs, in place of the network's outputs
     think: bool = False
     batch_size: int | None = None  # with static shapes, further episodes wait for a place in the batch
+    text_width: int | None = None  # by default, what the episodes need
+    eager: bool = False  # for shapes that are too rare to compile
 
 
 def enable_compiling(model: Model, world: World, repays: bool) -> None:
@@ -134,10 +136,9 @@ class _Runner:
         self._episodes = episodes
         self._options = options
         self._walker = options.walker or navigator.navigating_policy(model)
-        self._call = model.compiler
+        self._call: Callable = _call_eagerly if options.eager else model.compiler
         self._records: list[Trajectory] = []
         self._thoughts: list[str] = []
-        self._width = None if options.walker else model.reader.width([episode.instruction for episode in episodes])
         with stopwatch.section("world"):
             self._env = world.reset(episodes, seed_B, model.policy.training)
             if isinstance(options.feedback, Sample) and options.feedback.expert == "ndtw":
@@ -217,7 +218,9 @@ class _Runner:
             )
         with stopwatch.section("policy"):
             policy = navigator.navigating_policy(self._model)
-            tokens = self._model.reader([episode.instruction for episode in episodes], live_B.device, self._width)
+            tokens = self._model.reader(
+                [episode.instruction for episode in episodes], live_B.device, self._options.text_width
+            )
             text = navigator.before_compiling(policy, Tokens(*tokens))
             object_steps = self._options.max_steps if self._world.stage.objects else 0
             instruction, agent = self._call(navigator.begin, policy, text, env.seed_B, object_steps)
@@ -227,7 +230,6 @@ class _Runner:
         world, options, instruction = self._world, self._options, state.instruction
         with stopwatch.section("world"):
             observation = world.observe(state.env, state.live_B if is_static() else None)
-        evidence: Evidence | Offer
         with stopwatch.section("policy"):
             if instruction is None:
                 blind = observation._replace(features_BVD=observation.features_BVD[:, :0], sensors={})
@@ -240,14 +242,18 @@ class _Runner:
         with stopwatch.section("world"):
             settings = world.atlas, options.feedback, options.max_steps, options.labels
             step = move if world.is_batched else partial(move, execute=world.execute)
-            bare = state._replace(agent=agent, instruction=None)
+            bare = state._replace(agent=agent._replace(memory=()), instruction=None)
             state, record = self._call(step, self._walker, *settings, bare, evidence, output)
         if options.inputs:
             record = record._replace(offer=Offer(evidence.option_BA, evidence.layout), observation=observation)
         else:
             record = record._replace(offer=Offer(evidence.option_BA), output=output and _to_keep(output))
         self._records.append(record)
-        return state._replace(instruction=instruction)
+        return state._replace(agent=state.agent._replace(memory=agent.memory), instruction=instruction)
+
+
+def _call_eagerly(function: Callable, *arguments: Any) -> Any:
+    return function(*arguments)
 
 
 def _to_keep(output: HeadOutput) -> HeadOutput:

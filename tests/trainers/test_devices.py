@@ -8,6 +8,7 @@ import torch
 from habitat_sdb.bench import launches, simulated_gpu
 from habitat_sdb.bench.suite import WORKLOADS
 from habitat_sdb.configs.loading import load_config
+from habitat_sdb.envs.world import World
 from habitat_sdb.runs.log import read_log
 from habitat_sdb.trainers.learner import Learner
 from tests.helpers import save_tiny_encoder
@@ -66,11 +67,12 @@ def test_a_run_waits_no_more_often_with_a_larger_batch_and_never_for_features(cl
         step(*arguments)
         waits.clear()
         step(*arguments)
-        counts.append(waits.total())
+        counts.append([line.partition(":")[0] for line in waits.elements()])
 
     monkeypatch.setattr(Learner, "step", counted)
+    monkeypatch.setattr(World, "expect", lambda *arguments: None)  # the next batch's houses
     for size in (2, 16):
         with monkeypatch.context() as patches, pretend_gpu(patches) as waits:
             settings = [*SHORT, "benchmark.validation_splits=[]", f"train.batch_size={size}"]
             assert cli("train", "demo", *settings, "--out", tmp_path / str(size))[0] == 0
-    assert counts == [1, 1]
+    assert counts == [["common/tensors.py"]] * 2

@@ -13,6 +13,7 @@ from habitat_sdb.trainers import replay, rollout
 from habitat_sdb.trainers.device_check import check_training_step
 from habitat_sdb.trainers.evaluation import evaluate
 from habitat_sdb.trainers.learner import Learner
+from habitat_sdb.trainers.prediction import predict
 from tests.helpers import CPU, FEATURES, make_world, random_episodes, random_house, tiny_model
 from tests.trainers.test_pinned_losses import RUNS, assert_pinned, curve
 
@@ -106,10 +107,10 @@ def test_refilled_batches_give_the_same_evaluation(settings, world, houses, monk
     model = tiny_model(*settings, "eval.batch_size=4")
     for weight in model.policy.parameters():
         weight.data *= 0.5
-    expected = evaluate(model, world, episodes)
+    expected = predict(model, world, episodes)
     make_static(monkeypatch)
-    found = evaluate(model, world, episodes)
-    assert found.predictions == expected.predictions and found.scores == expected.scores
+    found = predict(model, world, episodes)
+    assert found.trails == expected.trails
     for name, steps in expected.traces.items():
         for ours, theirs in zip(found.traces[name], steps, strict=True):
             assert ours.route == theirs.route and ours.probabilities == pytest.approx(theirs.probabilities, abs=2e-4)
@@ -119,9 +120,9 @@ def test_a_map_that_outgrows_its_room_is_given_more(monkeypatch):
     crowded = random_house(0, size=150)
     world, episodes = make_world([crowded]), random_episodes([crowded])
     model = tiny_model("policy.max_steps=3")
-    expected = evaluate(model, world, episodes).predictions, gradients(["policy.max_steps=3"], world, episodes)[0]
+    expected = predict(model, world, episodes).trails, gradients(["policy.max_steps=3"], world, episodes)[0]
     make_static(monkeypatch)
-    assert evaluate(model, world, episodes).predictions == expected[0] and model.compiler.headroom > 1
+    assert predict(model, world, episodes).trails == expected[0] and model.compiler.headroom > 1
     assert gradients(["policy.max_steps=3"], world, episodes)[0] == pytest.approx(expected[1], rel=1e-4)
 
 
