@@ -7,8 +7,8 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from types import FrameType
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import FrameType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -214,6 +214,8 @@ def simulated_gpu() -> Iterator[None]:
     answers: dict[str, Any] = {"is_available": True, "device_count": 1, "current_device": 0, "is_bf16_supported": True}
     answers |= {"mem_get_info": (2**33, 2**33), "get_device_name": "simulated", "is_current_stream_capturing": False}
     answers |= {"get_rng_state": None, "set_rng_state": None}
+    stream = SimpleNamespace(wait_stream=lambda other: None)
+    answers |= {"current_stream": stream, "Stream": stream, "stream": nullcontext()}
     patches: list[tuple[Any, str, Any]] = [
         *((torch.cuda, name, lambda *args, answer=answer, **kwargs: answer) for name, answer in answers.items()),
         (torch.cuda, "synchronize", lambda device=None: wait()),

@@ -49,7 +49,7 @@ class World:
         self._augments = training and self.stage.vision.augment
         if is_static():
             scans = list(dict.fromkeys(episode.scan for episode in episodes))
-            if not self._renders_every_step:
+            if not self.renders_every_step:
                 self.stage.panoramas.preload(scans)
             if self.stage.objects:
                 self.stage.objects.preload(scans)
@@ -102,7 +102,7 @@ class World:
         return []
 
     @property
-    def _renders_every_step(self) -> bool:
+    def renders_every_step(self) -> bool:
         return self._augments or self.stage.vision.gives_pixels
 
     def _width(self, name: str, needed: int) -> int:
@@ -135,7 +135,7 @@ class World:
 
     def _features(self, state: EnvState, live_B: Tensor | None) -> Tensor:
         panoramas = self.stage.panoramas
-        if not self._renders_every_step:
+        if not self.renders_every_step:
             return panoramas.features(state.node_B, preloaded=is_static())
         if live_B is None:
             return panoramas.features(state.node_B, self.visits(state))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from habitat_sdb.common import ranks
 from habitat_sdb.common.randomness import MASK_STREAM, uniform
-from habitat_sdb.common.shapes import where_true
+from habitat_sdb.common.shapes import is_static, where_true
 from habitat_sdb.common.tensors import gather_tokens, pick, select_rows
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.common.transfer import upload
@@ -92,8 +92,9 @@ def task_loss(task: str, model: Model, world: World, episodes: Sequence[Episode]
             predictions = model.compiler(masked_words, network, tokens, walks, env.seed_B, *words)
         elif task == "mrc":
             objects = world.stage.objects
-            classes = world.stage.panoramas.class_logits(env.node_B), objects and objects.class_logits(env.node_B)
-            predictions = model.compiler(masked_regions, network, tokens, walks, env.seed_B, *classes)
+            views_BVC = world.stage.panoramas.class_logits(env.node_B, is_static() and not world.renders_every_step)
+            objects_BOC = objects.class_logits(env.node_B, is_static()) if objects else None
+            predictions = model.compiler(masked_regions, network, tokens, walks, env.seed_B, views_BVC, objects_BOC)
         elif task == "sap":
             predictions = model.compiler(next_action, network, tokens, walks, atlas, env)
         elif task == "og":

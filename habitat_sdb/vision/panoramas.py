@@ -25,8 +25,9 @@ from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.base import Lens, Shot
 from habitat_sdb.vision.sources.choice import open_source
 
-# Pixels rendered and encoded at once: enough to fill a GPU, few enough to stay in a CPU's cache.
-_BATCH_PIXELS = {"cuda": 16 * VIEWS * 224 * 224, "cpu": 8 * VIEWS * 32 * 32}
+# Pixels rendered and encoded at once: enough to fill a GPU, yet so few that one step has batches to overlap, and
+# few enough to stay in a CPU's cache.
+_BATCH_PIXELS = {"cuda": 4 * VIEWS * 224 * 224, "cpu": 8 * VIEWS * 32 * 32}
 # Viewpoints whose features gather before they are cached. Reading them back from a GPU makes the host wait.
 _UNSAVED_LIMIT = {"cuda": 1024, "cpu": 1}
 

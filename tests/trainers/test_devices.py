@@ -70,6 +70,8 @@ def test_a_run_waits_no_more_often_with_a_larger_batch_and_never_for_features(cl
         counts.append([line.partition(":")[0] for line in waits.elements()])
 
     monkeypatch.setattr(Learner, "step", counted)
+    # PyTorch groups gradients by their true device, which the simulation cannot hide.
+    monkeypatch.setattr(Learner, "update_weights", lambda *arguments: torch.zeros(()))
     monkeypatch.setattr(World, "expect", lambda *arguments: None)  # the next batch's houses
     for size in (2, 16):
         with monkeypatch.context() as patches, pretend_gpu(patches) as waits:

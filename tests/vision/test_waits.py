@@ -1,8 +1,5 @@
 """How often pictures make the host wait, on the make-believe GPU."""
 
-from contextlib import nullcontext
-from types import SimpleNamespace
-
 import h5py
 import numpy as np
 import pytest
@@ -10,7 +7,7 @@ import torch
 
 from habitat_sdb.configs.schema import DataConfig, VisionConfig
 from habitat_sdb.data.folder import DataFolder, open_data
-from habitat_sdb.vision import overlap, panoramas
+from habitat_sdb.vision import panoramas
 from habitat_sdb.vision.augmentation import Visits
 from habitat_sdb.vision.objects import CroppedObjects, StoredObjects
 from habitat_sdb.vision.panoramas import Panoramas
@@ -33,11 +30,7 @@ def waits(demo, tmp_path, monkeypatch):
     """Batches hold two panoramas, so that a wait for each batch would show."""
     monkeypatch.setenv("HABITAT_SDB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setitem(panoramas._BATCH_PIXELS, "cuda", 2 * 36 * 8 * 8)
-    stream = SimpleNamespace(wait_stream=lambda other: None)
     with monkeypatch.context() as patches, pretend_gpu(patches) as waits:
-        patches.setattr(torch.cuda, "current_stream", lambda device=None: stream)
-        patches.setattr(torch.cuda, "stream", nullcontext)
-        patches.setattr(overlap, "_encoder_stream", lambda device: stream)
         yield waits
 
 
