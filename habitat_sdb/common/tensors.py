@@ -118,6 +118,13 @@ def pick(values_BN: Tensor, index_B: Tensor) -> Tensor:
     return values_BN[torch.arange(len(index_B), device=index_B.device), index_B]
 
 
+def first_true(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns whether the last dimension holds a true value, and the first one's index or else 0."""
+    # Inductor's CPU code cannot take the maximum of booleans.
+    found, index = mask.int().max(-1)
+    return found.bool(), index
+
+
 def gather_tokens(tokens_BNH: Tensor, index_BM: Tensor) -> Tensor:
     """Whole rows of a flat table copy far faster than a gather, element by element."""
     first_B1 = tokens_BNH.size(1) * torch.arange(len(index_BM), device=index_BM.device)[:, None]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from habitat_sdb.common.shapes import is_static
-from habitat_sdb.common.tensors import pick
+from habitat_sdb.common.tensors import first_true, pick
 from habitat_sdb.envs.atlas import Atlas
 from habitat_sdb.envs.metrics import extend_alignment
 from habitat_sdb.envs.observation import NO_VIEWPOINT
@@ -24,9 +24,9 @@ def teacher_action(atlas: Atlas, state: EnvState, option_BA: Tensor) -> tuple[Te
     """
     reference_BR = atlas.viewpoint_N[state.reference_BR]
     place_R = torch.arange(reference_BR.size(1), device=option_BA.device)
-    offered_BR, action_BR = (reference_BR[:, :, None] == option_BA[:, None]).max(2)
+    offered_BR, action_BR = first_true(reference_BR[:, :, None] == option_BA[:, None])
     ahead_BR = (place_R > state.progress_B[:, None]) & (place_R < state.reference_length_B[:, None])
-    found_B, place_B = (offered_BR & ahead_BR).max(1)
+    found_B, place_B = first_true(offered_BR & ahead_BR)
     return torch.where(found_B, pick(action_BR, place_B), STOP), place_B
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from habitat_sdb.common.tensors import pick
+from habitat_sdb.common.tensors import first_true, pick
 from habitat_sdb.envs.atlas import Atlas
 from habitat_sdb.envs.metrics import extend_alignment
 from habitat_sdb.envs.observation import NO_VIEWPOINT
@@ -56,7 +56,7 @@ def walk(atlas: Atlas, state: EnvState, route_BW: Tensor) -> EnvState:
     reached_BW = atlas.beside(node_B1, route_BW).clamp(0, len(atlas.viewpoint_N) - 1)
     nodes_BW = torch.cat([node_B1, reached_BW], 1)
     left_BW = nodes_BW[:, :-1]
-    joined_BW, candidate_BW = (atlas.candidates.viewpoint_NC[left_BW] == route_BW[..., None]).max(2)
+    joined_BW, candidate_BW = first_true(atlas.candidates.viewpoint_NC[left_BW] == route_BW[..., None])
     strayed_B = (moves_BW & ~joined_BW).any(1) | (moves_BW[:, 1:] & ~moves_BW[:, :-1]).any(1)
     hops_B = moves_BW.sum(1).masked_fill(strayed_B, 0)
     views_BW = torch.cat([state.view_B[:, None], atlas.candidates.view_NC[left_BW, candidate_BW]], 1)

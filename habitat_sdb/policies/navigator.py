@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.tensors import pick, to_float32
+from habitat_sdb.common.tensors import first_true, pick, to_float32
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.base import CONTEXT, OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Offer, Policy, Walker
 from habitat_sdb.policies.model import Model
@@ -111,6 +111,6 @@ def act(
         predicted_BT2 = torch.cat([latest_B2[:, None], predicted_BT2[:, :-1]], 1)
         # The object to name is the one predicted when the agent last decided at the route's end.
         end_B = pick(torch.cat([viewpoint_B[:, None], route_BW], 1), (route_BW != NO_VIEWPOINT).sum(1))
-        seen_B, when_B = (predicted_BT2[..., 0] == end_B[:, None]).max(1)
+        seen_B, when_B = first_true(predicted_BT2[..., 0] == end_B[:, None])
         object_B = pick(predicted_BT2[..., 1], when_B).masked_fill(~seen_B, NO_OBJECT)
     return AgentState(history, state.memory, step_B, predicted_BT2), route_BW, ends_B, object_B

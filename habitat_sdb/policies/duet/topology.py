@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from habitat_sdb.common.shapes import largest, room_for
-from habitat_sdb.common.tensors import full_precision, gather_tokens, pick
+from habitat_sdb.common.tensors import first_true, full_precision, gather_tokens, pick
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.bearings import angle_features, view_direction
 from habitat_sdb.policies.steps import Steps
@@ -126,7 +126,8 @@ def _pointers(size: int, here_B: Tensor, slot_BC: Tensor) -> tuple[Tensor, Tenso
 
 
 def _assign_slots(old: Map, seen_BS: Tensor) -> tuple[Tensor, int]:
-    known_BS, slot_BS = (seen_BS[..., None] == F.pad(old.viewpoint_BM, (0, 1), value=NO_VIEWPOINT)[:, None]).max(2)
+    known_B1M = F.pad(old.viewpoint_BM, (0, 1), value=NO_VIEWPOINT)[:, None]
+    known_BS, slot_BS = first_true(seen_BS[..., None] == known_B1M)
     count_BS = old.occupied_BM.sum(1, keepdim=True) + (~known_BS).cumsum(1)
     last = largest(count_BS, old.viewpoint_BM.size(1) - 1)
     # A map that overflows is wrong from here on. The rollout sees that its last slot is taken, and starts again.
