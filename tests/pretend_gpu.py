@@ -1,14 +1,14 @@
 """The simulated GPU of `bench launches`, with the CPU's rasteriser in the place of CUDA's."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 
 from habitat_sdb.bench.simulated_gpu import GPU, Interface, Placement, on_gpu, placed, simulated_gpu, tensors_in, waits
 from habitat_sdb.policies import sighted
-from habitat_sdb.vision.raster import cpu
+from habitat_sdb.vision.raster import choice, cpu
 from habitat_sdb.vision.sources import holding
 
 __all__ = ["GPU", "pretend_gpu"]
@@ -38,9 +38,8 @@ def as_kernel(function):
 
 @contextmanager
 def pretend_gpu(monkeypatch):
-    for name in ("draw", "resample", "look_up"):
-        monkeypatch.setattr(cpu, name, as_kernel(getattr(cpu, name)))
-    monkeypatch.setitem(sys.modules, "habitat_sdb.vision.raster.gpu", cpu)
+    driver = SimpleNamespace(**{name: as_kernel(getattr(cpu, name)) for name in ("draw", "resample", "look_up")})
+    monkeypatch.setattr(choice, "_cuda_driver", lambda device: driver)
     monkeypatch.setattr(holding, "ThreadPoolExecutor", Loader)
     # The backward pass would work the encoder out again beyond the reach of this autocast.
     monkeypatch.setattr(sighted, "checkpoint", lambda function, pixels, use_reentrant: function(pixels))

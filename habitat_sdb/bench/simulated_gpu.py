@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
@@ -148,6 +148,14 @@ class Interface(TorchFunctionMode):
         return _Transfer.apply(tensor, gpu) if tensor.requires_grad else placed(tensor.clone(), gpu)
 
 
+class _Stream:
+    def __init__(self, device: torch.device | None = None) -> None:
+        self.device = device
+
+    def wait_stream(self, other: "_Stream") -> None:
+        """Everything has already run."""
+
+
 class _Transfer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, gpu: bool) -> Tensor:
@@ -214,10 +222,10 @@ def simulated_gpu() -> Iterator[None]:
     answers: dict[str, Any] = {"is_available": True, "device_count": 1, "current_device": 0, "is_bf16_supported": True}
     answers |= {"mem_get_info": (2**33, 2**33), "get_device_name": "simulated", "is_current_stream_capturing": False}
     answers |= {"get_rng_state": None, "set_rng_state": None}
-    stream = SimpleNamespace(wait_stream=lambda other: None)
-    answers |= {"current_stream": stream, "Stream": stream, "stream": nullcontext()}
+    answers |= {"current_stream": _Stream(), "stream": nullcontext()}
     patches: list[tuple[Any, str, Any]] = [
         *((torch.cuda, name, lambda *args, answer=answer, **kwargs: answer) for name, answer in answers.items()),
+        (torch.cuda, "Stream", _Stream),
         (torch.cuda, "synchronize", lambda device=None: wait()),
         (torch.cuda, "default_generators", (torch.default_generator,)),
         (torch.accelerator, "current_accelerator", lambda check_available=False: None),

@@ -2,7 +2,7 @@
 
 import platform
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -31,14 +31,14 @@ def run(arguments: Namespace) -> None:
     config = experiment_config(DEFAULT_EXPERIMENT, arguments)
     device = resolve_device(config.device)
     _describe_machine(device)
+    if device.type == "cuda" and not arguments.scan:
+        _check_gpu(device)
     if not arguments.scan:
         return
     data = open_data(config.data, config.benchmark.name)
-    house, failures = data.house(arguments.scan), 0
+    house = data.house(arguments.scan)
     checkup = Checkup(config.vision, data, house, device)
-    for passed, text in checkup.findings():
-        print(f"{'ok  ' if passed else 'FAIL'}  {text}")
-        failures += not passed
+    failures = _print_findings(checkup.findings())
     if checkup.views:
         out = arguments.out or Path(f"doctor_{house.scan}.png")
         _write_sheet(out, checkup.views, [house.viewpoints[index] for index in checkup.viewpoints])
@@ -66,6 +66,24 @@ def _describe_machine(device: torch.device) -> None:
         print("Renderer habitat_sim: works")
     except UserError as error:
         print(f"Renderer habitat_sim: {error}")
+
+
+def _check_gpu(device: torch.device) -> None:
+    from habitat_sdb.trainers.device_check import check_training_step
+    from habitat_sdb.vision.device_check import findings
+
+    failures = _print_findings(findings(device)) + _print_findings([check_training_step(device)])
+    if failures:
+        raise UserError(f"{failures} of the checks on {device} failed.")
+
+
+def _print_findings(findings: Iterable[tuple[bool, str]]) -> int:
+    """Returns how many failed."""
+    failures = 0
+    for passed, text in findings:
+        print(f"{'ok  ' if passed else 'FAIL'}  {text}", flush=True)
+        failures += not passed
+    return failures
 
 
 def _write_sheet(path: Path, views: Mapping[str, torch.Tensor], viewpoints: Sequence[str]) -> None:

@@ -5,6 +5,7 @@ rollout drop finished episodes, and SDB run a head on K hypotheses at once, with
 """
 
 from abc import ABC, abstractmethod
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -166,14 +167,8 @@ class Policy(Trainable, Walker):
         outputs = []
         for start in range(0, len(steps.episode_D), steps.episodes):
             rows = slice(start, start + steps.episodes)
-            step_evidence = map_tensors(lambda values: values[rows].clone(), evidence)  # noqa: B023
-            output = _head_step(self, instruction, step_evidence, memory)
+            # torch.compiler.nested_compile_region would compile this once, but gives wrong gradients in PyTorch 2.14.
+            output = self.head(instruction, map_tensors(itemgetter(rows), evidence), memory)
             memory = output.memory
             outputs.append(output._replace(memory=()))
         return concatenate(outputs)
-
-
-@torch.compiler.nested_compile_region
-def _head_step(policy: Policy, instruction: Instruction, evidence: Evidence, memory: Any) -> HeadOutput:
-    """It is compiled once for all steps. No two of its inputs and outputs may share memory, hence the clones."""
-    return map_tensors(Tensor.clone, policy.head(instruction, evidence, memory))

@@ -24,6 +24,8 @@ from habitat_sdb.trainers.objectives import OBJECTIVES, Objective, episodes_per_
 from habitat_sdb.trainers.rollout import enable_compiling
 
 _ITERATIONS_THAT_REPAY_COMPILING = 5000
+# A recurrent head is compiled once for each step of an episode, which takes that much longer.
+_RECURRENT_COMPILE_FACTOR = 10
 
 
 class Order:
@@ -81,8 +83,10 @@ class Learner:
         self.model = model
         self.world = world
         self._objective = objective or OBJECTIVES[config.objective]
-        enable_compiling(model, world, repays=(iterations or config.iterations) >= _ITERATIONS_THAT_REPAY_COMPILING)
         policy = model.policy
+        factor = _RECURRENT_COMPILE_FACTOR if getattr(policy, "recurrent", False) else 1
+        repays = (iterations or config.iterations) >= factor * _ITERATIONS_THAT_REPAY_COMPILING
+        enable_compiling(model, world, repays)
         named = policy.parameter_groups()
         overrides = policy.optimiser_overrides()
         plain = [parameter for name, group in named.items() if name not in overrides for parameter in group]

@@ -21,6 +21,8 @@ from habitat_sdb.data.houses import House, unconnected_house
 from habitat_sdb.vision.compiled import TOLERANCE, relative_error
 from habitat_sdb.vision.encoders import TimmEncoder, deployed
 from habitat_sdb.vision.overlap import render_and_encode
+from habitat_sdb.vision.raster.choice import rasteriser_for
+from habitat_sdb.vision.raster.first_use import CpuFallback
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.rooms import camera_positions, mottled, rooms_mesh
 from habitat_sdb.vision.scene import Scene, build_scene
@@ -84,6 +86,8 @@ class _Checks:
         self._shots = [Shot(self._houses[viewpoint % 2], viewpoint) for viewpoint in range(count)]
 
     def rasteriser(self) -> tuple[bool, str]:
+        if isinstance(driver := rasteriser_for(self._device), CpuFallback):
+            return False, f"it runs only on the CPU ({driver.failure})"
         psnr = self._psnr(self._renderer, _BuiltScenes(self._scenes, _CPU))
         rate = self._rate(lambda: len(self._renderer.look(self._shots, self._rays)))
         work = f"two houses of {self._workload.triangles:,} triangles"

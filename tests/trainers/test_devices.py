@@ -78,3 +78,12 @@ def test_a_run_waits_no_more_often_with_a_larger_batch_and_never_for_features(cl
             settings = [*SHORT, "benchmark.validation_splits=[]", f"train.batch_size={size}"]
             assert cli("train", "demo", *settings, "--out", tmp_path / str(size))[0] == 0
     assert counts == [["common/tensors.py"]] * 2
+
+
+@pytest.mark.parametrize("pictures_pass", [True, False])
+def test_the_doctor_checks_a_gpus_pictures_and_training_step(pictures_pass, cli, monkeypatch):
+    monkeypatch.setattr("habitat_sdb.vision.device_check.findings", lambda device: [(pictures_pass, "Rasteriser")])
+    monkeypatch.setattr("habitat_sdb.trainers.device_check._TIMED_STEPS", 1)
+    with monkeypatch.context() as patches, pretend_gpu(patches):
+        status, out, _ = cli("doctor")
+    assert (status == 0) == pictures_pass == ("FAIL" not in out) and "ok    Compiled training step" in out

@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from habitat_sdb.common.tensors import gather_tokens
@@ -83,7 +82,7 @@ class MapPolicy(Policy):
         # An ended episode that waits in a static batch goes on counting steps.
         steps_BMH = self.global_steps(layout.step_BM.clamp_max(_MAX_STEPS - 1))
         tokens_BMH = embedding_BMH + steps_BMH + self.global_position(layout.position_BM7)
-        mask_BM = F.pad(layout.occupied_BM[:, 1:], (1, 0), value=True)
+        mask_BM = with_stop(layout.occupied_BM)
         by_distance_B1MM = layout.distance_BMM[:, None] * self.distance_bias.weight
         bias_B1MM = by_distance_B1MM + (padding_bias(mask_BM) + self.distance_bias.bias)
         return Places(tokens_BMH, mask_BM, bias_B1MM, offer.option_BA)
@@ -94,8 +93,13 @@ class MapPolicy(Policy):
         return wanted.unpack(self.global_encoder(places.tokens_BMH, packing, places.bias_B1MM, text, text_bias, wanted))
 
 
+def with_stop(mask_BA: Tensor) -> Tensor:
+    """Returns the mask with its first column set. Inductor's CPU code cannot pad a comparison of integers."""
+    return mask_BA | (torch.arange(mask_BA.size(1), device=mask_BA.device) == 0)
+
+
 def offered(option_BA: Tensor) -> Tensor:
-    return F.pad(option_BA[:, 1:] != NO_VIEWPOINT, (1, 0), value=True)
+    return with_stop(option_BA != NO_VIEWPOINT)
 
 
 def local_positions(position_BM7: Tensor, slot_BN: Tensor) -> Tensor:

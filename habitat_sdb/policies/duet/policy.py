@@ -13,7 +13,7 @@ from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instr
 from habitat_sdb.policies.duet import topology
 from habitat_sdb.policies.duet.encoders import CrossEncoder, PanoramaEncoder, TextEncoder, scoring_head
 from habitat_sdb.policies.duet.foreign_weights import load_language_model
-from habitat_sdb.policies.duet.map_policy import MapPolicy, Places, grouped, local_positions, offered
+from habitat_sdb.policies.duet.map_policy import MapPolicy, Places, grouped, local_positions, offered, with_stop
 from habitat_sdb.policies.duet.topology import Map, MapLayout
 from habitat_sdb.policies.layers import normed_projection
 from habitat_sdb.policies.packing import Packing, padding_bias
@@ -150,7 +150,7 @@ class Duet(MapPolicy):
         local_text, global_text = instruction.detail or self.prepare(instruction).detail
         slots, text_bias = layout.fusion_BM1C.size(1), padding_bias(instruction.mask_BL)
         offered_BA = offered(evidence.option_BA)
-        nearby_B1C, object_BO = F.pad(layout.candidate_slot_BC > 0, (1, 0), value=True), layout.object_mask_BO
+        nearby_B1C, object_BO = with_stop(F.pad(layout.candidate_slot_BC, (1, 0)) > 0), layout.object_mask_BO
         local_BNH = places_BMH = evidence.tokens_BNH
         if self._runs[0]:
             packing, wanted_BN = Packing(evidence.mask_BN[:, :-slots], width), nearby_B1C

@@ -82,24 +82,22 @@ def arrive(old: Map, observation: Observation) -> tuple[Map, Tensor]:
     seen_BS = torch.cat([observation.viewpoint_B[:, None], observation.candidate_viewpoint_BC], 1)
     seen_BS3 = torch.cat([observation.position_B3[:, None], observation.candidate_position_BC3], 1)
     slot_BS, size = _assign_slots(old, seen_BS)
-    new = _resized(old, size)
-    here_B = slot_BS[:, 0].clone()
+    new = _resized(old, size)._replace(here_B=slot_BS[:, 0].clone())
     slot_BC = slot_BS[:, 1:].contiguous()
-    is_here_BM, points_at_BMC = _pointers(size, here_B, slot_BC)
+    is_here_BM = _is_here(new)
     # Padding lands in slot 0, where its viewpoint of -1 and position of 0 are what belongs there anyway.
     new = new._replace(
-        here_B=here_B,
         viewpoint_BM=new.viewpoint_BM.scatter(1, slot_BS, seen_BS),
         position_BM3=new.position_BM3.scatter(1, slot_BS[..., None].expand(-1, -1, 3), seen_BS3),
         step_BM=torch.where(is_here_BM, new.step_BM.amax(1, keepdim=True) + 1, new.step_BM),
     )
-    return _relaxed(new, is_here_BM, points_at_BMC.any(2)), slot_BC
+    return _relaxed(new, is_here_BM, _points_at(size, slot_BC).any(2)), slot_BC
 
 
 def embed(map: Map, slot_BC: Tensor, panorama_BH: Tensor, candidates_BCH: Tensor) -> Map:
     """This place is now known by its panorama, and an unvisited one by the mean of its sightings."""
-    is_here_BM, points_at_BMC = _pointers(map.step_BM.size(1), map.here_B, slot_BC)
-    sighted_BMC = points_at_BMC & (map.step_BM == 0)[..., None]
+    is_here_BM = _is_here(map)
+    sighted_BMC = _points_at(map.step_BM.size(1), slot_BC) & (map.step_BM == 0)[..., None]
     with full_precision(candidates_BCH):
         sums_BMH = torch.baddbmm(map.embedding_sum_BMH, sighted_BMC.float(), candidates_BCH.float())
     return map._replace(
@@ -110,8 +108,7 @@ def embed(map: Map, slot_BC: Tensor, panorama_BH: Tensor, candidates_BCH: Tensor
 
 def embed_steps(layout: MapLayout, panorama_DH: Tensor, candidates_DCH: Tensor, steps: Steps) -> Tensor:
     """Returns the embeddings that `embed` would have left at each of D decisions, (D, M, H)."""
-    slot_M = torch.arange(1, layout.step_BM.size(1), device=panorama_DH.device)
-    sighted_DMC = F.pad(slot_M[:, None] == layout.candidate_slot_BC[:, None], (0, 0, 1, 0)).float()
+    sighted_DMC = _points_at(layout.step_BM.size(1), layout.candidate_slot_BC).float()
     with full_precision(candidates_DCH):
         sums_DMH = steps.running_sum(sighted_DMC @ candidates_DCH.float())
         sightings_DM = steps.running_sum(sighted_DMC.sum(2))
@@ -120,9 +117,13 @@ def embed_steps(layout: MapLayout, panorama_DH: Tensor, candidates_DCH: Tensor, 
     return torch.where(layout.step_BM[..., None] > 0, visited_DMH, sums_DMH / sightings_DM.clamp_min(1)[..., None])
 
 
-def _pointers(size: int, here_B: Tensor, slot_BC: Tensor) -> tuple[Tensor, Tensor]:
-    slot_M = torch.arange(size, device=here_B.device)
-    return slot_M == here_B[:, None], (slot_M[:, None] == slot_BC[:, None]) & (slot_BC > 0)[:, None]
+def _is_here(map: Map) -> Tensor:
+    return torch.arange(map.step_BM.size(1), device=map.here_B.device) == map.here_B[:, None]
+
+
+def _points_at(size: int, slot_BC: Tensor) -> Tensor:
+    """(B, M, C): whether each candidate is the place in each slot."""
+    return (torch.arange(size, device=slot_BC.device)[:, None] == slot_BC[:, None]) & (slot_BC > 0)[:, None]
 
 
 def _assign_slots(old: Map, seen_BS: Tensor) -> tuple[Tensor, int]:
