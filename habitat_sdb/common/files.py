@@ -1,6 +1,7 @@
 """Reading typed JSON, and writing files whole or not at all."""
 
 import gzip
+import io
 import json
 import os
 import re
@@ -19,19 +20,24 @@ from habitat_sdb.common.errors import UserError
 T = TypeVar("T")
 
 MAX_JSON_BYTES = 2 << 30
+_CHUNK_BYTES = 1 << 24
 
 
 def _read(path: Path) -> bytes:
+    content = io.BytesIO()
     try:
+        size = path.stat().st_size
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            content = file.read(MAX_JSON_BYTES + 1)
+            # One read up to the limit would reserve that much memory, however small the file.
+            while size <= MAX_JSON_BYTES and (chunk := file.read(_CHUNK_BYTES)):
+                size = max(size, content.tell() + content.write(chunk))
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UserError(f"{path} is truncated or is not JSON ({error}). Copy or save it again.") from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    if len(content) > MAX_JSON_BYTES:
+    if size > MAX_JSON_BYTES:
         raise UserError(f"{path} holds more than the limit of 2 GiB of JSON. Split it.")
-    return content
+    return content.getvalue()
 
 
 def parse_json(content: bytes | str, schema: type[T], source: object) -> T:
@@ -71,8 +77,14 @@ def atomic_path(path: Path, durable: bool = True) -> Iterator[Path]:
     """A scratch path that replaces `path` once the block has filled it, and if `durable`, once it is on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}{path.suffix}")
+    # safetensors writes private files whatever the umask, so an empty file shows what mode a new one should have.
+    scratch.touch()
+    mode = scratch.stat().st_mode
+    scratch.unlink()
     try:
         yield scratch
+        if scratch.stat().st_mode != mode:
+            scratch.chmod(mode)
         if durable:
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
@@ -99,4 +111,10 @@ def write_json_lines(path: Path, values: Iterable[Any]) -> None:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("HABITAT_SDB_CACHE") or platformdirs.user_cache_dir("habitat-sdb"))
+    return Path(os.environ.get("HABITAT_SDB_CACHE") or platformdirs.user_cache_dir("habitat-sdb")).expanduser()
+
+
+def can_write(folder: Path) -> bool:
+    """Whether files could be made in a folder, which need not exist yet."""
+    nearest = next(filter(os.path.exists, (folder.absolute(), *folder.absolute().parents)))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
