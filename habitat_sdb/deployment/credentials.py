@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from datetime import datetime, timedelta, timezone
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,13 @@ import msgspec
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    PublicFormat,
+    load_ssh_private_key,
+)
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_json, write_bytes, write_json
@@ -39,9 +46,19 @@ def read_card(folder: Path, of_home: bool) -> Card:
 
 def split_address(address: str) -> tuple[str, int]:
     match = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9.-]*):(\d{1,5})", address)
-    if not match or not 0 < int(match[2]) < 2**16:
+    if not (match and 0 < int(match[2]) < 2**16 and _subject_name(match[1])):
         raise UserError(f"'{address}' must be a host's name or IPv4 address, a colon and a port.")
     return match[1], int(match[2])
+
+
+def _subject_name(host: str) -> x509.GeneralName | None:
+    """The host as a certificate names it, unless it is neither an address nor a name that DNS allows."""
+    try:
+        if re.fullmatch(r"[\d.]+", host):
+            return x509.IPAddress(ipaddress.ip_address(host))
+        return x509.DNSName(host.encode("idna").decode())
+    except ValueError:
+        return None
 
 
 def registered_houses(server: Path) -> dict[str, Path]:
@@ -53,19 +70,34 @@ def make_credentials(folder: Path, address: str, houses: Sequence[str]) -> list[
     server, (host, _) = folder / "server", split_address(address)
     new = [house for house in dict.fromkeys(map(plain_name, houses)) if house not in registered_houses(server)]
     if not (server / "federation.json").exists():
+        if key_file := next(chain(folder.glob("homes/*/key"), server.glob("server.key")), None):
+            raise UserError(
+                f"{key_file} belongs to a server that is not in {server}. Put it back, or use another folder."
+            )
         _make_certificates(server, host)
         write_json(server / "federation.json", Card(address))
     elif (known := read_card(server, of_home=False).address) != address:
         raise UserError(f"{folder} was made for {known}. Give that address, or another folder.")
     for house in new:
-        home, key = folder / "homes" / house, ec.generate_private_key(ec.SECP384R1())
-        _write_secret(home / "key", key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
-        write_bytes(home / "ca.crt", (server / "ca.crt").read_bytes())
-        write_json(home / "federation.json", Card(address, house))
-        write_bytes(
-            server / "homes" / f"{house}.pub", key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
-        )
+        _enrol(folder / "homes" / house, server, Card(address, house))
     return new
+
+
+def _enrol(home: Path, server: Path, card: Card) -> None:
+    """A home that has a key already keeps it."""
+    authority = (server / "ca.crt").read_bytes()
+    if (home / "ca.crt").exists() and (home / "ca.crt").read_bytes() != authority:
+        raise UserError(f"{home} belongs to another federation. Move it away, or use another folder.")
+    if not (home / "key").exists():
+        key = ec.generate_private_key(ec.SECP384R1())
+        _write_secret(home / "key", key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
+    try:
+        public = load_ssh_private_key((home / "key").read_bytes(), None).public_key()
+    except ValueError as error:
+        raise UserError(f"{home / 'key'} is not a key. Move it away to have a new one made.") from error
+    write_bytes(home / "ca.crt", authority)
+    write_json(home / "federation.json", card)
+    write_bytes(server / "homes" / f"{card.house}.pub", public.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH))
 
 
 def _make_certificates(server: Path, host: str) -> None:
@@ -85,10 +117,7 @@ def _make_certificates(server: Path, host: str) -> None:
             builder = builder.add_extension(extension, critical=False)
         return builder.sign(authority, hashes.SHA384()).public_bytes(Encoding.PEM)
 
-    names = [
-        x509.IPAddress(ipaddress.ip_address(name)) if re.fullmatch(r"[\d.]+", name) else x509.DNSName(name)
-        for name in dict.fromkeys([host, LOOPBACK, "localhost"])
-    ]
+    names = filter(None, map(_subject_name, dict.fromkeys([host, LOOPBACK, "localhost"])))
     _write_secret(server / "server.key", key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
     write_bytes(server / "ca.crt", signed("authority", authority))
     write_bytes(server / "server.crt", signed("server", key, x509.SubjectAlternativeName(names)))
@@ -96,5 +125,5 @@ def _make_certificates(server: Path, host: str) -> None:
 
 def _write_secret(path: Path, content: bytes) -> None:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(content)

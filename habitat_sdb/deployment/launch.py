@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,10 +13,10 @@ import tomli_w
 from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, HEARTBEAT_PATIENCE
 from flwr.supercore.error import ApiErrorCode
 
-from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.errors import UserError, counted
 from habitat_sdb.configs.loading import to_settings
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.deployment import client_app, server_app
+from habitat_sdb.deployment import client_app, server_app, superlink
 from habitat_sdb.deployment.credentials import LOOPBACK, read_card, registered_houses, split_address
 from habitat_sdb.deployment.processes import Child, flower_program, free_port, listens, workplace
 from habitat_sdb.deployment.tasks import Runtime
@@ -32,7 +31,7 @@ _FORGOTTEN_S = (HEARTBEAT_PATIENCE + 1) * HEARTBEAT_DEFAULT_INTERVAL
 
 
 def serve(folder: Path, config: Config, out: Path, listen: str | None = None) -> None:
-    """The SuperLink listens on loopback alone, since its Control API asks for no password. Homes reach nginx."""
+    """The SuperLink listens on loopback alone. Homes reach nginx, which passes on only the Fleet API."""
     folder, houses = folder.resolve(), registered_houses(folder.resolve())
     host, port = split_address(listen or read_card(folder, of_home=False).address)
     if not (nginx := shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")):
@@ -47,39 +46,25 @@ def serve(folder: Path, config: Config, out: Path, listen: str | None = None) ->
 
     with workplace(folder) as scratch:
         inner = free_port()
-        command = [
-            flower_program("flower-superlink"),
-            "--host",
-            LOOPBACK,
-            "--port",
-            str(inner),
-            "--enable-supernode-auth",
-        ]
+        command = [sys.executable, "-m", superlink.__name__, "--host", LOOPBACK, "--port", str(inner)]
+        command += ["--enable-supernode-auth"]
         command += ["--isolation", "process", "--superexec-auth-secret-file", str(scratch / "secret")]
         for option, name in (("ca-certfile", "ca.crt"), ("certfile", "server.crt"), ("keyfile", "server.key")):
             command += [f"--ssl-{option}", shutil.copy(folder / name, str(scratch))]
-        with Child(command, folder / "superlink.log") as superlink:
-            superlink.wait_for(inner)
-            connection = {"address": f"{LOOPBACK}:{inner}", "root-certificates": str(scratch / "ca.crt")}
-            (scratch / "config.toml").write_text(tomli_w.dumps({"superlink": {"default": "own", "own": connection}}))
-            for house in config.federated.clients:
-                _flwr("supernode", "register", houses[house], "--name", house)
-            _flwr("run", _app_folder(scratch))
+        with Child(command, folder / "superlink.log") as link:
+            link.wait_for(inner)
+            authority = (folder / "ca.crt").read_bytes()
+            keys = {house: houses[house] for house in config.federated.clients}
+            superlink.start_run(f"{LOOPBACK}:{inner}", authority, keys, _app_folder(scratch))
             template = Template(Path(__file__).with_name("nginx.conf").read_text())
             (scratch / "nginx.conf").write_text(template.substitute(listen=f"{host}:{port}", inner=inner))
             with Child([nginx, "-p", scratch, "-c", "nginx.conf", "-e", "stderr"], folder / "nginx.log") as proxy:
                 while not (scratch / "nginx.pid").exists():
                     proxy.check()
                     time.sleep(_POLL_S)
-                print(f"Serving {len(config.federated.clients)} homes on {host}:{port}", file=sys.stderr, flush=True)
-                runtime = Runtime(inner, scratch / "secret", (folder / "ca.crt").read_bytes())
+                print(f"Serving {counted(len(keys), 'home')} on {host}:{port}", file=sys.stderr, flush=True)
+                runtime = Runtime(inner, scratch / "secret", authority)
                 runtime.run_server(server_app.app, settings=json.dumps(to_settings(config)), out=str(out))
-
-
-def _flwr(*arguments: Any) -> None:
-    done = subprocess.run([flower_program("flwr"), *arguments, "--format", "json"], capture_output=True, text=True)
-    if done.returncode or not json.loads(done.stdout)["success"]:
-        raise UserError(f"`flwr {arguments[0]}` failed: {' '.join((done.stdout + done.stderr).split())[-300:]}")
 
 
 def _app_folder(scratch: Path) -> Path:

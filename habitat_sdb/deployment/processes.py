@@ -40,10 +40,11 @@ def flower_program(name: str) -> str:
 
 @contextmanager
 def workplace(folder: Path) -> Iterator[Path]:
-    """Holds the folder, and gives a private one for Flower's own files and the secret that guards its tasks."""
+    """Holds the folder, and gives a private one for Flower's own files and the secrets that guard its APIs."""
     try:
         with FileLock(folder / ".lock", blocking=False), tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, "secret").write_text(secrets.token_hex())
+            for name in ("secret", "password"):
+                Path(scratch, name).write_text(secrets.token_hex())
             os.environ["FLWR_HOME"] = scratch
             yield Path(scratch)
     except Timeout as error:
@@ -52,10 +53,17 @@ def workplace(folder: Path) -> Iterator[Path]:
 
 class Child:
     def __init__(self, command: list, log: Path) -> None:
-        self.log, self._name = log, Path(command[0]).name
+        self.log = log
+        self._name = log.stem
         with log.open("wb") as file:
+            # In a session of its own it gets no Ctrl-C, and so still answers while we save.
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, preexec_fn=_die_with_parent
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                preexec_fn=_die_with_parent,
+                start_new_session=True,
             )
 
     def __enter__(self) -> "Child":

@@ -7,6 +7,7 @@ import subprocess
 import time
 from contextlib import ExitStack
 
+import psutil
 import pytest
 import requests
 import torch
@@ -60,6 +61,18 @@ def test_a_federation_survives_kills_refuses_strangers_and_gives_the_in_process_
         assert (
             requests.post(f"https://{address}{path}", verify=keys / "server" / "ca.crt", timeout=30).status_code == 403
         )
+
+    # Another user of the server's machine can find the SuperLink's own port, and gets nothing there either.
+    (link,) = (child.cmdline() for child in psutil.Process(server.pid).children() if "--port" in child.cmdline())
+    for path in ("control/list-nodes", "control/register-node", "control/start-run", "runtime/acquire-task"):
+        for token in ({}, {"authorization": "Bearer guess"}):
+            answer = requests.post(
+                f"https://127.0.0.1:{link[link.index('--port') + 1]}/v1/{path}",
+                headers={"content-type": "application/protobuf", **token},
+                verify=keys / "server" / "ca.crt",
+                timeout=30,
+            )
+            assert answer.status_code == 401
 
     # A home has finished the second round, which the server has not: both die, and come back.
     wait_until(lambda: any(keys.glob("homes/*/runs/*/states/[23].safetensors")))
