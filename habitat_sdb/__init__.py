@@ -8,6 +8,8 @@ from typing import Any
 
 from habitat_sdb.common import habitat_import
 
+__version__ = "0.3.0"
+
 # Loaded on first use, since each brings in PyTorch or Habitat.
 _EXPORTS = {
     "CheckpointAgent": "runs.agent",

@@ -1,6 +1,7 @@
 """The processes of one data-parallel job. With only one, every function here does the obvious thing at no cost."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from habitat_sdb.common import cluster
 from habitat_sdb.common.errors import UserError
 
 T = TypeVar("T")
@@ -21,25 +23,25 @@ _alone = False
 @contextmanager
 def joined() -> Iterator[None]:
     """Joins the job that torchrun or srun started, if there is one. Only the first rank prints results."""
-    env = os.environ
-    if "WORLD_SIZE" not in env and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        env.update(WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"], RANK=env["SLURM_PROCID"], LOCAL_RANK=env["SLURM_LOCALID"])
-        env.setdefault("MASTER_ADDR", env["SLURM_LAUNCH_NODE_IPADDR"])
-        env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000))
-    if int(env.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
+    cluster.adopt_slurm()
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
         yield
         return
+    gpu = None
     if torch.cuda.is_available():
-        torch.cuda.set_device(int(env.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_TIMEOUT)
-    try:
-        if leads():
+        torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        gpu = str(torch.cuda.get_device_properties(index).uuid)
+    store, own, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+    # torchrun keeps its store when it restarts a job.
+    store = dist.PrefixStore(f"habitat_sdb{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    with cluster.failing_together(store.clone(), own):
+        backend = cluster.backend(store, own, size, gpu)
+        dist.init_process_group(backend, timeout=_TIMEOUT, world_size=size, rank=own, store=store)
+        with open(os.devnull, "w") as nowhere, redirect_stdout(sys.stdout if leads() else nowhere):
             yield
-        else:
-            with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-                yield
-    finally:
-        dist.destroy_process_group()
+        # No rank leaves while another could still fail.
+        anyone(False)
+    dist.destroy_process_group()
 
 
 @contextmanager
