@@ -10,13 +10,14 @@
 #SBATCH --signal=B:USR1@300
 
 # Five minutes before the limit: have every rank checkpoint and leave, then queue the same command again.
+# A stopped run exits with status 75. One that finished just in time exits with 0, and is not queued again.
 requeue() {
   scancel --signal=USR1 "$SLURM_JOB_ID"
-  wait
-  scontrol requeue "$SLURM_JOB_ID"
+  wait "$step" || scontrol requeue "$SLURM_JOB_ID"
   exit
 }
 trap requeue USR1
 
 srun --kill-on-bad-exit habitat-sdb train "$@" &
-wait $!
+step=$!
+wait "$step"

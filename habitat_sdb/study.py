@@ -7,6 +7,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
 
 from habitat_sdb.cli.main import main as command_line
+from habitat_sdb.common.process import tune_process
 
 
 @dataclass
@@ -30,4 +31,5 @@ def main(job: Job) -> None:
 
 
 if __name__ == "__main__":
+    tune_process()
     main()

@@ -10,6 +10,7 @@ from habitat_sdb.cli.main import main
 from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.folder import DataFolder
 from tests.helpers import make_world, random_episodes, random_house
+from tests.small_runs import BRIEF, write_data
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -73,6 +74,25 @@ def refused(cli):
         return err
 
     return run
+
+
+@pytest.fixture(scope="session")
+def small_data(tmp_path_factory, own_cache):
+    return write_data(tmp_path_factory.mktemp("data"), 0)
+
+
+@pytest.fixture(scope="session")
+def _small_run(tmp_path_factory, small_data):
+    run = tmp_path_factory.mktemp("small") / "run"
+    assert main(["train", "demo", *BRIEF, "train.validate_every=1", "--data", str(small_data), "--out", str(run)]) == 0
+    return run
+
+
+@pytest.fixture
+def small_run(_small_run, tmp_path, monkeypatch):
+    """Two iterations of DUET + SDB on `small_data`, in a working folder of the test's own."""
+    monkeypatch.chdir(tmp_path)
+    return shutil.copytree(_small_run, tmp_path / "run")
 
 
 @pytest.fixture(scope="session")

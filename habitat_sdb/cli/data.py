@@ -3,8 +3,9 @@
 import sys
 from argparse import Namespace
 
-from habitat_sdb.cli.options import experiment_config, leading_experiment
+from habitat_sdb.cli.options import data_folders, experiment_config, leading_experiment
 from habitat_sdb.common.errors import UserError
+from habitat_sdb.configs.loading import load_config
 from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.folder import DataFolder, scene_file
 
@@ -19,7 +20,8 @@ def _fetch(arguments: Namespace) -> None:
     known = catalogue()
     words = [word for word in arguments.overrides if "=" not in word] or ["r2r"]
     arguments.overrides = [word for word in arguments.overrides if "=" in word]
-    configs = [experiment_config(word, arguments) for word in words if word not in known]
+    # The data folder need not exist yet.
+    configs = [load_config(word, arguments.overrides) for word in words if word not in known]
     names = [
         *(word for word in words if word in known),
         *(c.benchmark.name for c in configs if c.benchmark.name in known),
@@ -74,7 +76,8 @@ def _check(arguments: Namespace) -> None:
 def _stand_ins(arguments: Namespace) -> None:
     from habitat_sdb.data.generated.stand_ins import write_stand_ins
 
-    data = DataFolder(DataConfig(roots=arguments.data or []))
+    # With no --out, the last folder is written to, and need not exist yet.
+    data = DataFolder(DataConfig(roots=data_folders(arguments) if arguments.out else arguments.data or []))
     root = arguments.out or data.roots[-1]
     count, with_objects = write_stand_ins(data, root)
     also = ", each also with REVERIE's objects," if with_objects else ""

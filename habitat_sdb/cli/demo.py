@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from habitat_sdb.cli.eval import describe
-from habitat_sdb.cli.options import experiment_config
+from habitat_sdb.cli.options import training_config
 from habitat_sdb.data.predictions import Predictions
 from habitat_sdb.envs.metrics import mean_scores, score_predictions
 from habitat_sdb.envs.random_walk import random_trails
@@ -11,7 +11,7 @@ from habitat_sdb.reports.tables import print_scores
 from habitat_sdb.reports.video.recording import record_model
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.trainers.choice import TRAINERS
-from habitat_sdb.trainers.results import evaluate_run
+from habitat_sdb.trainers.results import EvaluationJob, evaluate_run
 
 _CONTROLS = {
     "  instructions shuffled": {"benchmark": {"shuffle_instructions": True}},
@@ -21,16 +21,18 @@ _CONTROLS = {
 
 def run(arguments: Namespace) -> None:
     folder = RunFolder(arguments.out)
-    config = experiment_config("demo", arguments)
+    config = training_config("demo", arguments)
     TRAINERS[config.trainer](config, folder).train()
-    checkpoint, model, result = evaluate_run(folder, None)
+    job = EvaluationJob(folder, None)
+    model, result = job.run()
     rows = {"trained agent": result.scores}
     for name, changes in _CONTROLS.items():
         rows[name] = evaluate_run(folder, None, changes=changes)[2].scores
     walks = score_predictions(result.data, result.episodes, Predictions(random_trails(result.data, result.episodes)))
     rows["random walk"] = mean_scores(list(walks.values()))
-    video = record_model(model, result.data, max(result.episodes, key=lambda episode: len(episode.path)), folder)
+    longest = max(result.episodes, key=lambda episode: len(episode.path))
+    video = record_model(model, job.origin, result.data, longest, folder)
 
-    print(f"{describe(checkpoint)}\n{len(result.episodes):,} episodes in generated houses that it never trained in")
+    print(f"{describe(job.checkpoint)}\n{len(result.episodes):,} episodes in generated houses that it never trained in")
     print_scores(rows)
     print(f"Video: {video} (and .gif)")

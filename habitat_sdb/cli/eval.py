@@ -7,12 +7,13 @@ from contextlib import redirect_stdout
 
 from habitat_sdb.cli.options import evaluation_changes
 from habitat_sdb.common import ranks
+from habitat_sdb.common.errors import counted
 from habitat_sdb.data.episodes import spread_sample
 from habitat_sdb.reports.plan_change import plan_change
 from habitat_sdb.reports.tables import picture_label, print_scores, split_rows
 from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.trainers.results import default_split, evaluate_run
+from habitat_sdb.trainers.results import EvaluationJob
 
 
 def run(arguments: Namespace) -> None:
@@ -21,22 +22,31 @@ def run(arguments: Namespace) -> None:
 
 
 def _evaluate(arguments: Namespace) -> None:
-    folder, split = RunFolder.to_evaluate(arguments.run), arguments.split
+    folder = RunFolder.to_evaluate(arguments.run, arguments.out)
     with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
-        checkpoint, model, result = evaluate_run(
-            folder, split, arguments.checkpoint, arguments.runner, evaluation_changes(arguments)
+        job = EvaluationJob(
+            folder, arguments.split, arguments.checkpoint, arguments.runner, evaluation_changes(arguments)
         )
-        split = split or default_split(model.config)
-        config, predictions = model.config, folder.predictions_path(model.config, split)
+        model, result = job.run()
+        checkpoint, config = job.checkpoint, job.config
         print(describe(checkpoint))
-        print(f"{len(result.episodes):,} episodes in {picture_label(config.vision)}; protocol={config.protocol}")
+        amount = counted(job.split_size, "episode")
+        if len(result.episodes) < job.split_size:
+            amount = f"A sample of {len(result.episodes):,} of the {amount}"
+        print(f"{amount} of {job.annotations}")
+        settings = {"protocol": config.protocol, **job.origin.changes}
+        print(f"In {picture_label(config.vision)};", *(f"{key}={value}" for key, value in settings.items()))
         scans = {episode.scan for episode in result.episodes}
         personal = sorted(scans.intersection(model.personal.houses if model.personal else ()))
         if "clients" in checkpoint.progress:
-            print(f"Personal models in {len(personal)} houses, the global model in {len(scans) - len(personal)}")
+            print(f"Personal models in {len(personal)} of {counted(len(scans), 'house')}; the global one elsewhere")
         if result.scores:
-            print_scores(split_rows(split, result.scores, result.by_house))
-        print(f"Wrote {predictions}" if result.scores else f"{split} has no public goals. Submit {predictions}")
+            print_scores(split_rows(job.split, result.scores, result.by_house))
+            print(f"Wrote {job.slot.path}")
+        elif flaw := _why_no_submission(job, len(result.episodes)):
+            print(f"{job.split} has no public goals. Wrote {job.slot.path}, which is not for a leaderboard: {flaw}.")
+        else:
+            print(f"{job.split} has no public goals. Submit {job.slot.path}")
         spcr = {}
         if config.eval.thoughts:
             thoughts = ([step.thought or "" for step in steps] for steps in result.traces.values())
@@ -49,11 +59,16 @@ def _evaluate(arguments: Namespace) -> None:
             from habitat_sdb.reports.video.recording import record_model
 
             for episode in spread_sample(result.episodes, arguments.videos):
-                print(f"Wrote {record_model(model, result.data, episode, folder)}")
+                print(f"Wrote {record_model(model, job.origin, result.data, episode, folder)}")
     if arguments.json:
-        about = {"split": split, "episodes": len(result.episodes), "houses": config.vision.houses}
+        about = {"split": job.split, "episodes": len(result.episodes), "houses": config.vision.houses}
         about |= {"pictures": config.vision.identity} | ({"spcr": spcr} if spcr else {})
-        about |= {"protocol": config.protocol, "runner": arguments.runner, "predictions": str(predictions)}
+        about |= {"protocol": config.protocol, "runner": job.runner, "predictions": str(job.slot.path)}
+        about |= {
+            "annotations": str(job.annotations),
+            "changes": job.origin.changes,
+            "unfinished": job.origin.unfinished,
+        }
         about["checkpoint"] = {
             "path": str(checkpoint.path),
             "step": checkpoint.progress["step"],
@@ -62,15 +77,26 @@ def _evaluate(arguments: Namespace) -> None:
         print(json.dumps(result.scores | about | {"personal_houses": personal} | result.by_house))
 
 
+def _why_no_submission(job: EvaluationJob, episodes: int) -> str | None:
+    benchmark = job.config.benchmark
+    if episodes < job.split_size or benchmark.languages:
+        return "it covers only part of the split"
+    if benchmark.shuffle_instructions or job.config.vision.blank:
+        return "it is a control"
+    return job.origin.unfinished and f"the run is {job.origin.unfinished}"
+
+
 def _choice(checkpoint: Checkpoint) -> dict | None:
     best = checkpoint.progress.get("best")
     return best if best and best["step"] == checkpoint.progress["step"] else None
 
 
 def describe(checkpoint: Checkpoint) -> str:
-    best = _choice(checkpoint)
-    reason = f", the best by {best['split']} {best['metric'].upper()} ({best['value']:.1%})" if best else ""
+    step, unfinished = checkpoint.progress["step"], checkpoint.unfinished
     if "clients" in checkpoint.progress:
-        return f"Checkpoint of round {checkpoint.progress['step']:,}{', the last' * (checkpoint.path.stem == 'latest')}"
-    kind = "Released checkpoint" if "released" in checkpoint.progress else "Checkpoint"
-    return f"{kind} of step {checkpoint.progress['step']:,}{reason}"
+        text = f"Checkpoint of round {step:,}" + ", the last" * (checkpoint.path.stem == "latest" and not unfinished)
+    else:
+        text = f"{'Released checkpoint' if 'released' in checkpoint.progress else 'Checkpoint'} of step {step:,}"
+    if best := _choice(checkpoint):
+        text += f", the best by {best['split']} {best['metric'].upper()} ({best['value']:.1%})"
+    return f"{text}. The run is {unfinished}." if unfinished else text

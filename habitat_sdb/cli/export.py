@@ -15,11 +15,15 @@ def run(arguments: Namespace) -> None:
     if not (model.personal and arguments.house in model.personal.houses):
         houses = name_a_few(sorted(model.personal.houses)) if model.personal else "none"
         raise UserError(f"{arguments.run} has no model of {arguments.house}'s own. Houses that have one: {houses}.")
-    if out.path.exists() and any(out.path.iterdir()):
+    if out.path.exists() and (out.path.is_file() or any(out.path.iterdir())):
         raise UserError(f"{out.path} is not empty. Choose another --out.")
     model.enter(arguments.house)
     # Nothing of the other houses goes with it, not even their names.
     config.federated.clients = [arguments.house]
-    save_checkpoint(out.checkpoint_path("best"), model, {"step": checkpoint.progress["step"], "house": arguments.house})
+    progress = {"step": checkpoint.progress["step"], "house": arguments.house, "unfinished": checkpoint.unfinished}
+    save_checkpoint(out.checkpoint_path("best"), model, progress)
     out.write_configs(config)
-    print(f"Wrote {arguments.house}'s model to {out.path}")
+    print(
+        f"Wrote {arguments.house}'s model to {out.path}"
+        + f". The run is {checkpoint.unfinished}." * bool(checkpoint.unfinished)
+    )

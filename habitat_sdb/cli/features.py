@@ -5,7 +5,7 @@ from argparse import Namespace
 from habitat_sdb.cli.options import experiment_config, leading_experiment
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.tensors import resolve_device
-from habitat_sdb.configs.schema import FEATURE_SUFFIXES
+from habitat_sdb.configs.schema import FEATURE_SUFFIXES, DataConfig
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.envs.stage import open_stage
 from habitat_sdb.reports.tables import picture_label
@@ -18,7 +18,9 @@ def run(arguments: Namespace) -> None:
     config = experiment_config(leading_experiment(arguments), arguments)
     config.vision.tune, config.vision.pixels = 0, False
     data, device = open_data(config.data, config.benchmark.name), resolve_device(config.device)
-    stage = open_stage(config.vision, data, arguments.scan or data.scans(), device)
+    # The demo has pictures of its own houses only.
+    own = open_data(DataConfig(), "demo") if config.vision.houses == "demo" else data
+    stage = open_stage(config.vision, data, arguments.scan or own.scans(), device)
     wrote = extract(arguments.out, stage.vision, stage.atlas.houses, stage.panoramas, device)
     contents = f"{len(stage.atlas.viewpoint_N):,} viewpoints, 36 x {stage.panoramas.width} each"
     print(

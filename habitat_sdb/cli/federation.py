@@ -1,12 +1,11 @@
 """`habitat-sdb federation init`, `serve` and `join`."""
 
-import os
 from argparse import Namespace
 from pathlib import Path
 
-from habitat_sdb.cli.options import evaluation_changes, experiment_config
+from habitat_sdb.cli.options import evaluation_changes, training_config
 from habitat_sdb.cli.train import print_progress
-from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.errors import UserError, counted
 from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT, import_plugins, load_config
 from habitat_sdb.runs.folder import RunFolder
 
@@ -18,15 +17,16 @@ def run(arguments: Namespace) -> None:
 def _init(arguments: Namespace) -> None:
     from habitat_sdb.deployment.credentials import make_credentials
 
+    homes = arguments.folder / "homes"
     new = make_credentials(arguments.folder, arguments.address, arguments.house)
-    print(f"Made keys for {len(new)} homes. Move each folder of {arguments.folder / 'homes'} to its home, in private.")
+    print(f"Made keys for {counted(len(new), 'home')}. Move each folder of {homes} to its home, in private.")
 
 
 def _serve(arguments: Namespace) -> None:
     from habitat_sdb.deployment.launch import serve
 
     config, out = (
-        experiment_config(arguments.experiment, arguments),
+        training_config(arguments.experiment, arguments),
         arguments.out or Path("runs", Path(arguments.experiment).stem),
     )
     serve(arguments.folder, config, out, arguments.listen)
@@ -45,7 +45,5 @@ def _join(arguments: Namespace) -> None:
         if given.mode != "local" or not isinstance(private, dict):
             raise UserError("A home can enforce only privacy.mode=local. Set that, or leave privacy to the server.")
         settings["privacy"] = vars(given)
-    if arguments.data:
-        settings["data"]["roots"] = [os.path.abspath(root) for root in arguments.data]
     join(arguments.folder, settings)
     print("The federation has finished.")

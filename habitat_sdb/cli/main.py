@@ -8,9 +8,10 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from habitat_sdb import __version__
+from habitat_sdb.common import preemption
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.garbage import collect_seldom
-from habitat_sdb.common.preemption import Preempted
+from habitat_sdb.common.process import tune_process
 from habitat_sdb.configs.datasets import DATASETS
 
 
@@ -30,6 +31,11 @@ def _video_size(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _path(text: str) -> Path:
+    """A shell leaves the ~ in --out=~/run as it is."""
+    return Path(os.path.expanduser(text))
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> None:  # type: ignore[override]
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
@@ -37,6 +43,7 @@ class _Parser(argparse.ArgumentParser):
 
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="habitat-sdb", description="Vision-and-language navigation in Habitat.")
+    parser.add_argument("--version", action="version", version=f"habitat-sdb {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(
@@ -46,11 +53,15 @@ def build_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary)
         sub.set_defaults(command=name)
         if first:
-            sub.add_argument(first.lower(), metavar=first, help=about)
-            sub.add_argument("overrides", nargs="*", metavar="key=value", help="settings; see docs/configuration.md")
+            sub.add_argument(first.lower(), type=os.path.expanduser, metavar=first, help=about)
+            add_settings(sub)
         if data:
             add_data(sub)
         return sub
+
+    def add_settings(sub: argparse.ArgumentParser, about: str = "settings; see docs/configuration.md") -> None:
+        # Without a default, argparse names them among the required arguments.
+        sub.add_argument("overrides", nargs="*", default=[], metavar="key=value", help=about)
 
     def add_data(sub: argparse.ArgumentParser) -> None:
         about = "a data folder; repeat for several (default: $HABITAT_SDB_DATA, then ./data)"
@@ -66,11 +77,11 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--checkpoint", default="best", metavar="best|latest|previous|PATH", help="default: best")
 
     sub = command("demo", "train in generated houses, then score and film the agent", data=False)
-    sub.add_argument("overrides", nargs="*", metavar="key=value", help="settings; see docs/configuration.md")
-    sub.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="RUN", help="default: runs/demo")
+    add_settings(sub)
+    sub.add_argument("--out", type=_path, default=Path("runs/demo"), metavar="RUN", help="default: runs/demo")
 
     sub = command("train", "train an agent, or resume its run", "EXPERIMENT", "an experiment's name or a .yaml file")
-    sub.add_argument("--out", type=Path, metavar="RUN", help="default: runs/EXPERIMENT")
+    sub.add_argument("--out", type=_path, metavar="RUN", help="default: runs/EXPERIMENT")
 
     sub = command(
         "eval",
@@ -80,50 +91,52 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--split", help="default: val_unseen, or SOON's val_unseen_house")
     add_checkpoint(sub)
-    sub.add_argument("--runner", choices=("batched", "habitat"), default="batched", help="habitat: habitat.Benchmark")
+    about = "default: batched, or habitat if the settings hold Habitat sensors or measures"
+    sub.add_argument("--runner", choices=("batched", "habitat"), help=about)
+    sub.add_argument("--out", type=_path, metavar="DIR", help="where results go (default: the run's folder)")
     sub.add_argument("--videos", type=_whole_number(0, 10_000), default=0, metavar="N", help="also film N episodes")
     add_json(sub)
 
     sub = command("score", "score a predictions file")
-    sub.add_argument("predictions", type=Path, metavar="PREDICTIONS", help="leaderboard form, or DUET's nested form")
+    sub.add_argument("predictions", type=_path, metavar="PREDICTIONS", help="leaderboard form, or DUET's nested form")
     sub.add_argument("--dataset", required=True, choices=DATASETS)
     sub.add_argument("--language", nargs="+", choices=("en", "hi", "te"), help="RxR: only these (default: all)")
     sub.add_argument("--split", required=True)
     sub.add_argument("--partial", action="store_true", help="allow predictions for only part of the split")
-    sub.add_argument("--per-episode", type=Path, metavar="FILE", help="write each episode's scores as JSON")
+    sub.add_argument("--per-episode", type=_path, metavar="FILE", help="write each episode's scores as JSON")
     add_json(sub)
 
     sub = command("video", "film episodes as MP4 and GIF", "SOURCE", "a run's folder or a predictions file")
     sub.add_argument("--episode", nargs="+", action="extend", metavar="ID", help="default: the split's first")
     sub.add_argument("--split", help="default: the one that holds the episodes, else val_unseen")
     add_checkpoint(sub)
-    sub.add_argument("--compare", metavar="RUN", help="a second run or predictions file, shown alongside")
+    sub.add_argument("--compare", type=_path, metavar="RUN", help="a second run or predictions file, shown alongside")
     sub.add_argument("--size", type=_video_size, default=(1280, 720), metavar="WxH", help="default: 1280x720")
     add_pictures(sub)
     sub.add_argument("--fps", type=_whole_number(1, 120), default=24, metavar="N", help="default: 24")
-    sub.add_argument("--out", type=Path, metavar="DIR", help="default: the run's videos/, else ./videos")
+    sub.add_argument("--out", type=_path, metavar="DIR", help="default: the run's videos/, else ./videos")
 
     sub = command("export", "write one house's personal model as a run of its own", data=False)
     sub.add_argument("run", metavar="RUN", help="a federated run's folder")
     sub.add_argument("--house", required=True, metavar="SCAN")
-    sub.add_argument("--out", type=Path, required=True, metavar="DIR")
+    sub.add_argument("--out", type=_path, required=True, metavar="DIR")
 
     sub = command("render", "render the 36 views at one camera position", data=False)
-    sub.add_argument("scene", type=Path, metavar="SCENE", help="a Z-up .glb, .obj or .ply file")
+    sub.add_argument("scene", type=_path, metavar="SCENE", help="a Z-up .glb, .obj or .ply file")
     sub.add_argument("--at", type=float, nargs=3, required=True, metavar=("X", "Y", "Z"), help="in metres")
-    sub.add_argument("--out", type=Path, required=True, metavar="FILE", help="an image (3 x 12 sheet) or .npy")
+    sub.add_argument("--out", type=_path, required=True, metavar="FILE", help="an image (3 x 12 sheet) or .npy")
     sub.add_argument("--size", type=_whole_number(8, 2048), default=224, help="each view's side (default: 224)")
     sub.add_argument("--renderer", choices=("builtin", "habitat_sim"), default="builtin")
 
     sub = command("features", "write a feature file that the reference codebases read; run it again to resume")
     sub.add_argument("overrides", nargs="*", metavar="[EXPERIMENT] key=value", help="such as vision=clip_b32")
-    sub.add_argument("--out", type=Path, required=True, metavar="FILE", help="a .tsv or .hdf5 file")
+    sub.add_argument("--out", type=_path, required=True, metavar="FILE", help="a .tsv or .hdf5 file")
     sub.add_argument("--scan", nargs="+", action="extend", metavar="ID", help="default: every house")
 
     sub = command("doctor", "report the device, renderers and versions, and check a house's pictures")
-    sub.add_argument("overrides", nargs="*", metavar="key=value", help="such as vision=clip_b32")
+    add_settings(sub, "such as vision=clip_b32")
     sub.add_argument("--scan", metavar="ID", help="compare every source of this house's pictures")
-    sub.add_argument("--out", type=Path, metavar="FILE", help="the comparison (default: doctor_ID.png)")
+    sub.add_argument("--out", type=_path, metavar="FILE", help="the comparison (default: doctor_ID.png)")
 
     tasks = command("data", "prepare data", data=False).add_subparsers(required=True, metavar="TASK", dest="task")
     sub = tasks.add_parser("fetch", help="download public graphs and annotations, and an experiment's models")
@@ -137,7 +150,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_data(sub)
     sub = tasks.add_parser("stand-ins", help="build stand-in houses around the real graphs")
     add_data(sub)
-    sub.add_argument("--out", type=Path, metavar="DIR", help="the data folder to write to (default: the last --data)")
+    sub.add_argument("--out", type=_path, metavar="DIR", help="the data folder to write to (default: the last --data)")
 
     sub = command("study", "run a paper's table over several seeds, or resume it", "NAME", "a study, or a .yaml file")
     sub.add_argument("--scale", choices=("paper", "stand_ins", "demo"), default="paper", help="sizes and houses")
@@ -145,33 +158,33 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--arm", type=_whole_number(0, 1000), metavar="I", help="only this arm, counting from 0")
     sub.add_argument("--seed", type=_whole_number(0, 1000), metavar="S", help="only this seed")
     sub.add_argument("--jobs", type=_whole_number(1, 1000), metavar="N", help="runs at once (default: one a GPU)")
-    sub.add_argument("--out", type=Path, metavar="DIR", help="default: runs/NAME")
+    sub.add_argument("--out", type=_path, metavar="DIR", help="default: runs/NAME")
 
     sub = command("report", "write one HTML page of scores, figures and episodes")
     sub.add_argument("overrides", nargs="+", metavar="RUN", help="runs or predictions files, then any key=value")
     sub.add_argument("--split", help="default: that of the predictions files, else val_unseen")
     sub.add_argument("--episode", metavar="ID", help="the one to draw (default: one that the runs disagree on)")
-    sub.add_argument("--out", type=Path, default=Path("report.html"), metavar="FILE", help="default: report.html")
-    sub.add_argument("--figures", type=Path, metavar="DIR", help="also save figures as PDF and PNG, and episodes.csv")
+    sub.add_argument("--out", type=_path, default=Path("report.html"), metavar="FILE", help="default: report.html")
+    sub.add_argument("--figures", type=_path, metavar="DIR", help="also save figures as PDF and PNG, and episodes.csv")
     add_pictures(sub)
 
     tasks = command("federation", "train across separate computers, on Flower", data=False).add_subparsers(
         required=True, metavar="TASK", dest="task"
     )
     sub = tasks.add_parser("init", help="make the certificate and each home's key; run it again to add homes")
-    sub.add_argument("folder", type=Path, metavar="DIR")
+    sub.add_argument("folder", type=_path, metavar="DIR")
     sub.add_argument("--address", required=True, metavar="HOST:PORT", help="where homes reach the server")
     sub.add_argument("--house", nargs="+", action="extend", required=True, metavar="SCAN")
     sub = tasks.add_parser("serve", help="run the SuperLink, its proxy and the rounds, or resume them")
-    sub.add_argument("folder", type=Path, metavar="DIR/server")
+    sub.add_argument("folder", type=_path, metavar="DIR/server")
     sub.add_argument("experiment", metavar="EXPERIMENT")
-    sub.add_argument("overrides", nargs="*", metavar="key=value")
-    sub.add_argument("--out", type=Path, metavar="RUN", help="default: runs/EXPERIMENT")
+    add_settings(sub)
+    sub.add_argument("--out", type=_path, metavar="RUN", help="default: runs/EXPERIMENT")
     sub.add_argument("--listen", metavar="HOST:PORT", help="default: the address that homes reach")
     add_data(sub)
     sub = tasks.add_parser("join", help="run one home's SuperNode until the federation ends")
-    sub.add_argument("folder", type=Path, metavar="DIR/homes/SCAN")
-    sub.add_argument("overrides", nargs="*", metavar="key=value", help="these beat the server's settings")
+    sub.add_argument("folder", type=_path, metavar="DIR/homes/SCAN")
+    add_settings(sub, "these beat the server's settings")
     add_data(sub)
 
     sub = command("bench", "time rendering, encoding, the policies and whole commands")
@@ -193,8 +206,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.path.append(os.getcwd())
     try:
         importlib.import_module(f"habitat_sdb.cli.{arguments.command}").run(arguments)
-    except Preempted as stop:
+    except preemption.Preempted as stop:
         print(stop, file=sys.stderr)
+        return preemption.EXIT_STATUS
+    except MemoryError:
+        print("error: Out of memory. See docs/troubleshooting.md for the settings that use less.", file=sys.stderr)
+        return 1
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
@@ -206,5 +223,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def program() -> int:
     """`main`, in a process of its own."""
-    collect_seldom()
+    tune_process()
     return main()

@@ -2,42 +2,38 @@
 
 import os
 from argparse import Namespace
-from pathlib import Path
 from typing import Any
 
-from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT, load_config, parse_overrides
-from habitat_sdb.configs.policies import NavGptConfig
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.configs.idle import asked_for, idle_in_training, refuse_idle
+from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT, flatten, load_config, parse_overrides
+from habitat_sdb.configs.paths import absolute
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.data.folder import default_roots
+from habitat_sdb.runs.locating import locate
 
 
 def experiment_config(experiment: str, arguments: Namespace) -> Config:
     return located(load_config(experiment, getattr(arguments, "overrides", [])), arguments)
 
 
-def located(config: Config, arguments: Namespace) -> Config:
-    """Data paths become absolute, so that the run can be evaluated from any directory."""
-    data = config.data
-    if config.vision.houses != "demo":
-        data.roots = [_absolute(root) for root in getattr(arguments, "data", None) or data.roots or default_roots()]
-    for name, location in vars(data).items():
-        if isinstance(location, str):
-            setattr(data, name, _absolute(location))
-    if config.vision.stored and Path(config.vision.source).expanduser().is_file():
-        config.vision.source = _absolute(config.vision.source)
-    if config.vision.stored_objects and Path(str(config.vision.objects)).expanduser().is_file():
-        config.vision.objects = _absolute(str(config.vision.objects))
-    if Path(config.vision.encoder).expanduser().is_dir():
-        config.vision.encoder = _absolute(config.vision.encoder)
-    if isinstance(config.policy, NavGptConfig):
-        from habitat_sdb.policies.navgpt.prompt import read_template
-
-        config.policy.prompt = read_template(config.policy.prompt)
-    if config.train.init:
-        config.train.init = _absolute(config.train.init)
-    if config.back_translation.speaker:
-        config.back_translation.speaker = _absolute(config.back_translation.speaker)
+def training_config(experiment: str, arguments: Namespace) -> Config:
+    config = experiment_config(experiment, arguments)
+    refuse_idle(idle_in_training(config), [*flatten(parse_overrides(arguments.overrides)), *asked_for(config)])
     return config
+
+
+def located(config: Config, arguments: Namespace) -> Config:
+    config.data.roots = data_folders(arguments) or config.data.roots
+    return locate(config)
+
+
+def data_folders(arguments: Namespace) -> list[str]:
+    """Those of --data. A missing one would otherwise go unnoticed beside one that has the files."""
+    roots = [absolute(root) for root in getattr(arguments, "data", None) or ()]
+    for root in roots:
+        if not os.path.isdir(root):
+            raise UserError(f"--data {root} is not a folder. Check its name.")
+    return roots
 
 
 def leading_experiment(arguments: Namespace) -> str:
@@ -48,10 +44,8 @@ def leading_experiment(arguments: Namespace) -> str:
 
 def evaluation_changes(arguments: Namespace) -> dict[str, Any]:
     changes = parse_overrides(arguments.overrides)
-    if arguments.data:
-        changes.setdefault("data", {})["roots"] = arguments.data
+    if roots := data_folders(arguments):
+        if not isinstance(changes.setdefault("data", {}), dict):
+            raise UserError("data is a section. Set a key in it, such as data.annotations, or use --data alone.")
+        changes["data"]["roots"] = roots
     return changes
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(Path(path).expanduser())

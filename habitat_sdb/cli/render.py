@@ -1,19 +1,29 @@
 """`habitat-sdb render`."""
 
 from argparse import Namespace
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import atomic_path
+from habitat_sdb.common.outputs import check_output
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.schema import VisionConfig
-from habitat_sdb.data.angles import HEADINGS
+from habitat_sdb.data.angles import HEADINGS, VIEWS
 from habitat_sdb.data.houses import unconnected_house
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.base import Shot
 from habitat_sdb.vision.sources.choice import open_renderer
+
+
+def _holds_views(path: Path) -> bool:
+    if path.suffix == ".npy":
+        views = np.load(path, "r")
+        return views.ndim == 4 and len(views) == VIEWS and views.dtype == np.uint8
+    with Image.open(path) as sheet:
+        return sheet.width % HEADINGS == 0 and sheet.height == sheet.width // HEADINGS * VIEWS // HEADINGS
 
 
 def run(arguments: Namespace) -> None:
@@ -22,6 +32,7 @@ def run(arguments: Namespace) -> None:
         raise UserError(f"--out must end in .npy or in an image type such as .png, not '{out.suffix}'.")
     if not np.isfinite(arguments.at).all():
         raise UserError("--at must be three finite numbers.")
+    check_output("--out", out, _holds_views)
     renderer = open_renderer(arguments.renderer, lambda scan: arguments.scene, device)
     shot = Shot(unconnected_house(arguments.scene.stem, np.array([arguments.at])), 0)
     views = renderer.look([shot], Rays.of_views(size, size, VisionConfig().vfov_deg, device))[0].cpu().numpy()

@@ -5,27 +5,38 @@ from collections import Counter
 from pathlib import Path
 
 from habitat_sdb.cli.options import evaluation_changes
-from habitat_sdb.cli.sources import check_alike, is_predictions, run_of, shared_config, split_holding
+from habitat_sdb.cli.sources import (
+    caveats_of,
+    check_alike,
+    check_fits,
+    is_predictions,
+    run_of,
+    shared_config,
+    split_holding,
+)
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_records
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.data.predictions import Prediction
 from habitat_sdb.reports.page.agents import read_agent
-from habitat_sdb.reports.page.writing import Report
+from habitat_sdb.reports.page.writing import Report, check_outputs
 from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.trainers.results import evaluate_run
+from habitat_sdb.runs.origin import titled
+from habitat_sdb.trainers.results import EvaluationJob
 
 _MOST_SOURCES = 8
 
 
 def run(arguments: Namespace) -> None:
-    sources = [Path(word) for word in arguments.overrides if "=" not in word or Path(word).exists()]
-    arguments.overrides = [word for word in arguments.overrides if Path(word) not in sources]
+    named = [word for word in arguments.overrides if "=" not in word or Path(word).exists()]
+    arguments.overrides = [word for word in arguments.overrides if word not in named]
+    sources = [Path(word).expanduser() for word in named]
     if not 0 < len(sources) <= _MOST_SOURCES:
         raise UserError(f"Give 1 to {_MOST_SOURCES} runs or predictions files.")
     if arguments.out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must end in .html, not '{arguments.out.suffix}'.")
+    check_outputs(arguments.out, arguments.figures)
     config = shared_config(sources, arguments)
     data = open_data(config.data, config.benchmark.name)
     wanted = [p.episode_id for file in filter(is_predictions, sources) for p in read_records(file, Prediction)]
@@ -34,19 +45,25 @@ def run(arguments: Namespace) -> None:
     names, agents = [source.resolve().name for source in sources], []
     for source, name in zip(sources, names, strict=True):
         home = run_of(source)
-        file = source if is_predictions(source) or not home else _predictions_of(home, config, split, arguments)
         title = name if Counter(names)[name] == 1 else str(source)
-        agents.append(read_agent(title, file, home, episodes, data, config.rules))
+        if home and not is_predictions(source):
+            job = _evaluated(home, config, split, arguments)
+            file = job.slot.path
+            caveats = job.origin.caveats
+        else:
+            file = source
+            caveats = caveats_of(file)
+        check_fits(file, episodes, config, data)
+        agents.append(read_agent(titled(title, caveats), file, home, episodes, data, config.rules))
     report = Report(agents, episodes, split, config, data, arguments.pictures, arguments.episode)
     report.write(arguments.out, arguments.figures)
     print(f"Wrote {arguments.out}" + (f" and {arguments.figures}" if arguments.figures else ""))
 
 
-def _predictions_of(home: RunFolder, config: Config, split: str, arguments: Namespace) -> Path:
-    """Those that the run has, unless settings are given. Otherwise it is evaluated now."""
-    own = home.open("best", changes := evaluation_changes(arguments))[1]
-    check_alike(home.path, own, config)
-    file = home.predictions_path(own, split)
-    if arguments.overrides or not (file.exists() and home.traces_path(file).exists()):
-        evaluate_run(home, split, changes=changes)
-    return file
+def _evaluated(home: RunFolder, config: Config, split: str, arguments: Namespace) -> EvaluationJob:
+    """The run is evaluated now, unless it has predictions that these very weights, settings and data made."""
+    job = EvaluationJob(home, split, changes=evaluation_changes(arguments))
+    check_alike(home.path, job.config, config)
+    if not job.done:
+        job.run()
+    return job

@@ -3,8 +3,13 @@
 import json
 from argparse import Namespace
 
+import msgspec
+
+from habitat_sdb.cli.options import data_folders
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.files import write_json
+from habitat_sdb.common.files import read_json, write_json
+from habitat_sdb.common.outputs import check_output
+from habitat_sdb.configs.datasets import layout_of
 from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.episodes import has_goals
@@ -13,12 +18,22 @@ from habitat_sdb.data.predictions import read_predictions
 from habitat_sdb.reports.tables import print_scores
 
 
+class _Scored(msgspec.Struct):
+    instr_id: str
+    spl: float
+    cls: float
+
+
 def run(arguments: Namespace) -> None:
     output = arguments.per_episode
-    if output and output.exists() and output.samefile(arguments.predictions):
-        raise UserError(f"--per-episode would overwrite {arguments.predictions}. Name another file.")
-    data = open_data(DataConfig(roots=arguments.data or []), arguments.dataset)
+    if output:
+        check_output("--per-episode", output, lambda earlier: read_json(earlier, list[_Scored]))
+    if arguments.language and layout_of(arguments.dataset) != "rxr":
+        raise UserError("--language has no effect without an RxR dataset. Leave it out.")
+    data = open_data(DataConfig(roots=data_folders(arguments)), arguments.dataset)
     episodes = read_episodes(data, arguments.dataset, arguments.split, arguments.language or ())
+    if output and not has_goals(episodes):
+        raise UserError(f"{arguments.split} has no public goals, so --per-episode would have no scores. Leave it out.")
     trails, _ = predictions = read_predictions(arguments.predictions, episodes, data, arguments.partial)
     scores = {}
     if has_goals(episodes):

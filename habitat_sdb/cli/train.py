@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from habitat_sdb.cli.options import experiment_config
+from habitat_sdb.cli.options import training_config
+from habitat_sdb.common.errors import counted
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.reports.tables import picture_label, print_scores, split_rows
 
 
 def run(arguments: Namespace) -> None:
-    config = experiment_config(arguments.experiment, arguments)
+    config = training_config(arguments.experiment, arguments)
     # Imported after the settings are checked, so that a mistake in them is reported at once.
     from habitat_sdb.common import ranks
     from habitat_sdb.runs.folder import RunFolder
@@ -24,7 +25,9 @@ def run(arguments: Namespace) -> None:
 
 def print_progress(config: Config, path: Path, progress: Mapping[str, Any]) -> None:
     federated = config.trainer == "federated"
-    length = f"{progress['step']:,} {'rounds of ' + config.federated.method if federated else 'iterations'}"
+    length = (
+        counted(progress["step"], "round" if federated else "iteration") + f" of {config.federated.method}" * federated
+    )
     print(f"{path} after {length} ({picture_label(config.vision)})")
     rows: dict = {}
     for split, scores in progress["scores"].items():
@@ -34,9 +37,15 @@ def print_progress(config: Config, path: Path, progress: Mapping[str, Any]) -> N
     if federated:
         reached = f"reached in round {progress['target_round']}" if progress["target_round"] else "not reached"
         if "homes" not in progress:
-            print(f"{len(progress['personal'])} houses have a model of their own; the global model serves elsewhere.")
+            print(
+                f"Personal models in {counted(len(progress['personal']), 'house')}; the global model serves elsewhere."
+            )
         if "epsilon" in progress:
             print(
                 f"Privacy ({config.privacy.mode}): epsilon {progress['epsilon']:.3g} at delta {config.privacy.delta:g}."
+            )
+        if "epsilon" in progress and config.train.init:
+            print(
+                f"That covers these rounds alone. Whatever {config.train.init} was trained on is NOT protected by it."
             )
         print(f"Loss {config.federated.target_loss:g}: {reached}.")

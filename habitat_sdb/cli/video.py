@@ -5,7 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from habitat_sdb.cli.options import evaluation_changes
-from habitat_sdb.cli.sources import check_alike, is_predictions, run_of, shared_config, split_holding
+from habitat_sdb.cli.sources import (
+    caveats_of,
+    check_alike,
+    check_fits,
+    is_predictions,
+    run_of,
+    shared_config,
+    split_holding,
+)
+from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_records
 from habitat_sdb.common.tensors import resolve_device
@@ -13,9 +22,10 @@ from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Prediction, read_predictions
-from habitat_sdb.reports.video.recording import record
-from habitat_sdb.reports.video.story import Story, story_of_model, story_of_trail
+from habitat_sdb.reports.video.recording import Take, record, take_of_model
+from habitat_sdb.reports.video.story import story_of_trail
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.origin import Origin, titled
 
 
 def run(arguments: Namespace) -> None:
@@ -33,28 +43,31 @@ def run(arguments: Namespace) -> None:
     tellers = [_teller(path, arguments, config, data, split) for path in sources]
     by_id = {episode.instr_id: episode for episode in split}
     for episode in [by_id[instr_id] for instr_id in wanted] or split[:1]:
-        stories = [tell(episode) for tell in tellers]
-        print(
-            f"Wrote {record(stories, config, data, out, arguments.size, arguments.fps, arguments.pictures)} (and .gif)"
-        )
+        takes = [tell(episode) for tell in tellers]
+        print(f"Wrote {record(takes, config, data, out, arguments.size, arguments.fps, arguments.pictures)} (and .gif)")
 
 
 def _teller(
     source: Path, arguments: Namespace, config: Config, data: DataFolder, split: list[Episode]
-) -> Callable[[Episode], Story]:
+) -> Callable[[Episode], Take]:
     if is_predictions(source):
         trails, answers = read_predictions(source, split, data, partial=True)
+        check_fits(source, split, config, data)
+        title = titled(source.name, caveats_of(source))
 
-        def retell(episode: Episode) -> Story:
+        def retell(episode: Episode) -> Take:
             if episode.instr_id not in trails:
                 raise UserError(f"{source} has no prediction for episode {episode.instr_id}.")
             trail, answer = trails[episode.instr_id], answers[episode.instr_id]
             if answer.object_id and (box := data.boxes("reverie", episode.scan)[trail[-1]].get(answer.object_id)):
                 answer = answer._replace(direction=box.direction, size=box.size)
-            return story_of_trail(source.name, episode, trail, answer)
+            story = story_of_trail(title, episode, trail, answer)
+            return Take(story, [], {"predictions": str(source.resolve())}, {"walk": digest(trail, answer)})
 
         return retell
-    checkpoint, own = RunFolder.to_evaluate(source).open(arguments.checkpoint, evaluation_changes(arguments))
+    run = RunFolder.to_evaluate(source, arguments.out)
+    checkpoint, own = run.open(arguments.checkpoint, evaluation_changes(arguments))
     check_alike(source, own, config)
     model = checkpoint.model(own, resolve_device(own.device))
-    return lambda episode: story_of_model(source.resolve().name, model, data, episode)
+    origin = Origin.of(run, checkpoint, own, arguments.checkpoint)
+    return lambda episode: take_of_model(source.resolve().name, model, origin, data, episode)

@@ -7,3 +7,7 @@ WITH_OBJECTS = ("reverie", "soon")
 def layout_of(dataset: str) -> str:
     """The benchmark whose files and rules a dataset has."""
     return dataset.removeprefix("demo_")
+
+
+def names_a_file(split: str) -> bool:
+    return split.lower().removesuffix(".gz").endswith((".json", ".jsonl"))

@@ -6,7 +6,7 @@ import importlib
 import io
 import math
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
@@ -18,7 +18,7 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.errors import UserError, did_you_mean
 from habitat_sdb.configs.policies import DuetConfig, EnvDropConfig, GoatConfig, NavGptConfig, PolicyConfig
 from habitat_sdb.configs.schema import Config
 
@@ -60,7 +60,8 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
             raise UserError(f"{experiment} names plug-ins. If you trust them, add plugins=[{','.join(unasked)}].")
         experiment = str(layers[0].pop("experiment", DEFAULT_EXPERIMENT))
     if experiment not in options():
-        raise UserError(f"No experiment '{experiment}'. Give a .yaml file or one of: {', '.join(options())}.")
+        remedy = did_you_mean(str(experiment), options()) or "Give a .yaml file, or a name from docs/configuration.md."
+        raise UserError(f"No experiment '{experiment}'. {remedy}")
 
     choices = {}
     for layer in layers:
@@ -92,11 +93,22 @@ def from_settings(settings: Mapping[str, Any], *layers: Mapping[str, Any]) -> Co
         return cast(Config, OmegaConf.to_object(tree))
     except (ConfigKeyError, ConfigAttributeError) as error:
         known = flatten(cast(dict, OmegaConf.to_container(tree)))
-        close = difflib.get_close_matches(str(error.full_key), list(known), n=1)
-        remedy = f"Did you mean {close[0]}?" if close else "docs/configuration.md lists the keys."
+        remedy = _suggestion(str(error.full_key), list(known)) or "docs/configuration.md lists the keys."
         raise UserError(f"Unknown config key {error.full_key}. {remedy}") from error
     except OmegaConfBaseException as error:
         raise UserError(f"Bad value for {error.full_key}: {str(error).splitlines()[0]}.") from error
+
+
+def _suggestion(key: str, known: list[str]) -> str:
+    """Sections are left out of the comparison, since a shared one makes any two keys look alike."""
+    section, dot, name = key.rpartition(".")
+    initials = "".join(word[:1] for word in name.split("_"))
+    if section + dot + initials in known:
+        return f"Did you mean {section}{dot}{initials}?"
+    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
+    if close := difflib.get_close_matches(name, siblings, n=1):
+        return f"Did you mean {section}{dot}{close[0]}?"
+    return did_you_mean(key, [other for other in known if other.endswith(f".{name}")])
 
 
 def _check_shape(tree: DictConfig, key: str, value: Any, prefix: str = "") -> None:
@@ -124,7 +136,15 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         tree = OmegaConf.from_dotlist([override.lstrip("+") for override in overrides])
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"Cannot read the value in {' '.join(overrides)}. Check its quotes.") from error
-    return cast(dict, OmegaConf.to_container(tree))
+    return _with_values(cast(dict, OmegaConf.to_container(tree)))
+
+
+def _with_values(settings: dict[str, Any]) -> dict[str, Any]:
+    """OmegaConf takes ??? for a missing value, and would keep the old one without a word."""
+    for key, value in flatten(settings).items():
+        if value == "???":
+            raise UserError(f"{key} needs a value in place of ???.")
+    return settings
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -138,7 +158,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     refuse_interpolation(repr(settings), path)
     if not (settings and isinstance(settings, dict)):
         raise UserError(f"{path} holds no `key: value` settings.")
-    return cast(dict, settings)
+    return _with_values(cast(dict, settings))
 
 
 def _check_size(path: Path, content: bytes) -> None:
@@ -184,8 +204,12 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any], ignoring: Sequence[str] = ()) -> list[str]:
     """Dotted keys whose values differ, apart from those at or under `ignoring`."""
     old, new = flatten(before), flatten(after)
-    ignored = tuple(f"{key}." for key in ignoring)
-    return [key for key in old | new if old.get(key) != new.get(key) and not f"{key}.".startswith(ignored)]
+    return [key for key in old | new if old.get(key) != new.get(key) and not is_under(key, ignoring)]
+
+
+def is_under(key: str, sections: Iterable[str]) -> bool:
+    """Whether a dotted key is one of these, or lies within one."""
+    return f"{key}.".startswith(tuple(f"{section}." for section in sections))
 
 
 @contextmanager

@@ -303,6 +303,8 @@ class Config(Section):
     eval: EvalConfig = field(default_factory=EvalConfig)
     # Merged over habitat-lab's own `habitat` node wherever stock environments are built.
     habitat: dict[str, Any] = field(default_factory=dict)
+    # Filled in by training: a digest of each split's episodes and pictures, and of the weights that it starts from.
+    inputs: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -350,6 +352,11 @@ class Config(Section):
             raise UserError("trainer=reasoning needs policy=navgpt2.")
         if isinstance(policy, NavGptConfig) and vision.tune:
             raise UserError("NavGPT-2's vision and language models are frozen. Set vision.tune=0.")
+
+    @property
+    def runner(self) -> str:
+        """For evaluating and filming. Only stock environments heed the `habitat` settings."""
+        return "habitat" if self.habitat else "batched"
 
     @property
     def rules(self) -> Rules:

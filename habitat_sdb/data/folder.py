@@ -1,5 +1,6 @@
 """Where each file lies in the user's data folders."""
 
+import dataclasses
 import glob
 import os
 import re
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.datasets import layout_of
+from habitat_sdb.configs.datasets import layout_of, names_a_file
 from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.boxes import Boxes, BoxFile, read_boxes
 from habitat_sdb.data.houses import House, read_house
@@ -91,11 +92,13 @@ class DataFolder:
     def annotations(self, dataset: str, split: str) -> Path:
         """`split` may also be a file's path, or its name among the annotations."""
         layout = layout_of(dataset)
-        if re.search(r"(?i)\.jsonl?(\.gz)?$", split):
+        if names_a_file(split):
             return self.beside_annotations(dataset, split)
         patterns = _ANNOTATION_NAMES.get(layout, (layout.upper() + "_{0}.json", layout.upper() + "_{0}_enc.json"))
         names = [name for pattern in patterns for name in _plain_or_gzipped(pattern.format(plain_name(split)))]
-        return _find(self._annotation_folders(layout), names, f"Check the split's name. {_DATA_REMEDY}")
+        folders = self._annotation_folders(layout)
+        there = _splits_in(folders, patterns)
+        return _find(folders, names, f"The splits there are {', '.join(there)}." if there else _DATA_REMEDY)
 
     def beside_annotations(self, dataset: str, name: str, remedy: str = "Give its path.") -> Path:
         """A file by its path or, failing that, by its name among a benchmark's annotations."""
@@ -163,12 +166,12 @@ class DataFolder:
 
 
 def open_data(config: DataConfig, dataset: str) -> DataFolder:
-    """The user's folders or, for the demo, the one that is generated on first use."""
+    """The user's folders and, for the demo, after them the one that is generated on first use."""
     if not dataset.startswith("demo"):
         return DataFolder(config)
     from habitat_sdb.data.generated.demo import demo_folder
 
-    return DataFolder(DataConfig(roots=[str(demo_folder())]))
+    return DataFolder(dataclasses.replace(config, roots=[*config.roots, str(demo_folder())]))
 
 
 def plain_name(name: str) -> str:
@@ -179,6 +182,17 @@ def plain_name(name: str) -> str:
 
 def _plain_or_gzipped(name: str) -> list[str]:
     return [name, f"{name}.gz"]
+
+
+def _splits_in(folders: Sequence[Path], patterns: Sequence[str]) -> list[str]:
+    """The last part of a pattern holds the split's name."""
+    splits = set()
+    for pattern in patterns:
+        before, _, after = pattern.rpartition("/")[2].partition("{0}")
+        for path in (path for folder in folders for path in folder.glob(f"{pattern.format('*')}*")):
+            name = path.name.removesuffix(".gz").removesuffix(after).removesuffix("_enc")
+            splits.add(re.sub(before.replace("*", "[^_]*"), "", name, count=1))
+    return sorted(splits)
 
 
 def _find(folders: Sequence[Path], names: Sequence[str], remedy: str) -> Path:

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import Damaged, UserError
 from habitat_sdb.configs.loading import refuse_interpolation, to_settings
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.policies.model import Model, build_model
 from habitat_sdb.policies.personal import PersonalModels
 from habitat_sdb.runs.clients import clients_folder, read_client
-from habitat_sdb.runs.tensor_files import prefixed, read_metadata, read_tensors, write_tensors
+from habitat_sdb.runs.tensor_files import prefixed, read_metadata, read_tensors, stored_digest, write_tensors
 
 FORMAT_VERSION = 2
 POLICY, OPTIMISER = "policy/", "optimiser/"
+NAMES = ("best", "latest", "previous")
+
+
+def all_finite(weights: Mapping[str, Tensor]) -> bool:
+    return bool(torch.stack([tensor.sum() for tensor in weights.values()]).isfinite().all())
 
 
 def save_checkpoint(
@@ -34,6 +41,12 @@ def save_checkpoint(
         "progress": json.dumps(progress),
     }
     write_tensors(path, prefixed(POLICY, model.policy.state_dict()) | dict(tensors or {}), metadata)
+
+
+def with_personal_models(global_digest: str, checkpoint: Path, progress: Mapping[str, Any]) -> str:
+    """A digest of all the weights that act in a checkpoint."""
+    files = [clients_folder(checkpoint) / Path(progress["clients"][scan]).name for scan in progress.get("personal", ())]
+    return digest(global_digest, [stored_digest(file, "weights/") for file in files])
 
 
 @dataclass(frozen=True)
@@ -60,11 +73,38 @@ class Checkpoint:
     def client_files(self) -> list[Path]:
         return [clients_folder(self.path) / Path(name).name for name in self.progress.get("clients", {}).values()]
 
+    @property
+    def weights_digest(self) -> str:
+        return with_personal_models(stored_digest(self.path, POLICY), self.path, self.progress)
+
+    @property
+    def unfinished(self) -> str | None:
+        """How far its run has come, if that is short of the end. Only a run's last checkpoint can tell."""
+        for name in NAMES[1:] if self.path.stem in NAMES else ():
+            with suppress(Damaged):
+                return Checkpoint.open(self.path.with_stem(name))._shortfall()
+        chosen = (self.progress.get("best") or {}).get("step") == self.progress["step"]
+        return None if chosen else self._shortfall()
+
+    def _shortfall(self) -> str | None:
+        # One house's model has no length of its own, and a released one has none on record.
+        if "house" in self.progress or "released" in self.progress:
+            return self.progress.get("unfinished")
+        federated = self.settings.get("trainer") == "federated"
+        length = self.settings["federated"]["rounds"] if federated else self.settings["train"]["iterations"]
+        if self.progress["step"] >= length and not self.progress.get("unvalidated"):
+            return None
+        return f"unfinished, at {'round' if federated else 'iteration'} {self.progress['step']:,} of {length:,}"
+
     def tensors(self, prefix: str) -> dict[str, Tensor]:
         return read_tensors(self.path, prefix)
 
     def model(self, config: Config, device: torch.device) -> Model:
         model, weights = build_model(config, self.feature_width, self.tokenizer), self.tensors(POLICY)
+        if not all_finite(weights):
+            raise UserError(
+                f"{self.path} holds weights that are not finite. Use an earlier checkpoint, or train again."
+            )
         try:
             model.policy.load_state_dict(weights)
         except RuntimeError as error:

@@ -1,9 +1,10 @@
 """A run's folder: its config, checkpoints, logs, predictions and videos."""
 
+import os
 import shutil
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,121 +14,95 @@ from torch import Tensor
 
 from habitat_sdb.common import preemption, ranks
 from habitat_sdb.common.disk_cache import digest
-from habitat_sdb.common.errors import Damaged, UserError, name_a_few
-from habitat_sdb.common.files import atomic_path, write_bytes
+from habitat_sdb.common.errors import Damaged, UserError
+from habitat_sdb.common.files import atomic_path, can_write, write_bytes
+from habitat_sdb.common.outputs import Slot, check_writable
 from habitat_sdb.configs.habitat import habitat_yaml
-from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, import_plugins, to_settings
-from habitat_sdb.configs.schema import Config, VisionConfig
-from habitat_sdb.data.folder import configured_roots
+from habitat_sdb.configs.loading import to_settings
+from habitat_sdb.configs.schema import Config
 from habitat_sdb.policies.model import Model
-from habitat_sdb.runs.checkpoint import Checkpoint, save_checkpoint
-from habitat_sdb.runs.released import ReleasedCheckpoint, open_checkpoint
+from habitat_sdb.runs.changes import check_resumable, evaluation_config
+from habitat_sdb.runs.changes import check_same_pictures as check_same_pictures
+from habitat_sdb.runs.checkpoint import NAMES, Checkpoint, all_finite, save_checkpoint
+from habitat_sdb.runs.released import open_checkpoint
 from habitat_sdb.runs.tensor_files import verify
 
-MACHINE_KEYS = ("data", "device", "compile", "plugins", "vision.scene_memory_gb", "vision.compile", "eval.batch_size")
-# Compared through VisionConfig.identity, and by the checksum once the pictures are open.
-_PICTURE_KEYS = tuple(f"vision.{key}" for key in (*VisionConfig().identity, "checksum"))
-_RESUME_KEYS = (
-    *MACHINE_KEYS,
-    *_PICTURE_KEYS,
-    *(f"train.{key}" for key in ("iterations", "runner", "precision", "init", "log_every", "validate_every")),
-    *(
-        f"federated.{key}"
-        for key in ("rounds", "validate_every", "checkpoint_every", "memory_gb", "wait_s", "timeout_s")
-    ),
-    *("policy.cache_gb", "policy.qformer", "privacy.max_epsilon"),
-)
-_EVALUATION_KEYS = (
-    *MACHINE_KEYS,
-    *_PICTURE_KEYS,
-    *("seed", "protocol", "eval", "habitat", "benchmark.shuffle_instructions", "benchmark.languages", "vision.blank"),
-    *("train.precision", "policy.max_steps", "policy.mask_visited", "sdb.rho", "sdb.execution", "sdb.confident"),
-    *(f"policy.{key}" for key in ("cache_gb", "thought_source", "beams", "max_thought_tokens", "repetition_penalty")),
-)
+# What training would replace, or would leave to be taken for its own.
+_CONTENTS = ("config.yaml", "habitat.yaml", "metrics.jsonl", "checkpoints/*.*", "predictions/*", "videos/*")
+# Marks a run that has never saved, and so may be begun again.
+_UNSAVED = ".unsaved"
 
 
-def _differences(trained: VisionConfig, offered: Mapping[str, Any]) -> list[str]:
-    """Runs from before there were checksums have none to compare."""
-    own = trained.identity | ({"checksum": trained.checksum} if trained.checksum else {})
-    return [f"vision.{key}" for key, value in own.items() if offered.get(key, value) != value]
-
-
-def other_pictures(trained: VisionConfig, offered: VisionConfig) -> list[str]:
-    """The keys in which two sets of pictures differ."""
-    return _differences(trained, offered.identity | {"checksum": offered.checksum})
-
-
-def check_same_pictures(trained: VisionConfig, offered: Mapping[str, Any]) -> None:
-    if changed := _differences(trained, offered):
-        raise UserError(
-            f"{name_a_few(changed)} cannot change after training, since the agent would see other pictures. "
-            "Add eval.other_pictures=true if you mean that."
-        )
+def check_weights(weights: Mapping[str, Tensor], step: int) -> None:
+    if not all_finite(weights):
+        raise UserError(f"The weights were not finite after step {step:,}. Lower the rate; checkpoints are intact.")
 
 
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(path)
-        self.videos = self.path / "videos"
+        self.path = Path(os.path.expanduser(path))
+        # Where predictions and videos go.
+        self.results = self.path
         self._lone_checkpoint: Path | None = None
 
     @classmethod
-    def to_evaluate(cls, path: Path | str) -> "RunFolder":
-        """A run, or a lone checkpoint file, whose predictions and videos then go under runs/."""
-        if not Path(path).is_file():
-            return cls(path)
-        folder = cls(Path("runs", f"{Path(path).name}-{digest(str(Path(path).resolve()))[:6]}"))
-        folder._lone_checkpoint = Path(path)
+    def to_evaluate(cls, path: Path | str, out: Path | None = None) -> "RunFolder":
+        """A run, or a lone checkpoint file. The results of such a file, or of a read-only run, go under runs/."""
+        folder = cls(path)
+        if folder.path.is_file():
+            folder._lone_checkpoint = folder.path
+        if folder.path.exists() and not can_write(folder.path):
+            whole = folder.path.resolve()
+            folder.results = Path("runs", f"{whole.name}-{digest(str(whole))[:6]}")
+        folder.results = out or folder.results
         return folder
+
+    @property
+    def videos(self) -> Path:
+        return self.results / "videos"
 
     def checkpoint_path(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.safetensors"
 
-    def predictions_path(self, config: Config, split: str) -> Path:
-        """Controls and samples get names of their own, so that they never replace a submission file."""
-        tags = {
-            "shuffled": config.benchmark.shuffle_instructions,
-            "blank": config.vision.blank,
-            "_".join(config.benchmark.languages): config.benchmark.languages,
-            f"confident{config.sdb.confident}": config.sdb.confident is not None,
-            "other_pictures": config.eval.other_pictures,
-            f"sample{config.eval.episodes}": config.eval.episodes,
-        }
-        return (
-            self.path / "predictions" / ".".join([Path(split).name, *(tag for tag, on in tags.items() if on), "json"])
-        )
+    def predictions(self, name: str) -> Slot:
+        """Its second file holds what the policy weighed at each step."""
+        folders = ("predictions", "traces", "provenance")
+        return Slot(name, lambda name: [self.results / folder / f"{name}.json" for folder in folders])
 
-    def traces_path(self, predictions: Path) -> Path:
-        """What the policy weighed at each step of those predictions."""
-        return self.path / "traces" / predictions.name
+    @classmethod
+    def slot_of(cls, predictions: Path) -> Slot | None:
+        """If the file lies where we put predictions."""
+        slot = cls(predictions.resolve().parent.parent).predictions(predictions.resolve().stem)
+        return slot if slot.path == predictions.resolve() else None
+
+    def checkpoint(self, name: str = "best") -> Checkpoint:
+        """By one of NAMES, or by its path."""
+        if self._lone_checkpoint:
+            if name != "best":
+                raise UserError(f"{self.path} is a checkpoint itself, so --checkpoint {name} has no effect.")
+            return open_checkpoint(self._lone_checkpoint)
+        if not self.path.is_dir():
+            raise UserError(f"There is no run at {self.path}. Give a folder that `habitat-sdb train` wrote.")
+        paths = [self.checkpoint_path(name) if name in NAMES else Path(name).expanduser()]
+        if name == "best":
+            # A federation keeps only its last round, so that nothing is picked on the reported split.
+            paths += map(self.checkpoint_path, NAMES[1:])
+        if path := next(filter(Path.is_file, paths), None):
+            return open_checkpoint(path)
+        if (self.path / _UNSAVED).exists():
+            raise UserError(f"{self.path} is unfinished, and has no checkpoint yet. Train it further first.")
+        raise UserError(f"There is no checkpoint at {paths[0]}. Give a folder that `habitat-sdb train` wrote.")
+
+    def default_weights(self) -> str | None:
+        """The digest of those that `eval` takes unless told otherwise, if they can be read."""
+        with suppress(UserError):
+            return self.checkpoint().weights_digest
+        return None
 
     def open(self, checkpoint: str = "best", changes: Mapping[str, Any] = {}) -> tuple[Checkpoint, Config]:
-        """A checkpoint (best, latest or a path) and its config, with settings for evaluation laid over it."""
-        path = self.checkpoint_path(checkpoint) if checkpoint in ("best", "latest", "previous") else Path(checkpoint)
-        path = self._lone_checkpoint or path
-        if checkpoint == "best" and not path.exists():
-            # A federation keeps only its last round, so that nothing is picked on the reported split.
-            path = self.checkpoint_path("latest" if self.checkpoint_path("latest").exists() else "previous")
-        if not path.is_file():
-            raise UserError(f"There is no checkpoint at {path}. Give a folder that `habitat-sdb train` wrote.")
-        opened = open_checkpoint(path)
-        # A stored run may name plug-ins, but only the user's own command imports any.
-        import_plugins(changes.get("plugins", []))
-        # The device and the data folders belong to this machine, not to the one that trained.
-        roots = [*configured_roots(), *opened.settings["data"]["roots"], "data"]
-        config = from_settings(
-            opened.settings, {"device": "auto", "data": {"roots": list(dict.fromkeys(roots))}}, changes
-        )
-        trained = from_settings(opened.settings)
-        # A released file does not say which benchmark it is for, nor how many heads it has.
-        unrecorded = ("benchmark", "policy", "vision.object_names") if isinstance(opened, ReleasedCheckpoint) else ()
-        if refused := changed_keys(to_settings(trained), to_settings(config), (*_EVALUATION_KEYS, *unrecorded)):
-            raise UserError(f"{name_a_few(refused)} cannot change after training. Train a new run instead.")
-        if not config.eval.other_pictures:
-            check_same_pictures(trained.vision, config.vision.identity | {"checksum": config.vision.checksum})
-        elif not config.vision.tune:
-            config.vision.checksum = None
-        return opened, config
+        """A checkpoint and its config, with settings for evaluation laid over it."""
+        opened = self.checkpoint(checkpoint)
+        return opened, evaluation_config(opened, changes)
 
     @contextmanager
     def training(self, config: Config) -> Iterator[Checkpoint | None]:
@@ -151,10 +126,12 @@ class RunFolder:
         """A new `latest` makes the old one `previous`, once it is whole."""
 
         def write() -> None:
+            check_weights(model.policy.state_dict(), progress["step"])
             save_checkpoint(new := self.checkpoint_path(".partial-new"), model, progress, tensors)
             if name == "latest" and self.checkpoint_path(name).exists():
                 self.checkpoint_path(name).replace(self.checkpoint_path("previous"))
             new.replace(self.checkpoint_path(name))
+            (self.path / _UNSAVED).unlink(missing_ok=True)
 
         ranks.on_leader(write)
 
@@ -165,19 +142,23 @@ class RunFolder:
         write_bytes(self.path / "config.yaml", yaml.safe_dump(to_settings(config), sort_keys=False).encode())
 
     def _claim(self, config: Config, held: ExitStack) -> Checkpoint | None:
-        occupied = any((self.path / name).exists() for name in ("config.yaml", "metrics.jsonl"))
-        if self.path.is_file() or (occupied and not (self.path / "habitat.yaml").exists()):
-            raise UserError(f"{self.path} holds something other than a run. Choose another --out.")
+        check_writable("--out", [self.path])
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             held.enter_context(FileLock(self.path / ".lock", blocking=False))
         except Timeout as error:
             raise UserError(f"Another process is training in {self.path}. Choose another --out.") from error
         if checkpoint := self._last_whole():
-            self._check_unchanged(checkpoint, config)
+            check_resumable(self.path, checkpoint, config)
             checkpoint = self._tidied(checkpoint)
-        elif (best := self.checkpoint_path("best")).exists():
-            raise UserError(f"{self.path} has no latest checkpoint. Move {best} away, or choose another --out.")
+            (self.path / _UNSAVED).unlink(missing_ok=True)
+        elif not (self.path / _UNSAVED).exists():
+            if found := next((path for pattern in _CONTENTS for path in self.path.glob(pattern)), None):
+                raise UserError(
+                    f"{self.path} holds {found.relative_to(self.path)}, but no latest checkpoint to resume from. "
+                    "Choose another --out."
+                )
+            (self.path / _UNSAVED).touch()
         for scratch in self.checkpoint_path("latest").parent.rglob(".*"):
             if scratch.name.startswith((".partial-", ".tmp")):
                 scratch.unlink()
@@ -218,15 +199,3 @@ class RunFolder:
             with atomic_path(best) as scratch:
                 shutil.copyfile(latest, scratch)
         return Checkpoint.open(latest)
-
-    def _check_unchanged(self, checkpoint: Checkpoint, config: Config) -> None:
-        trained = from_settings(checkpoint.settings)
-        before = to_settings(trained)
-        if changed := changed_keys(before, to_settings(config), _RESUME_KEYS) + other_pictures(
-            trained.vision, config.vision
-        ):
-            old = flatten(before)
-            settings = name_a_few(f"{key}={old.get(key)}" for key in changed)
-            raise UserError(
-                f"{self.path} was trained with {settings}. Restore that to resume, or choose another --out."
-            )

@@ -1,7 +1,9 @@
-"""A run's measurements, written to metrics.jsonl and to TensorBoard."""
+"""A run's measurements, written to metrics.jsonl and to TensorBoard, and its log for people to read."""
 
 import json
+import os
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -9,9 +11,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from habitat_sdb.common import ranks
+from habitat_sdb.common import preemption, ranks
 from habitat_sdb.common.files import write_bytes
 from habitat_sdb.configs.loading import flatten
+
+# The longest that a job which is making progress stays silent.
+_QUIET_S = 60
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
@@ -30,12 +35,16 @@ class RunLog(ExitStack):
         """Forgets what was logged after the checkpoint, since those steps are about to be taken again."""
         super().__init__()
         self._active = ranks.leads()
+        self._first_step = resumed_at
+        self._began = self._last_said = time.monotonic()
         if self._active:
             from torch.utils.tensorboard import SummaryWriter
 
             path, kept = folder / "metrics.jsonl", [row for row in read_log(folder) if 0 < resumed_at >= row["step"]]
             write_bytes(path, "".join(json.dumps(row) + "\n" for row in kept).encode())
             self._file = self.enter_context(path.open("a", encoding="utf-8", buffering=1))
+            self._text = self.enter_context((folder / "log.txt").open("a", encoding="utf-8", buffering=1))
+            self.push(self._note_ending)
             self._board = self.enter_context(
                 closing(SummaryWriter(str(folder / "tensorboard"), purge_step=resumed_at + 1))
             )
@@ -47,6 +56,30 @@ class RunLog(ExitStack):
                 if isinstance(value, int | float):
                     self._board.add_scalar(f"{kind}/{name}", value, step)
 
-    def say(self, text: str) -> None:
-        if self._active:
-            tqdm.write(text, sys.stderr)
+    def progress(self, unit: str, step: int, last: int, loss: float | None, always: bool = False) -> None:
+        """Call it at every step. One with no loss gets a line only after a silence. A terminal has the bar instead."""
+        if loss is None and not always and time.monotonic() - self._last_said < _QUIET_S:
+            return
+        pace_s = (time.monotonic() - self._began) / (step - self._first_step)
+        rate = f"{1 / pace_s:.3g} a second" if pace_s < 1 else f"{pace_s:.1f} s each"
+        parts = [rate, f"{tqdm.format_interval(pace_s * (last - step))} left"]
+        if loss is not None:
+            parts.insert(0, f"loss {loss:.4g}")
+        self.say(f"{unit} {step:,} of {last:,}: {', '.join(parts)}", shown=not sys.stderr.isatty())
+
+    def say(self, text: str, shown: bool = True) -> None:
+        if not self._active:
+            return
+        self._last_said = time.monotonic()
+        self._text.write(line := f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n")
+        try:
+            if shown:
+                tqdm.write(line, sys.stderr, end="")
+        except OSError:
+            # The pipe or the terminal has closed. Nothing more may be written to it on the way out.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+            preemption.request()
+
+    def _note_ending(self, _: object, error: BaseException | None, __: object) -> None:
+        with suppress(OSError):
+            self.say("Finished." if error is None else str(error) or repr(error), shown=False)

@@ -24,6 +24,7 @@ from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.model import Model, build_model
 from habitat_sdb.policies.navgpt.policy import NavGpt
 from habitat_sdb.runs.checkpoint import Checkpoint
+from habitat_sdb.runs.tensor_files import tensors_digest
 from habitat_sdb.vision.encoders import ColourEncoder
 from habitat_sdb.vision.sources.choice import PUBLISHED_FEATURES, PUBLISHED_OBJECTS
 
@@ -36,6 +37,10 @@ class ReleasedCheckpoint(Checkpoint):
     """Its settings are read off its weights' shapes, and its pictures are the published feature files."""
 
     weights: Mapping[str, Tensor]
+
+    @property
+    def weights_digest(self) -> str:
+        return tensors_digest(self.weights)
 
     def model(self, config: Config, device: torch.device) -> Model:
         tokenizer = _envdrop_tokenizer(config) if config.policy.name == "envdrop" else None
@@ -65,8 +70,12 @@ def open_checkpoint(path: Path) -> Checkpoint:
     """Ours, or a released one. PyTorch's files are zip archives or, from before 1.6, bare pickles."""
     with path.open("rb") as file:
         start = file.read(9)
-    if start[8:] == b"{" or not start.startswith((b"PK", b"\x80")):
+    if start[8:] == b"{" or path.suffix == ".safetensors":
         return Checkpoint.open(path)
+    if not start.startswith((b"PK", b"\x80")):
+        raise UserError(
+            f"{path} is not a checkpoint. Give a run's folder, a .safetensors file or a released checkpoint."
+        )
     weights, step = _state_dicts(read_pickled(path))
     try:
         experiment, overrides, width = next((describe for key, describe in _FAMILIES.items() if key in weights), _duet)(

@@ -12,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from habitat_sdb.common.errors import Damaged
+from habitat_sdb.common.disk_cache import digest
+from habitat_sdb.common.errors import Damaged, UserError
 from habitat_sdb.common.files import atomic_path
 
 _CHECKSUMS, _SEAL = "checksums", "seal"
@@ -50,6 +51,19 @@ def read_tensors(path: Path, prefix: str) -> dict[str, Tensor]:
     return dict(_checked_tensors(path, prefix))
 
 
+def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
+    return digest(sorted((name, _checksum(tensor.cpu().contiguous())) for name, tensor in tensors.items()))
+
+
+def stored_digest(path: Path, prefix: str) -> str:
+    """The `tensors_digest` of some of a file's tensors, from its header alone if that has their checksums."""
+    if not (checksums := json.loads(read_metadata(path).get(_CHECKSUMS, "{}"))):
+        return tensors_digest(read_tensors(path, prefix))
+    return digest(
+        sorted((name.removeprefix(prefix), crc) for name, crc in checksums.items() if name.startswith(prefix))
+    )
+
+
 def verify(path: Path) -> None:
     for _ in _checked_tensors(path, ""):
         pass
@@ -70,11 +84,15 @@ def _checked_tensors(path: Path, prefix: str) -> Iterator[tuple[str, Tensor]]:
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     try:
+        # safetensors calls any file that it cannot open missing, and a sound one would then count as damaged.
+        path.open("rb").close()
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             if (seal := metadata.pop(_SEAL, None)) and seal != _seal(metadata):
                 raise ValueError("its header fails its checksum")
             yield file, metadata
+    except PermissionError as error:
+        raise UserError(f"You may not read {path}. Ask its owner to allow that, with chmod.") from error
     except (SafetensorError, FileNotFoundError, ValueError) as error:
         raise Damaged(f"{path} is missing or damaged, or is not a habitat-sdb checkpoint ({error}).") from error
 

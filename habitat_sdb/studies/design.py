@@ -1,14 +1,17 @@
 """A study's arms, and the config of each at a given scale."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import msgspec
 
-from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.datasets import layout_of
-from habitat_sdb.configs.loading import FOLDER, load_config, options, parse_overrides, read_yaml
+from habitat_sdb.common.errors import UserError, did_you_mean
+from habitat_sdb.configs.datasets import WITH_OBJECTS, layout_of
+from habitat_sdb.configs.idle import idle_in_training, refuse_idle
+from habitat_sdb.configs.loading import FOLDER, flatten, load_config, options, parse_overrides, read_yaml
+from habitat_sdb.configs.paths import absolute_split
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.envs.metrics import OBJECT_SCORE_KEYS, SCORE_KEYS
 
 # The experiments that stand for a central and a federated one.
 _BASES = {"demo": ("demo", "demo_pfednavi"), "stand_ins": ("duet_sdb_r2r_small", "pfednavi_r2r_small")}
@@ -37,7 +40,8 @@ class Study(msgspec.Struct, forbid_unknown_fields=True):
 def load_study(name: str) -> Study:
     """By name, or a user's own YAML file."""
     if not name.lower().endswith((".yaml", ".yml")) and name not in options("studies"):
-        raise UserError(f"No study '{name}'. Give a .yaml file or one of: {', '.join(options('studies'))}.")
+        remedy = did_you_mean(name, options("studies")) or "Give a .yaml file, or a name from docs/studies.md."
+        raise UserError(f"No study '{name}'. {remedy}")
     path = FOLDER / "studies" / f"{name}.yaml" if name in options("studies") else Path(name)
     try:
         study = msgspec.convert(read_yaml(path), Study)
@@ -50,7 +54,25 @@ def load_study(name: str) -> Study:
         raise UserError(f"{path} needs at least one arm, one metric and one split.")
     if any(len(row) != len(study.metrics) for arm in study.arms for row in arm.paper.values()):
         raise UserError(f"{path}: each of an arm's `paper` rows needs a figure or null for each metric.")
+    study.splits = list(map(absolute_split, study.splits))
     return study
+
+
+def check_arms(study: Study, configs: Sequence[Config], given: Collection[str]) -> None:
+    """Before anything is trained. `configs` has one for each arm, and `given` the keys that the user set for all."""
+    for arm, config in zip(study.arms, configs, strict=True):
+        scores = (*SCORE_KEYS, *(OBJECT_SCORE_KEYS if layout_of(config.benchmark.name) in WITH_OBJECTS else ()))
+        for kind, wanted, known in (
+            ("metric", study.metrics, scores),
+            ("split", study.splits, config.benchmark.validation_splits),
+        ):
+            if unknown := [name for name in wanted if name not in known]:
+                raise UserError(f"{arm.name} has no {kind} {unknown[0]}. Choose the study's from {', '.join(known)}.")
+        refuse_idle(idle_in_training(config), flatten(parse_overrides(arm.settings)))
+    # A setting for all arms may be meant for some of them.
+    first, *others = map(idle_in_training, configs)
+    idle = {key: switch for key, switch in first.items() if all(key in other for other in others)}
+    refuse_idle(idle, [*given, *flatten(parse_overrides(study.settings))])
 
 
 def arm_config(study: Study, arm: Arm, scale: str, seed: int, overrides: Sequence[str]) -> Config:

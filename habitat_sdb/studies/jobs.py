@@ -1,4 +1,4 @@
-"""Running trials side by side, one to a GPU."""
+"""Running trials side by side, dealt out over the GPUs."""
 
 import os
 import subprocess
@@ -33,6 +33,6 @@ def run_side_by_side(commands: Sequence[list[str]], jobs: int) -> None:
                     running[slot] = subprocess.Popen(waiting.pop(0), env=os.environ | own)
             time.sleep(_POLL_S)
         if preemption.requested():
-            raise preemption.Preempted("Stopped on request. Run the study again to resume.")
+            raise preemption.Preempted
     if failed:
         raise UserError("A trial failed, as it says above. Mend that and run the study again to resume.")

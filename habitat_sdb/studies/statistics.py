@@ -1,10 +1,12 @@
-"""From outcomes to a table's figures. Shapes: S seeds, N episodes, G paths, R resamples."""
+"""From outcomes to a table's figures. Shapes: S seeds, N episodes, G paths."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.reports.tables import RATES
@@ -12,7 +14,6 @@ from habitat_sdb.studies.design import Arm, Study
 from habitat_sdb.studies.trials import Outcome
 
 BY_HOUSE, TO_TARGET = ", mean of houses", "until the loss reaches its target"
-_RESAMPLES = 4000
 
 
 class Figure(NamedTuple):
@@ -32,14 +33,25 @@ class Figure(NamedTuple):
     comparable: bool = False
 
 
-def paired_interval(difference_SN: np.ndarray, paths: Sequence[str], weight_N: np.ndarray) -> tuple[float, float]:
-    """95%, for the weighted mean. Seeds and paths are both resampled, and a path's instructions stay together."""
-    rng, path_N = np.random.default_rng(0), np.unique(paths, return_inverse=True)[1]
-    sums_SG = np.stack([np.bincount(path_N, row_N * weight_N) for row_N in difference_SN])
-    seed_RS, path_RG = (rng.multinomial(size, np.full(size, 1 / size), _RESAMPLES) for size in sums_SG.shape)
-    means_R = ((path_RG @ sums_SG.T) * seed_RS).sum(1) / (path_RG @ np.bincount(path_N, weight_N)) / len(sums_SG)
-    low, high = np.percentile(means_R, [2.5, 97.5])
-    return float(low), float(high)
+def paired_interval(
+    difference_SN: np.ndarray, paths: Sequence[str], weight_N: np.ndarray
+) -> tuple[float, float] | None:
+    """95%, for the weighted mean over new seeds and new paths. One seed, or one path, says nothing of its spread.
+
+    Each of the two has a t-interval, in which a path's instructions count as one draw. They add in quadrature
+    (Banerjee's rule), which keeps the coverage with few seeds, where a bootstrap is far too narrow.
+    """
+    share_N, path_N = weight_N / weight_N.sum(), np.unique(paths, return_inverse=True)[1]
+    mean_S = difference_SN @ share_N
+    residual_G = np.bincount(path_N, (difference_SN.mean(0) - mean_S.mean()) * share_N)
+    if min(len(mean_S), len(residual_G)) < 2:
+        return None
+    reach = math.hypot(_half_width(mean_S), _half_width(residual_G * len(residual_G)))
+    return float(mean_S.mean() - reach), float(mean_S.mean() + reach)
+
+
+def _half_width(draws: np.ndarray) -> float:
+    return stats.t.ppf(0.975, len(draws) - 1) * stats.sem(draws)
 
 
 def figures(study: Study, outcomes: Sequence[Sequence[Outcome]]) -> Iterator[Figure]:
@@ -64,10 +76,7 @@ def _score(arm: Arm, own: Sequence[Outcome], baseline: Sequence[Outcome] | None,
     split = label.removesuffix(BY_HOUSE)
 
     def values(outcomes: Sequence[Outcome]) -> np.ndarray:
-        try:
-            rows = [[episode.scores[metric] for episode in outcome.splits[split]] for outcome in outcomes]
-        except KeyError as error:
-            raise UserError(f"{arm.name} has no {metric} on {split}. Check the study's metrics and splits.") from error
+        rows = [[episode.scores[metric] for episode in outcome.splits[split]] for outcome in outcomes]
         return np.array(rows) * (100 if metric in RATES else 1)
 
     values_SN, episodes = values(own), own[0].splits[split]
@@ -79,7 +88,7 @@ def _score(arm: Arm, own: Sequence[Outcome], baseline: Sequence[Outcome] | None,
     if [episode.path for episode in baseline[0].splits[split]] != paths:
         raise UserError(f"{arm.name} and its baseline ran different episodes. Give it a group of its own.")
     difference_SN = values_SN - values(baseline)
-    low, high = paired_interval(difference_SN, paths, weight_N)
+    low, high = paired_interval(difference_SN, paths, weight_N) or (None, None)
     return figure._replace(difference=float(np.average(difference_SN, 1, weight_N).mean()), low=low, high=high)
 
 

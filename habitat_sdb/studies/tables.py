@@ -4,17 +4,27 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from habitat_sdb.common.files import write_bytes
+from habitat_sdb.common.outputs import Provenance, Slot
 from habitat_sdb.reports.escaping import csv_bytes, latex, markdown
 from habitat_sdb.reports.tables import RATES, heading
 from habitat_sdb.studies.statistics import TO_TARGET, Figure
 
 _LEGEND = (
-    "Mean ± standard deviation over seeds. A difference is from the group's first arm, with a paired 95% bootstrap "
-    "interval over seeds and paths."
+    "Mean ± standard deviation over seeds. A difference is from the group's first arm, with a paired 95% "
+    "t-interval over seeds and paths where there are several seeds."
 )
 
 
-def write_tables(stem: Path, about: str, figures: Sequence[Figure]) -> str:
+def table_slot(out: Path, name: str, made: Provenance) -> Slot:
+    """The newest table has the study's name, unless it only takes fewer seeds of the one that is there."""
+    slot = Slot(name, lambda name: [out / f"{name}.{kind}" for kind in ("md", "tex", "csv", "provenance.json")])
+    held = slot.provenance()
+    if held and held.request == made.request and set(made.source["trials"]) < set(held.source["trials"]):
+        return slot.tagged(f"seeds{made.source['seeds']}")
+    return slot
+
+
+def write_tables(slot: Slot, about: str, figures: Sequence[Figure]) -> str:
     """Returns the Markdown."""
     pages, sources = [markdown(about), _LEGEND], [f"% {latex(about)}", "% Needs the booktabs package."]
     for split in dict.fromkeys(figure.split for figure in figures):
@@ -33,12 +43,9 @@ def write_tables(stem: Path, about: str, figures: Sequence[Figure]) -> str:
             "\\end{tabular}\n",
         ]
     page = "\n\n".join(pages) + "\n"
-    for suffix, content in (
-        (".md", page.encode()),
-        (".tex", "\n".join(sources).encode()),
-        (".csv", csv_bytes([Figure._fields, *figures])),
-    ):
-        write_bytes(stem.with_name(stem.name + suffix), content)
+    contents = page.encode(), "\n".join(sources).encode(), csv_bytes([Figure._fields, *figures])
+    for file, content in zip(slot.files[:-1], contents, strict=True):
+        write_bytes(file, content)
     return page
 
 
@@ -50,13 +57,7 @@ def _rows(figures: Sequence[Figure]) -> Iterator[list[str]]:
         name = ": ".join(filter(None, [first.group, first.arm]))
         yield [name + f" ({first.seeds} seeds reached it)" * (first.split == TO_TARGET), *map(_spread, own)]
         if first.difference is not None:
-            yield [
-                "difference",
-                *(
-                    " ".join([_number(f, f.difference, "+"), f"({_number(f, f.low)}, {_number(f, f.high)})"])
-                    for f in own
-                ),
-            ]
+            yield ["difference", *map(_difference, own)]
         if any(figure.paper is not None for figure in own):
             yield [
                 "paper" if first.comparable else "paper (not comparable)",
@@ -66,6 +67,11 @@ def _rows(figures: Sequence[Figure]) -> Iterator[list[str]]:
 
 def _number(figure: Figure, value: float | None, sign: str = "") -> str:
     return f"{value:{sign}.{1 if figure.metric in RATES or figure.split == TO_TARGET else 2}f}"
+
+
+def _difference(figure: Figure) -> str:
+    interval = "" if figure.low is None else f" ({_number(figure, figure.low)}, {_number(figure, figure.high)})"
+    return _number(figure, figure.difference, "+") + interval
 
 
 def _spread(figure: Figure) -> str:

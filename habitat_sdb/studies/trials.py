@@ -7,16 +7,20 @@ from typing import NamedTuple
 import msgspec
 
 from habitat_sdb.common.disk_cache import digest
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_json, write_json
-from habitat_sdb.configs.loading import flatten, to_settings
+from habitat_sdb.configs.idle import idle_in_training
+from habitat_sdb.configs.loading import flatten, is_under, to_settings
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.metrics import Scores, score_predictions
 from habitat_sdb.reports.tables import picture_label
-from habitat_sdb.runs.folder import MACHINE_KEYS, RunFolder
+from habitat_sdb.runs.changes import MACHINE_KEYS
+from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.log import read_log
 from habitat_sdb.studies.design import is_comparable
 from habitat_sdb.trainers.choice import TRAINERS
 from habitat_sdb.trainers.results import evaluate_run
+from habitat_sdb.trainers.setup import read_splits
 
 
 class Scored(msgspec.Struct):
@@ -37,25 +41,30 @@ class Outcome(msgspec.Struct):
 class Trial(NamedTuple):
     config: Config
     folder: Path
+    episodes: int | None  # how many of each split are scored, if not all
 
     @classmethod
-    def within(cls, out: Path, config: Config) -> "Trial":
-        """Named after its settings, so that arms and studies that need the same run share it."""
-        ignored = tuple(f"{key}." for key in MACHINE_KEYS)
-        settings = {
-            key: value for key, value in flatten(to_settings(config)).items() if not f"{key}.".startswith(ignored)
-        }
-        name = f"{config.policy.name}-{config.benchmark.name}-{digest(json.dumps(settings, sort_keys=True))[:8]}"
-        return cls(config, out / "runs" / f"{name}-seed{config.seed}")
+    def within(cls, out: Path, config: Config, episodes: int | None) -> "Trial":
+        """Named after its settings and data, so that arms and studies that need the same run share it."""
+        read_splits(config)
+        # A donor counts by the digest of its weights, and not by its path.
+        ignored = (*MACHINE_KEYS, *config.inputs, *idle_in_training(config))
+        settings = {key: value for key, value in flatten(to_settings(config)).items() if not is_under(key, ignored)}
+        key = digest(json.dumps([settings, episodes], sort_keys=True))
+        name = f"{config.policy.name}-{config.benchmark.name}-{key[:8]}"
+        return cls(config, out / "runs" / f"{name}-seed{config.seed}", episodes)
 
     def outcome(self) -> Outcome | None:
         return read_json(path, Outcome) if (path := self.folder / "outcome.json").exists() else None
 
-    def run(self, scale: str, episodes: int | None) -> None:
-        """Trains or resumes, and scores `episodes` of each validation split, or all."""
+    def run(self, scale: str) -> None:
+        """Trains or resumes, and scores each validation split."""
         config, run, splits = self.config, RunFolder(self.folder), {}
+        named_after = dict(config.inputs)
         progress = TRAINERS[config.trainer](config, run).train()
-        changes = {"eval": {"episodes": episodes}, "device": config.device, "data": to_settings(config)["data"]}
+        if not named_after.items() <= config.inputs.items():
+            raise UserError(f"The data changed while the study ran. Delete {self.folder}, and run the study again.")
+        changes = {"eval": {"episodes": self.episodes}, "device": config.device, "data": to_settings(config)["data"]}
         for split in config.benchmark.validation_splits:
             result = evaluate_run(run, split, changes=changes)[2]
             rows = score_predictions(result.data, result.episodes, result.predictions, config.rules)

@@ -5,18 +5,45 @@ from typing import Any, ClassVar, cast
 
 from habitat_baselines.common.base_trainer import BaseTrainer
 from habitat_baselines.common.baseline_registry import baseline_registry
+from habitat_baselines.config.default_structured_configs import HabitatBaselinesILConfig
 from hydra import compose, initialize
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.habitat import GROUPS
-from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, import_plugins, own_hydra
+from habitat_sdb.configs.idle import asked_for, idle_in_training, refuse_idle
+from habitat_sdb.configs.loading import (
+    changed_keys,
+    flatten,
+    from_settings,
+    import_plugins,
+    is_under,
+    own_hydra,
+    to_settings,
+)
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.runs.changes import EVALUATION_KEYS
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.locating import locate
+from habitat_sdb.runs.origin import titled
 from habitat_sdb.trainers.choice import TRAINERS
-from habitat_sdb.trainers.results import evaluate_run
+from habitat_sdb.trainers.results import EvaluationJob
 
 # Habitat's keys that we translate, or that it fills in by itself.
 _TRANSLATED = ("seed", "dataset.split", "simulator.seed", "simulator.agents_order")
+# The keys of habitat_baselines that we or its own `execute_exp` read, and one that asks for nothing.
+_HEEDED = (
+    *("trainer_name", "evaluate", "checkpoint_folder", "eval_ckpt_path_dir", "eval.split", "test_episode_count"),
+    *(
+        "num_updates",
+        "num_environments",
+        "checkpoint_interval",
+        "log_interval",
+        "force_torch_single_threaded",
+        "verbose",
+    ),
+)
 
 
 class VlnTrainer(BaseTrainer):
@@ -26,32 +53,39 @@ class VlnTrainer(BaseTrainer):
 
     def __init__(self, config: DictConfig) -> None:
         self.config = config
-        self._run = RunFolder(config.habitat_baselines.checkpoint_folder)
+        self._out = config.habitat_baselines.checkpoint_folder
 
     def train(self) -> None:
-        config = self._own_config()
-        TRAINERS[config.trainer](config, self._run).train()
+        config = locate(self._own_config())
+        refuse_idle(idle_in_training(config), [*_overridden(), *asked_for(config)])
+        TRAINERS[config.trainer](config, RunFolder(self._out)).train()
 
     def eval(self) -> None:
         """Scores one checkpoint with habitat.Benchmark, where the stock method would poll a folder for ever."""
         baselines, own = self.config.habitat_baselines, self._own_config()
-        path = Path(baselines.eval_ckpt_path_dir)
-        run, checkpoint = (self._run, str(path)) if path.is_file() else (RunFolder(path), "best")
-        changes = {
-            "device": own.device,
-            "eval": vars(own.eval),
-            "plugins": own.plugins,
-            "habitat": own.habitat,
-        }
+        path = Path(baselines.eval_ckpt_path_dir).expanduser()
+        # A checkpoint file counts as one of the run's, if there is a run.
+        apart = path.is_file() and RunFolder(self._out).path.is_dir()
+        changes = OmegaConf.create(
+            {"device": own.device, "eval": vars(own.eval), "plugins": own.plugins, "habitat": own.habitat}
+        )
+        values = flatten(to_settings(own))
+        for key in _overridden():
+            if key in values and is_under(key, EVALUATION_KEYS):
+                OmegaConf.update(changes, key, values[key])
         if own.data.roots:
-            changes["data"] = vars(own.data)
-        *_, result = evaluate_run(run, baselines.eval.split, checkpoint, "habitat", changes)
-        for key, value in result.scores.items():
+            changes.data = vars(own.data)
+        run = RunFolder.to_evaluate(self._out if apart else path)
+        plain = cast(dict, OmegaConf.to_container(changes))
+        job = EvaluationJob(run, baselines.eval.split, str(path) if apart else "best", "habitat", plain)
+        for key, value in job.run()[1].scores.items():
             print(f"Average episode {key}: {value:.4f}")
+        print(f"Wrote {titled(str(job.slot.path), job.origin.caveats)}")
 
     def _own_config(self) -> Config:
         tree = cast(dict[str, Any], OmegaConf.to_container(self.config, resolve=True))
         habitat, baselines = tree.pop("habitat"), tree.pop("habitat_baselines")
+        _refuse_unheeded(baselines)
         import_plugins(tree["plugins"])
         tree["seed"], tree["benchmark"]["train_split"] = habitat["seed"], habitat["dataset"]["split"]
         tree["trainer"] = baselines["trainer_name"].removeprefix("vln_")
@@ -72,6 +106,26 @@ class VlnTrainer(BaseTrainer):
         for key in changed_keys(stock, habitat, _TRANSLATED):
             OmegaConf.update(additions, key, values.get(key))
         return from_settings(tree, {"habitat": OmegaConf.to_container(additions)})
+
+
+def _overridden() -> list[str]:
+    """Our keys on Hydra's command line. The tree alone does not tell them from the experiment's own values."""
+    words = HydraConfig.get().overrides.task if HydraConfig.initialized() else []
+    keys = [word.partition("=")[0].lstrip("+") for word in words]
+    return [key for key in keys if not is_under(key, ["habitat", "habitat_baselines"])]
+
+
+def _refuse_unheeded(baselines: dict[str, Any]) -> None:
+    """In Habitat, -1 switches a count off."""
+    stock, given = (
+        cast(dict, OmegaConf.to_container(OmegaConf.structured(HabitatBaselinesILConfig))),
+        flatten(baselines),
+    )
+    for key in changed_keys(stock, baselines, _HEEDED):
+        if given.get(key) not in (None, -1):
+            raise UserError(
+                f"habitat_baselines.{key} has no effect here. Leave it out; docs/habitat.md lists those that do."
+            )
 
 
 for _name in TRAINERS:

@@ -7,22 +7,24 @@ from typing import Any, NoReturn
 from tqdm import tqdm
 
 from habitat_sdb.common import preemption, ranks
+from habitat_sdb.common.disk_cache import content_digest
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import spread_sample
 from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.runs.checkpoint import OPTIMISER, load_optimiser, optimiser_tensors
-from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.folder import RunFolder, check_weights
 from habitat_sdb.runs.log import RunLog
 from habitat_sdb.runs.tensor_files import prefixed
 from habitat_sdb.trainers.dictionaries import tend_dictionaries
 from habitat_sdb.trainers.evaluation import evaluate
 from habitat_sdb.trainers.learner import Learner, rate_factor
 from habitat_sdb.trainers.objectives import Objective
+from habitat_sdb.trainers.opening import announce, is_finished
 from habitat_sdb.trainers.pretraining import pretraining_loss, validate
 from habitat_sdb.trainers.reasoning import Reasoning
-from habitat_sdb.trainers.results import save_evaluation
+from habitat_sdb.trainers.results import save_validation
 from habitat_sdb.trainers.setup import open_splits, open_trained, starting_model
 from habitat_sdb.trainers.speaker import BackTranslation, bleu, speaker_loss
 
@@ -37,7 +39,7 @@ class CentralTrainer:
         self._open()
         with self.run.training(self.config) as resumed:
             self._progress = resumed.progress if resumed else {"step": 0, "scores": {}, "best": None}
-            if self._progress["step"] >= self.config.train.iterations and not self._progress.get("unvalidated"):
+            if is_finished(self.run, resumed, "train.iterations", self.config.train.iterations):
                 return self._progress
             self._model = starting_model(self.config, self._world.stage.panoramas.width, resumed)
             self._learner = Learner(self._model, self._world, self._objective())
@@ -45,6 +47,9 @@ class CentralTrainer:
                 load_optimiser(self._learner.optimiser, self._model.policy, resumed.tensors(OPTIMISER))
             self.run.write_configs(self.config)
             with RunLog(self.run.path, self._progress["step"]) as self._log:
+                amounts = {"training episode": sum(map(len, self._sources))}
+                amounts["house"] = len({episode.scan for source in self._sources for episode in source})
+                announce(self._log, self._model, self._progress["step"], amounts)
                 self._loop()
         return self._progress
 
@@ -62,12 +67,11 @@ class CentralTrainer:
         return {name: result.scores for name, result in self._results.items()}
 
     def _keep_predictions(self) -> None:
-        for split, result in self._results.items():
-            save_evaluation(result, self.run, self.config, split)
+        save_validation(self._results, self.run, self.config, self._model.policy.state_dict(), self._progress)
 
     def _loop(self) -> None:
         train, first = self.config.train, self._progress["step"]
-        if self._progress.get("unvalidated"):
+        if self._progress.get("unvalidated") or first == train.iterations:
             self._validate_and_save(first)
         self._restart_clock()
         bar = tqdm(range(first, train.iterations), "Training", train.iterations, initial=first, disable=ranks.quiet())
@@ -78,8 +82,10 @@ class CentralTrainer:
             self._learner.step(self._sources[source], self.config.seed + source, turn, rate_factor(train, step))
             done, stops = step + 1, ranks.anyone(preemption.requested())
             validates = done % train.validate_every == 0 or done == train.iterations
+            loss = None
             if stops or validates or done % train.log_every == 0:
-                bar.set_postfix(loss=self._log_training(done))
+                bar.set_postfix(loss=(loss := self._log_training(done)))
+            self._log.progress("Iteration", done, train.iterations, loss)
             if stops:
                 self._stop(done, validates)
             if validates:
@@ -89,7 +95,9 @@ class CentralTrainer:
     def _stop(self, step: int, unvalidated: bool) -> NoReturn:
         self._progress |= {"step": step, "unvalidated": unvalidated}
         self._save("latest")
-        raise preemption.Preempted(f"Stopped on request, and saved at iteration {step:,}. Run it again to resume.")
+        raise preemption.Preempted(
+            f"Stopped on request, and saved unfinished at iteration {step:,}. Run it again to resume."
+        )
 
     def _save(self, name: str) -> None:
         state = optimiser_tensors(self._learner.optimiser, self._model.policy) if name == "latest" else {}
@@ -110,6 +118,7 @@ class CentralTrainer:
         return means["loss"]
 
     def _validate_and_save(self, step: int) -> None:
+        check_weights(self._model.policy.state_dict(), step)
         try:
             scores, metric = self._validate(), self._metric
         except preemption.Preempted:
@@ -173,6 +182,10 @@ class ReasoningTrainer(CentralTrainer):
             self._validation = {
                 "validation": spread_sample(self._reasoning.read(files.validation), self.config.eval.episodes)
             }
+        for key, name in vars(files).items():
+            if name:
+                file = self._world.stage.data.beside_annotations("r2r", name)
+                self.config.inputs[f"reasoning.{key}"] = content_digest([file])
 
     def _objective(self) -> Objective:
         return self._reasoning

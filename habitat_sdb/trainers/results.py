@@ -1,45 +1,160 @@
-"""Evaluating a stored checkpoint, and keeping the result in its run's folder."""
+"""Evaluating a stored checkpoint, and keeping the result with a record of what made it."""
 
-from collections.abc import Mapping
+import math
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from habitat_sdb.common import ranks
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import write_json
+from habitat_sdb.common.outputs import Provenance, Slot, check_writable, tag_of
 from habitat_sdb.common.tensors import resolve_device
-from habitat_sdb.configs.datasets import layout_of
+from habitat_sdb.configs.datasets import layout_of, names_a_file
+from habitat_sdb.configs.loading import flatten, is_under, to_settings
+from habitat_sdb.configs.paths import absolute_split
 from habitat_sdb.configs.policies import EnvDropConfig
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.data.benchmarks.splits import load_split
+from habitat_sdb.data.episodes import Episode, spread_sample
+from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import write_predictions
 from habitat_sdb.policies.model import Model
-from habitat_sdb.runs.checkpoint import Checkpoint
+from habitat_sdb.runs.checkpoint import Checkpoint, with_personal_models
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.inputs import split_digests
+from habitat_sdb.runs.origin import Origin
+from habitat_sdb.runs.tensor_files import tensors_digest
 from habitat_sdb.trainers.evaluation import Evaluation, evaluate_split
-
-
-def save_evaluation(result: Evaluation, run: RunFolder, config: Config, split: str) -> None:
-    if ranks.leads():
-        path = run.predictions_path(config, split)
-        write_json(run.traces_path(path), dict(result.traces))
-        write_predictions(path, config.benchmark.name, result.predictions, result.episodes, result.data)
 
 
 def default_split(config: Config) -> str:
     return "val_unseen_house" if layout_of(config.benchmark.name) == "soon" else "val_unseen"
 
 
+class EvaluationJob:
+    """An evaluation of a stored checkpoint, worked out far enough to know its files and whether they exist."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        split: str | None,
+        checkpoint: str = "best",
+        runner: str | None = None,
+        changes: Mapping[str, Any] = {},
+    ) -> None:
+        self.checkpoint, config = run.open(checkpoint, changes)
+        self.config = config
+        self.split = absolute_split(split or default_split(config))
+        self.runner = _runner(config, runner, changes)
+        # Training's sample is for its own validation. Any other split is whole, as a submission must be.
+        if self.split not in config.benchmark.validation_splits and "episodes" not in changes.get("eval", {}):
+            config.eval.episodes = None
+        self.origin = Origin.of(run, self.checkpoint, config, checkpoint)
+        if config.protocol == "paper" and isinstance(config.policy, EnvDropConfig) and self.split.startswith("test"):
+            config.policy.mask_visited = True  # as the reference does, for submissions alone
+        data = open_data(config.data, config.benchmark.name)
+        self.annotations = data.annotations(config.benchmark.name, self.split)
+        whole = load_split(data, config.benchmark, self.split)
+        self.split_size = len(whole)
+        self.made = _provenance(self.origin, self.split, spread_sample(whole, config.eval.episodes), data)
+        self.made.notes |= {"checkpoint": str(self.checkpoint.path.absolute()), "runner": self.runner}
+        self.slot = _slot(run, self.origin, self.split, self.made)
+
+    @property
+    def done(self) -> bool:
+        return self.slot.holds(self.made) and all(file.exists() for file in self.slot.files)
+
+    def run(self) -> tuple[Model, Evaluation]:
+        check_writable("--out", (file.parent for file in self.slot.files))
+        model = self.checkpoint.model(self.config, resolve_device(self.config.device))
+        result = evaluate_split(model, self.split, self.runner)
+        ranks.on_leader(lambda: _save(result, self.config, self.slot, self.made))
+        return model, result
+
+
 def evaluate_run(
     run: RunFolder,
     split: str | None,
     checkpoint: str = "best",
-    runner: str = "batched",
+    runner: str | None = None,
     changes: Mapping[str, Any] = {},
 ) -> tuple[Checkpoint, Model, Evaluation]:
     """Evaluates a stored checkpoint and writes its predictions into the run's folder."""
-    opened, config = run.open(checkpoint, changes)
-    split = split or default_split(config)
-    if config.protocol == "paper" and isinstance(config.policy, EnvDropConfig) and split.startswith("test"):
-        config.policy.mask_visited = True  # as the reference does, for submissions alone
-    model = opened.model(config, resolve_device(config.device))
-    result = evaluate_split(model, split, runner)
-    save_evaluation(result, run, config, split)
-    return opened, model, result
+    job = EvaluationJob(run, split, checkpoint, runner, changes)
+    return job.checkpoint, *job.run()
+
+
+def save_validation(
+    results: Mapping[str, Evaluation],
+    run: RunFolder,
+    config: Config,
+    weights: Mapping[str, Tensor],
+    progress: Mapping[str, Any],
+) -> None:
+    """For a trainer that is about to make these weights its run's default ones."""
+
+    def save() -> None:
+        held = with_personal_models(tensors_digest(weights), run.checkpoint_path("latest"), progress)
+        origin = Origin(config, held, progress["step"])
+        for split, result in results.items():
+            made = _provenance(origin, split, result.episodes, result.data)
+            made.interim = True
+            _save(result, config, _slot(run, origin, split, made), made)
+
+    if results:
+        ranks.on_leader(save)
+
+
+def _runner(config: Config, asked: str | None, changes: Mapping[str, Any]) -> str:
+    """Measures that the run was trained with only watch, so the batched runner may leave them out."""
+    needed = [key for key in flatten(config.habitat) if not is_under(key, ["task.measurements"])]
+    needed += flatten(changes.get("habitat", {}))
+    if asked == "batched" and needed:
+        raise UserError(f"habitat.{needed[0]} has no effect under --runner batched. Use --runner habitat.")
+    return asked or config.runner
+
+
+def _provenance(origin: Origin, split: str, episodes: Sequence[Episode], data: DataFolder) -> Provenance:
+    config = origin.config
+    notes = {
+        "caveats": origin.caveats,
+        "split": split,
+        "episodes": len(episodes),
+        "annotations": str(data.annotations(config.benchmark.name, split)),
+        "device": str(resolve_device(config.device)),
+        "config": to_settings(config),
+    }
+    request = origin.request | {"inputs": split_digests(split, episodes, config.vision, data)}
+    return Provenance(request=request, source=origin.source, notes=notes)
+
+
+def _slot(run: RunFolder, origin: Origin, split: str, made: Provenance) -> Slot:
+    """Only the run's own agent, on the whole of the data that it knows by that name, gets the split's bare name."""
+    config, inputs = origin.config, made.request["inputs"]
+    sampled = f"sample{config.eval.episodes}" if config.eval.episodes else ""
+    words = [re.sub(r"(?i)\.jsonl?(\.gz)?$", "", Path(split).name), "_".join(config.benchmark.languages)]
+    slot = run.predictions(".".join(filter(None, [*words, *origin.tags, sampled])))
+    if names_a_file(split):
+        return slot.tagged(tag_of(split)).taken_for(made)
+    if inputs.items() <= config.inputs.items():
+        return slot.taken_for(made) if origin.elsewhere else slot
+    if inputs.keys() <= config.inputs.keys() and not (origin.changes or origin.chosen or origin.resampled):
+        # The split has the name of one that training used, and other content.
+        return slot.tagged(tag_of(made.request))
+    return slot.taken_for(made)
+
+
+def _save(result: Evaluation, config: Config, slot: Slot, made: Provenance) -> None:
+    traces = dict(result.traces)
+    if any(math.isnan(step.stop_probability or 0) for steps in traces.values() for step in steps):
+        raise UserError("The policy's outputs are not finite, so its training has diverged. Train with a lower rate.")
+    if kept := slot.clear_for(made):
+        print(f"The earlier {slot.path.name} is now {kept}", file=sys.stderr)
+    write_json(slot.files[1], traces)
+    write_predictions(slot.path, config.benchmark.name, result.predictions, result.episodes, result.data)
+    slot.record(made)

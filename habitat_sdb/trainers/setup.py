@@ -1,5 +1,6 @@
 """What every trainer starts from: its episodes, its world and its first weights."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,29 +13,32 @@ from habitat_sdb.configs.policies import GoatConfig, NavGptConfig
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode, has_goals, spread_sample
-from habitat_sdb.data.folder import open_data
+from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.envs.world import World
 from habitat_sdb.policies.duet.pretraining import Pretraining
 from habitat_sdb.policies.goat.dictionaries import read_published
 from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.model import Model, build_model
 from habitat_sdb.policies.wrapper import Wrapper, innermost
+from habitat_sdb.runs.changes import DONOR_KEYS, other_pictures
 from habitat_sdb.runs.checkpoint import Checkpoint
-from habitat_sdb.runs.folder import RunFolder, other_pictures
-from habitat_sdb.runs.released import COMPANION_FILES, ReleasedCheckpoint, open_checkpoint
+from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.inputs import split_digests
+from habitat_sdb.runs.released import COMPANION_FILES, ReleasedCheckpoint
 from habitat_sdb.trainers.evaluation import open_world
+from habitat_sdb.vision.sources.choice import settled
 
 _ENCODING_KEYS = {"vision.encoder", "vision.projected", "vision.checksum"}
 _OBJECT_NAMES = 45
 
 
-def open_splits(
+def read_splits(
     config: Config, house: str | None = None, trains: bool = True
-) -> tuple[list[list[Episode]], dict[str, list[Episode]], World]:
-    """The real and any augmented training episodes, each validation split, and a world that holds all their houses.
+) -> tuple[list[list[Episode]], dict[str, list[Episode]], DataFolder]:
+    """The real and any augmented training episodes, and each validation split.
 
-    Also fills in the settings that follow from the data, so that the run records them. With `house`, no other
-    house's files are needed.
+    Also settles the source of pictures and fills in `config.inputs`, so that the run records them. With `house`,
+    no other house's files are needed.
     """
     benchmark = config.benchmark
     data = open_data(config.data, benchmark.name)
@@ -43,16 +47,43 @@ def open_splits(
     for name, episodes in splits.items():
         if not has_goals(episodes):
             raise UserError(f"The split {name} has no goals, so it can neither train nor validate.")
-    training = [splits[name] for name in sources]
     validation = {name: spread_sample(splits[name], config.eval.episodes) for name in benchmark.validation_splits}
-    donor = (
-        open_checkpoint(Path(config.train.init)) if config.train.init and Path(config.train.init).is_file() else None
-    )
-    if config.vision.source == "auto" and isinstance(donor, ReleasedCheckpoint) and not config.vision.pixels:
+    used = validation | {name: splits[name] for name in sources}
+    # A home gets its weights from the server, and opens no path that the server names.
+    donors = {} if house else _donors(config)
+    if isinstance(donor := donors.get("train.init"), ReleasedCheckpoint):
+        _follow_release(config, donor)
+    config.vision = settled(config.vision, data, sorted({e.scan for episodes in used.values() for e in episodes}))
+    config.inputs = {key: checkpoint.weights_digest for key, checkpoint in donors.items()}
+    for name, episodes in used.items():
+        config.inputs |= split_digests(name, episodes, config.vision, data)
+    return [splits[name] for name in sources], validation, data
+
+
+def _donors(config: Config) -> dict[str, Checkpoint]:
+    """Those that can be opened. A run that is resumed no longer needs the one that it began from."""
+    donors = {}
+    for key, path in zip(DONOR_KEYS, (config.train.init, config.back_translation.speaker), strict=True):
+        with suppress(UserError):
+            if path:
+                donors[key] = RunFolder.to_evaluate(path).checkpoint()
+    return donors
+
+
+def _follow_release(config: Config, donor: ReleasedCheckpoint) -> None:
+    if config.vision.source == "auto" and not config.vision.pixels:
         # Released weights mean something only on the features that they were trained on.
         config.vision.source = donor.settings["vision"]["source"]
-    if isinstance(config.policy, NavGptConfig) and isinstance(donor, ReleasedCheckpoint):
-        config.policy.candidate, config.policy.wrap_headings = donor.settings["policy"].get("candidate", ""), False
+    if isinstance(config.policy, NavGptConfig):
+        config.policy.candidate = donor.settings["policy"].get("candidate", "")
+        config.policy.wrap_headings = False
+
+
+def open_splits(
+    config: Config, house: str | None = None, trains: bool = True
+) -> tuple[list[list[Episode]], dict[str, list[Episode]], World]:
+    """As `read_splits`, with a world that holds all their houses, and the settings that follow from it filled in."""
+    training, validation, data = read_splits(config, house, trains)
     everything = [episode for episodes in (*training, *validation.values()) for episode in episodes]
     world = open_world(config, data, everything, config.train.runner)
     stage, first = world.stage, torch.zeros(1, dtype=torch.long, device=world.atlas.device)
@@ -67,7 +98,9 @@ def open_splits(
 
 def open_trained(setting: str, source: str, config: Config, device: torch.device) -> Model:
     """The model in a run's folder or a checkpoint file, which must have seen the same kind of features."""
-    checkpoint = open_checkpoint(Path(source)) if Path(source).is_file() else RunFolder(source).open()[0]
+    checkpoint = RunFolder.to_evaluate(source).checkpoint()
+    if Path(source).is_dir() and checkpoint.unfinished:
+        raise UserError(f"{source} is {checkpoint.unfinished}. Finish it, or give {setting}={checkpoint.path}.")
     theirs = from_settings(checkpoint.settings)
     theirs.data = config.data
     if isinstance(checkpoint, ReleasedCheckpoint) and type(theirs.policy) is type(config.policy):

@@ -6,7 +6,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from habitat_sdb.envs.metrics import SCORE_KEYS
+from habitat_sdb.policies.duet.policy import Duet
 from habitat_sdb.runs.tensor_files import write_tensors
+from tests.small_runs import BRIEF
 
 PLUGIN = """
 import habitat
@@ -96,3 +98,14 @@ def test_a_stored_run_imports_no_plug_in(trained_run, cli, tmp_path, monkeypatch
         config = json.loads(file.metadata()["config"]) | {"plugins": ["trap"]}
     rewrite_metadata(best, run / "checkpoints" / "best.safetensors", config=json.dumps(config))
     assert cli("eval", run, "eval.episodes=2")[0] == 0
+
+
+def test_a_policy_that_reads_a_sensor_gets_its_runner(small_data, cli, refused, tmp_path, monkeypatch):
+    encode = Duet.encode_evidence
+    monkeypatch.setattr(
+        Duet, "encode_evidence", lambda self, seen, *rest: (seen.sensors["depth"], encode(self, seen, *rest))[1]
+    )
+    sensor = ["habitat.task.lab_sensors.depth.type=PanoramaDepthSensor", "train.runner=habitat"]
+    assert cli("train", "demo", *BRIEF, *sensor, "--data", small_data, "--out", tmp_path)[0] == 0
+    assert json.loads(cli("eval", tmp_path, "--json")[1])["runner"] == "habitat"
+    assert "Use --runner habitat" in refused("eval", tmp_path, "--runner", "batched")

@@ -4,6 +4,7 @@ import pytest
 from PIL import Image
 
 from habitat_sdb.data.episodes import Answer
+from habitat_sdb.reports.video.canvas import Box, Canvas
 from habitat_sdb.reports.video.story import moments, story_of_trail
 
 
@@ -40,3 +41,10 @@ def test_the_camera_moves_smoothly_through_every_viewpoint(houses, episodes):
     assert np.abs(np.diff([moment.heading for moment in timeline])).max() < 0.25
     for viewpoint in path:
         assert np.linalg.norm(positions - house.position_N3[viewpoint], axis=1).min() == pytest.approx(0, abs=1e-9)
+
+
+def test_only_as_much_of_an_instruction_is_laid_out_as_can_be_shown(monkeypatch):
+    measured, measure = [], Canvas.text_width
+    monkeypatch.setattr(Canvas, "text_width", lambda self, *given: measured.append(given) or measure(self, *given))
+    Canvas(Image.new("RGB", (400, 100)), 1).paragraph(Box(0, 0, 400, 100), "walk on " * 4000, 20)
+    assert len(measured) < 4000

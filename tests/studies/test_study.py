@@ -5,12 +5,19 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
+from habitat_sdb.common import preemption
 from habitat_sdb.configs.loading import load_config, options
+from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.data.folder import open_data
 from habitat_sdb.reports.escaping import latex
 from habitat_sdb.studies.design import arm_config, is_comparable, load_study
+from habitat_sdb.studies.jobs import run_side_by_side
 from habitat_sdb.studies.statistics import paired_interval
+from habitat_sdb.studies.trials import Trial
+from tests.small_runs import BRIEF, write_data
 
 SHORT = [
     "train.iterations=2",
@@ -34,16 +41,35 @@ def test_every_arm_has_a_config_of_its_own_at_every_scale(name):
         assert all(set(study.splits) <= set(config.benchmark.validation_splits) for config in configs)
 
 
-def test_the_interval_is_scipys_and_widens_for_seeds_and_shared_paths():
-    differences, ones = np.random.default_rng(0).normal(1, 5, 300), np.ones(300)
-    expected = stats.bootstrap([differences], np.mean, method="percentile", random_state=0).confidence_interval
-    plain = paired_interval(differences[None], list(map(str, range(300))), ones)
-    assert plain == pytest.approx(tuple(expected), abs=0.05)
-    tripled = paired_interval(np.tile(differences, 3)[None], list(map(str, range(300))) * 3, np.ones(900))
-    assert tripled == pytest.approx(plain)
-    assert np.ptp(
-        paired_interval(differences + np.array([[-2], [0], [2]]), list(map(str, range(300))), ones)
-    ) > 3 * np.ptp(plain)
+def test_the_interval_is_scipys_over_paths_or_seeds_alone_and_a_paths_instructions_count_once():
+    rng, paths, ones = np.random.default_rng(0), list(map(str, range(300))), np.ones(300)
+    by_path, by_seed = rng.normal(1, 5, 300), rng.normal(1, 5, 3)
+    over_paths = paired_interval(np.tile(by_path, (2, 1)), paths, ones)
+    assert over_paths == pytest.approx(tuple(stats.ttest_1samp(by_path, 0).confidence_interval()))
+    over_seeds = paired_interval(np.outer(by_seed, ones), paths, ones)
+    assert over_seeds == pytest.approx(tuple(stats.ttest_1samp(by_seed, 0).confidence_interval()))
+    assert paired_interval(np.tile(by_path, (2, 3)), paths * 3, np.ones(900)) == pytest.approx(over_paths)
+    assert paired_interval(by_path[None], paths, ones) is None
+
+
+def coverage(seeds, seed_sd, path_sd, repeats):
+    """The share of intervals that hold the true difference, for successes on 100 paths of three instructions each."""
+    rng, paths, covered = np.random.default_rng(0), np.repeat(np.arange(100), 3), 0
+    for _ in range(repeats):
+        ease = rng.normal(0, 1, 100)[paths]
+        ours, theirs = (
+            gain + ease + rng.normal(0, path_sd, 100)[paths] + rng.normal(0, seed_sd, (seeds, 1))
+            > rng.normal(size=(seeds, 300))
+            for gain in (0.2, 0)
+        )
+        low, high = paired_interval(1.0 * ours - theirs, paths, np.ones(300))
+        covered += low <= stats.norm.cdf(0.2 / np.sqrt(2 + seed_sd**2 + path_sd**2)) - 0.5 <= high
+    return covered / repeats
+
+
+@pytest.mark.parametrize(("seeds", "seed_sd", "path_sd"), [(3, 0.5, 0), (2, 0.3, 0.3), (10, 0, 1.5)])
+def test_the_interval_covers_the_truth_as_often_as_it_says(seeds, seed_sd, path_sd):
+    assert 0.93 < coverage(seeds, seed_sd, path_sd, 500) < 0.995
 
 
 def test_only_the_papers_data_pictures_and_protocol_are_comparable():
@@ -92,3 +118,75 @@ def test_a_users_study_keeps_its_text_as_text_and_says_when_a_target_is_not_reac
     assert r"=1+1 \<b\>\$x_1\$\|" in out and "not reached" in out and "val_seen, mean of houses" in out
     assert rows_of(tmp_path / "mine.csv")[0]["arm"].startswith("'=")
     assert latex(r"\x $5 50%") == r"\textbackslash{}x \$5 50\%" and r"\$x\_1\$" in (tmp_path / "mine.tex").read_text()
+
+
+@pytest.fixture
+def study(tmp_path, cli):
+    """Runs a study of the demo's DUET, whose arms have the given settings."""
+
+    def run(arms, *options, metrics=("tl",)):
+        listed = [{"name": f"arm{n}", "experiment": "demo", "settings": own} for n, own in enumerate(arms)]
+        text = {"about": "Mine.", "metrics": metrics, "splits": ["val_unseen"], "settings": BRIEF, "arms": listed}
+        (tmp_path / "mine.yaml").write_text(json.dumps(text))
+        return cli("study", tmp_path / "mine.yaml", "--out", tmp_path / "out", *options)
+
+    return run
+
+
+def test_trials_on_other_data_are_other_trials_and_no_table_is_lost(study, tmp_path):
+    first, second = (write_data(tmp_path / name, start) for name, start in (("d", 0), ("e", 3)))
+    arms = [[f"data.annotations={root / 'datasets' / 'demo'}"] for root in (first, second)]
+    assert study(arms, "--seeds", 2)[0] == 0 and len(list(tmp_path.glob("out/runs/*"))) == 4
+    table = (tmp_path / "out" / "mine.md").read_text()
+    assert "mine.seeds1.md" in study(arms, "--seeds", 1)[1] and (tmp_path / "out" / "mine.md").read_text() == table
+
+    means = [row["mean"] for row in rows_of(tmp_path / "out" / "mine.csv")]
+    for root, mean in zip((first, second), means, strict=True):
+        assert study([[]], "--seeds", 2, "--data", root)[0] == 0
+        assert rows_of(tmp_path / "out" / "mine.csv")[0]["mean"] == mean
+    assert means[0] != means[1] and len(list(tmp_path.glob("out/runs/*"))) == 4
+    assert table in [path.read_text() for path in tmp_path.glob("out/mine.earlier-*.md")]
+    assert study([[]], "--seeds", 2, "--data", second, "train.init=/no/such")[0] == 1
+
+
+def test_a_trial_on_meshes_is_not_taken_for_one_on_the_features_that_came_later(cli, tmp_path):
+    demo, root = open_data(DataConfig(), "demo"), write_data(tmp_path / "data", 0)
+    (root / "connectivity").symlink_to(demo.roots[0] / "connectivity")
+    (root / "datasets" / "r2r").mkdir()
+    for split in ("train", "val_unseen"):
+        (root / "datasets" / "r2r" / f"R2R_{split}.json").symlink_to(root / "datasets" / "demo" / f"DEMO_{split}.json")
+    for scan in ("demo00", "demo24"):
+        (scenes := root / "scene_datasets" / "mp3d" / scan).mkdir(parents=True)
+        (scenes / f"{scan}.obj").write_text("v 0 0 0")
+
+    def folder():
+        settings = [f"data.roots=[{root}]", "benchmark.validation_splits=[val_unseen]", "vision.source=auto"]
+        return Trial.within(tmp_path, load_config("duet_r2r", settings), None).folder
+
+    on_meshes = folder()
+    (scenes / "demo24.obj").write_text("v 1 1 1")
+    on_other_meshes = folder()
+    (root / "features").mkdir()
+    (root / "features" / "pth_vit_base_patch16_224_imagenet.hdf5").write_text("features")
+    assert len({on_meshes, on_other_meshes, folder(), folder()}) == 3
+
+
+def test_a_stopped_study_fails_and_leaves_no_table_under_its_name(study, tmp_path, monkeypatch):
+    assert study([[]], "--seeds", 1)[0] == 0
+    monkeypatch.setattr(preemption, "requested", lambda: True)
+    status, out, err = study([[]], "--seeds", 2)
+    assert status == 75 and not out and "unfinished" in err and not (tmp_path / "out" / "mine.md").exists()
+
+
+def test_a_studys_mistakes_are_found_before_training(study, tmp_path):
+    assert "has no metric lps" in study([[]], metrics=["lps"])[2]
+    assert "privacy.noise has no effect" in study([[]], "privacy.noise=8")[2]
+    assert not (tmp_path / "out").exists()
+
+
+def test_more_jobs_than_gpus_share_them(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
+    jobs = [["sh", "-c", f"echo $CUDA_VISIBLE_DEVICES > {tmp_path}/{number}"] for number in range(5)]
+    run_side_by_side(jobs, 5)
+    assert [(tmp_path / str(number)).read_text().strip() for number in range(5)] == ["4", "7", "4", "7", "4"]

@@ -72,12 +72,16 @@ def test_a_run_is_never_silently_overwritten(tmp_path, cli, refused):
         assert "Another process" in refused(*command, "train.iterations=2")
     torch.testing.assert_close(weights(tmp_path / "run"), before)
     (tmp_path / "config.yaml").write_text("mine: true")
-    assert "something other than a run" in refused("train", "demo", "--out", tmp_path)
+    assert "holds config.yaml" in refused("train", "demo", "--out", tmp_path)
 
 
-def test_a_diverged_run_stops_before_it_saves(tmp_path, refused):
-    assert "finite" in refused("train", "demo", *SHORT, "train.lr=1e30", "train.iterations=5", "--out", tmp_path)
-    assert not (tmp_path / "checkpoints").exists()
+@pytest.mark.parametrize(("rate", "iterations"), [(1e30, 5), (1e30, 1), (1e39, 1)])
+def test_a_diverged_run_stops_before_it_saves_and_may_be_begun_again(rate, iterations, tmp_path, cli):
+    train = ["train", "demo", *SHORT, "train.warmup=0", f"train.iterations={iterations}", "--out", tmp_path]
+    status, out, err = cli(*train, f"train.lr={rate}")
+    assert status == 1 and not out and "not finite" in err.splitlines()[-1]
+    assert not (tmp_path / "checkpoints").exists() and not (tmp_path / "predictions").exists()
+    assert cli(*train)[0] == 0
 
 
 def test_a_missing_scene_is_named_before_training(real_root, tmp_path, refused):

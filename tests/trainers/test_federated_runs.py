@@ -134,10 +134,17 @@ def test_p11_the_presets_hold_the_papers_settings():
 
 def test_empty_small_and_diverged_houses_are_named(cli, tmp_path):
     settings = ["federated.clients=[demo00,demo30]", "federated.rounds=1", "eval.episodes=2", "train.batch_size=300"]
-    assert cli("train", "demo_pfednavi", *settings, "train.lr=1e38", "--out", tmp_path)[0] == 0
+    status, _, err = cli("train", "demo_pfednavi", *settings, "train.lr=1e38", "--out", tmp_path)
+    assert status == 1 and "Every update was dropped" in err
     notes = [(note["houses"], note["problem"][:8]) for note in logged(tmp_path, "note")]
     assert notes == [(["demo30"], "no train"), (["demo00"], "fewer ep"), (["demo00"], "the loss")]
-    assert all(tensor.isfinite().all() for tensor in stored_weights(tmp_path)["latest.safetensors"].values())
+    assert not (tmp_path / "checkpoints" / "latest.safetensors").exists()
+
+
+def test_a_global_model_that_is_not_finite_is_never_saved(cli, tmp_path):
+    settings = [*FEW, "eval.episodes=2", "federated.rounds=1", "federated.server_lr=1e300"]
+    status, _, err = cli("train", "demo_fedvln", *settings, "--out", tmp_path)
+    assert status == 1 and "not finite" in err and not (tmp_path / "checkpoints" / "latest.safetensors").exists()
 
 
 def test_duet_with_sdb_federates_from_a_central_checkpoint(trained_run, cli, tmp_path):

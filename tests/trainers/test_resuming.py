@@ -82,7 +82,10 @@ def test_killed_runs_end_with_the_weights_of_an_uninterrupted_one(kind, tmp_path
 
 
 @pytest.mark.parametrize("kind", RUNS)
-@pytest.mark.parametrize(("number", "during"), [(signal.SIGTERM, "training"), (signal.SIGUSR1, "the last validation")])
+@pytest.mark.parametrize(
+    ("number", "during"),
+    [(signal.SIGTERM, "training"), (signal.SIGINT, "training"), (signal.SIGUSR1, "the last validation")],
+)
 def test_a_signal_checkpoints_and_leaves(kind, number, during, whole, tmp_path, monkeypatch, capsys):
     owner, name, at = (
         (Learner, "step", 5 if kind == "central" else 12)
@@ -94,7 +97,7 @@ def test_a_signal_checkpoints_and_leaves(kind, number, during, whole, tmp_path, 
         patched.setattr(
             owner, name, lambda *given: (next(calls) == at and os.kill(os.getpid(), number), original(*given))[1]
         )
-        assert train(kind, tmp_path) == 0 and "Stopped on request" in capsys.readouterr().err
+        assert train(kind, tmp_path) == 75 and "Stopped on request" in capsys.readouterr().err
     expected = {"training": [5] if kind == "central" else [1, 2]}.get(during, [6 if kind == "central" else 4])
     assert RunFolder(tmp_path).open("latest")[0].progress["step"] in expected
     assert train(kind, tmp_path) == 0 and RunFolder(tmp_path).open("latest")[0].progress["scores"]

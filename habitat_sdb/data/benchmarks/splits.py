@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 import msgspec
 
@@ -22,9 +23,13 @@ from habitat_sdb.data.folder import DataFolder
 _RECORDS: dict[str, type[Record]] = {"reverie": ReverieRecord, "soon": SoonRecord, "rxr": RxrRecord}
 
 
+def _is_habitats(dataset: str, file: Path) -> bool:
+    return dataset == "r2r" and (file.name.startswith("R2R_VLNCE") or file.name.partition(".")[0] == file.parent.name)
+
+
 def read_split_records(data: DataFolder, dataset: str, split: str) -> Sequence[Record]:
     file = data.annotations(dataset, split)
-    if dataset == "r2r" and (file.name.startswith("R2R_VLNCE") or file.name.partition(".")[0] == file.parent.name):
+    if _is_habitats(dataset, file):
         return read_habitat_r2r(file, data)
     return read_records(file, _RECORDS.get(layout_of(dataset), PathRecord))
 
@@ -34,7 +39,14 @@ def read_episodes(
 ) -> list[Episode]:
     file = data.annotations(dataset, split)
     episodes: list[Episode] = []
-    for number, record in enumerate(read_split_records(data, dataset, split), 1):
+    records = read_split_records(data, dataset, split)
+    if 0 < (bare := sum(len(record.path) == 1 for record in records)) < len(records) and not _is_habitats(
+        dataset, file
+    ):
+        raise UserError(
+            f"{file} has no goal in {bare:,} of {len(records):,} records. Keep test records in their own file."
+        )
+    for number, record in enumerate(records, 1):
         if house in (None, record.scan) and (not isinstance(record, RxrRecord) or record.is_in(list(languages))):
             try:
                 episodes += record.episodes(data)

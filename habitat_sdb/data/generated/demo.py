@@ -9,7 +9,8 @@ import numpy as np
 from filelock import FileLock
 from scipy.sparse.csgraph import connected_components
 
-from habitat_sdb.common.files import cache_folder, write_json
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.files import cache_folder, can_write, write_json
 from habitat_sdb.data.benchmarks.r2r import PathRecord
 from habitat_sdb.data.boxes import BoxFile
 from habitat_sdb.data.generated.builder import build_house
@@ -31,6 +32,8 @@ def demo_folder() -> Path:
     root = cache_folder() / f"demo-{zlib.crc32(sources):08x}"
     finished = root / "datasets" / "demo" / "DEMO_test.json"
     if not finished.exists():
+        if not can_write(root):
+            raise UserError(f"Cannot write the demo's houses to {root}. Set HABITAT_SDB_CACHE to a folder of your own.")
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / "lock"):
             if not finished.exists():

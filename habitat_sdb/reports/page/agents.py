@@ -30,9 +30,8 @@ def read_agent(
     name: str, file: Path, run: RunFolder | None, episodes: Sequence[Episode], data: DataFolder, rules: Rules
 ) -> Agent:
     trails, answers = predictions = read_predictions(file, episodes, data, partial=True)
-    traces = (
-        read_json(run.traces_path(file), dict[str, list[Decision]]) if run and run.traces_path(file).exists() else {}
-    )
+    slot = RunFolder.slot_of(file)
+    traces = read_json(slot.files[1], dict[str, list[Decision]]) if slot and slot.files[1].exists() else {}
     stories = {}
     for episode in (episode for episode in episodes if episode.instr_id in trails):
         trail, answer = trails[episode.instr_id], answers[episode.instr_id]

@@ -21,6 +21,7 @@ from tqdm import tqdm
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import atomic_path, write_bytes
+from habitat_sdb.common.outputs import check_output
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
@@ -36,12 +37,29 @@ from habitat_sdb.vision.sources.base import Shot
 from habitat_sdb.vision.sources.choice import for_filming, open_source
 
 _FOLDER, _STRIP, _STRIPS_AT_ONCE = Path(__file__).parent, (640, 160), 16
+_FIGURES = ("learning", "spcr", "routes", "steps", "clients", "layers", "houses")
+_TABLE = "episodes.csv"
+_MARK = b"default-src 'none'; img-src data:; font-src data:; style-src 'unsafe-inline'; script-src 'sha256-"
 # A dollar sign in an instruction is not mathematics.
 _STYLE = {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3, "axes.titlesize": 10, "pdf.fonttype": 42}
 
 
 def _encoded(content: bytes) -> str:
     return base64.b64encode(content).decode()
+
+
+def check_outputs(page: Path, figures: Path | None) -> None:
+    """A report replaces only an earlier report's files. Those in a folder are known by the table beside them."""
+    check_output("--out", page, lambda earlier: _MARK in earlier.read_bytes()[:1000])
+    if figures:
+        for file in (figures / _TABLE, *_figure_files(figures)):
+            check_output(
+                "--figures", file, lambda _: (figures / _TABLE).read_text("utf-8-sig").startswith("agent,instr_id,")
+            )
+
+
+def _figure_files(folder: Path, names: Sequence[str] = _FIGURES) -> list[Path]:
+    return [folder / f"{name}.{kind}" for name in names for kind in ("pdf", "png")]
 
 
 class Report:
@@ -74,17 +92,20 @@ class Report:
 
     def write(self, path: Path, figures_folder: Path | None = None) -> None:
         drawn = []
+        if figures_folder:
+            # An earlier report's figures would be taken for this one's.
+            for file in _figure_files(figures_folder):
+                file.unlink(missing_ok=True)
+            write_bytes(figures_folder / _TABLE, csv_bytes(self._episode_rows()))
         with matplotlib.rc_context({**_STYLE, "font.family": lettering.families()}):
             for name, title, figure in self._figures():
                 if figure is None:
                     continue
                 figure.savefig(picture := io.BytesIO(), format="svg", bbox_inches="tight")
                 drawn.append({"name": name, "title": title, "svg": _encoded(picture.getvalue())})
-                for file in (figures_folder / f"{name}.{kind}" for kind in ("pdf", "png") if figures_folder):
+                for file in _figure_files(figures_folder, [name]) if figures_folder else ():
                     with atomic_path(file) as scratch:
                         figure.savefig(scratch, dpi=200, bbox_inches="tight")
-        if figures_folder:
-            write_bytes(figures_folder / "episodes.csv", csv_bytes(self._episode_rows()))
 
         # No "<" is left in the data, so no text can end its element.
         data, script = (

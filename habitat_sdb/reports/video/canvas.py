@@ -80,7 +80,8 @@ class Canvas:
         """Wrapped, at the largest size that fits. What does not fit even small ends in an ellipsis."""
         spacing = 1.25 if text.isascii() else 1.5
         for size in range(largest, 7, -1):
-            lines, room = self._wrapped(text, size, box.width), int(box.height / (spacing * size))
+            room = int(box.height / (spacing * size))
+            lines = self._wrapped(text, size, box.width, room + 1)
             if len(lines) <= room:
                 break
         else:
@@ -88,9 +89,12 @@ class Canvas:
         for number, line in enumerate(lines):
             self.text(box.at(0, spacing * size * (number + 0.5)), line, size)
 
-    def _wrapped(self, text: str, size: int, width: float) -> list[str]:
+    def _wrapped(self, text: str, size: int, width: float, most: int) -> list[str]:
         lines: list[str] = []
-        for word in text.split():
+        # No letter is narrower than a unit, so the rest of a longer word could never be seen.
+        for word in (whole[: int(width)] for whole in text.split()):
+            if len(lines) == most:
+                break
             if lines and self.text_width(f"{lines[-1]} {word}", size) <= width:
                 lines[-1] += f" {word}"
             else:

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import imageio_ffmpeg
 from PIL import Image
 
 from habitat_sdb.common.files import atomic_path
+from habitat_sdb.common.outputs import Provenance, Slot, check_writable
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode, has_goals
@@ -22,14 +24,30 @@ from habitat_sdb.reports.tables import picture_label
 from habitat_sdb.reports.video.frames import Painter
 from habitat_sdb.reports.video.story import Story, story_of_model
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.inputs import split_digests
+from habitat_sdb.runs.origin import Origin, titled
 from habitat_sdb.vision.sources.choice import for_filming, open_source
 
 DEFAULT_SIZE, DEFAULT_FPS = (1280, 720), 24
 _GIF_FILTER = "fps=10,scale='min(720,iw)':-1:flags=area,split[a][b];[a]palettegen=128[p];[b][p]paletteuse=dither=none"
 
 
+class Take(NamedTuple):
+    """A story, and what it comes from."""
+
+    story: Story
+    tags: list[str]  # for the file's name
+    request: dict[str, Any]
+    source: dict[str, Any]
+
+
+def take_of_model(name: str, model: Model, origin: Origin, data: DataFolder, episode: Episode) -> Take:
+    story = story_of_model(titled(name, origin.caveats), model, data, episode)
+    return Take(story, origin.tags, origin.request, origin.source | {"title": story.title})
+
+
 def record(
-    stories: Sequence[Story],
+    takes: Sequence[Take],
     config: Config,
     data: DataFolder,
     folder: Path,
@@ -37,9 +55,15 @@ def record(
     fps: int = DEFAULT_FPS,
     pictures: str | None = None,
 ) -> Path:
-    """Stories of one episode, side by side. Returns the MP4's path; the GIF lies beside it."""
+    """Stories of one episode, side by side. Returns the MP4's path; the GIF and the provenance lie beside it."""
+    check_writable("--out", [folder])
+    stories = [take.story for take in takes]
     episode = stories[0].episode
     vision, device = for_filming(config.vision, data, episode.scan, pictures), resolve_device(config.device)
+    request = {"takes": [take.request for take in takes], "size": list(size), "fps": fps, "pictures": vision.source}
+    request |= {"protocol": config.protocol, "inputs": split_digests(episode.instr_id, [episode], vision, data)}
+    made = Provenance(request=request, source={"takes": [take.source for take in takes]})
+    slot = _slot(folder, takes).taken_for(made)
     source = open_source(vision, data, device, finest=True)
     columns = []
     for story in stories:
@@ -49,17 +73,34 @@ def record(
         share = size[0] // len(stories), size[1]
         painter = Painter(story, data.house(episode.scan), source, shown, picture_label(vision), share, device)
         columns.append(painter.frames(fps))
-    name = re.sub(r"[^\w-]", "_", episode.instr_id) + ("_compared" if len(stories) > 1 else "")
-    path = folder.resolve() / f"{name}.mp4"
-    _write_mp4(path, columns[0] if len(columns) == 1 else _side_by_side(columns, size), size, fps)
-    with atomic_path(path.with_suffix(".gif")) as scratch:
-        command = [imageio_ffmpeg.get_ffmpeg_exe(), "-v", "error", "-i", path, "-vf", _GIF_FILTER, scratch]
+    slot.clear_for(made)
+    _write_mp4(slot.path, columns[0] if len(columns) == 1 else _side_by_side(columns, size), size, fps)
+    with atomic_path(slot.files[1].absolute()) as scratch:
+        command = [
+            imageio_ffmpeg.get_ffmpeg_exe(),
+            "-v",
+            "error",
+            "-i",
+            slot.path.absolute(),
+            "-vf",
+            _GIF_FILTER,
+            scratch,
+        ]
         subprocess.run(command, check=True, stdin=subprocess.DEVNULL)
-    return folder / path.name
+    slot.record(made)
+    return slot.path
 
 
-def record_model(model: Model, data: DataFolder, episode: Episode, run: RunFolder) -> Path:
-    return record([story_of_model(run.path.resolve().name, model, data, episode)], model.config, data, run.videos)
+def record_model(model: Model, origin: Origin, data: DataFolder, episode: Episode, run: RunFolder) -> Path:
+    return record(
+        [take_of_model(run.path.resolve().name, model, origin, data, episode)], model.config, data, run.videos
+    )
+
+
+def _slot(folder: Path, takes: Sequence[Take]) -> Slot:
+    stem = re.sub(r"[^\w-]", "_", takes[0].story.episode.instr_id)[:100] + "_compared" * (len(takes) > 1)
+    name = ".".join([stem, *dict.fromkeys(tag for take in takes for tag in take.tags)])
+    return Slot(name, lambda name: [folder / f"{name}.{kind}" for kind in ("mp4", "gif", "provenance.json")])
 
 
 def _side_by_side(columns: Sequence[Iterator[Image.Image]], size: tuple[int, int]) -> Iterator[Image.Image]:
@@ -74,7 +115,7 @@ def _side_by_side(columns: Sequence[Iterator[Image.Image]], size: tuple[int, int
 
 def _write_mp4(path: Path, frames: Iterable[Image.Image], size: tuple[int, int], fps: int) -> None:
     options = ["-crf", "19", "-preset", "veryfast", "-movflags", "+faststart"]
-    with atomic_path(path) as scratch:
+    with atomic_path(path.absolute()) as scratch:
         writer = imageio_ffmpeg.write_frames(
             str(scratch),
             size,

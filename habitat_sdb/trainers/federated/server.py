@@ -1,11 +1,11 @@
 """What a server receives, and what it makes of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
+from habitat_sdb.runs.checkpoint import all_finite
 from habitat_sdb.runs.clients import Weights
 
 
@@ -16,10 +16,6 @@ class Message(NamedTuple):
     @property
     def bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.weights.values())
-
-
-def all_finite(weights: Mapping[str, Tensor]) -> bool:
-    return bool(torch.stack([tensor.sum() for tensor in weights.values()]).isfinite().all())
 
 
 def fault_in(message: Message, expected: Weights, max_examples: int) -> str | None:

@@ -14,15 +14,17 @@ from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.plugins import AGGREGATORS
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.folder import RunFolder, check_weights
 from habitat_sdb.runs.log import RunLog
 from habitat_sdb.runs.tensor_files import copied_to_cpu
 from habitat_sdb.trainers.evaluation import Evaluation, evaluate
 from habitat_sdb.trainers.federated import privacy
 from habitat_sdb.trainers.federated.homes import Homes, SimulatedHomes
+from habitat_sdb.trainers.federated.ledger import Ledger
 from habitat_sdb.trainers.federated.methods import plan_for
 from habitat_sdb.trainers.federated.server import Message, aggregate, fault_in
-from habitat_sdb.trainers.results import save_evaluation
+from habitat_sdb.trainers.opening import announce, is_finished
+from habitat_sdb.trainers.results import save_validation
 from habitat_sdb.trainers.setup import starting_model
 
 
@@ -46,15 +48,18 @@ class FederatedTrainer:
             if resumed and ("homes" in self._progress) == isinstance(self._homes, SimulatedHomes):
                 command = "federation serve" if "homes" in self._progress else "train"
                 raise UserError(f"{self.run.path} was begun by `{command}`, and only that has its clients' state.")
-            if self._progress["step"] >= self._settings.rounds and not self._progress.get("unvalidated"):
+            if is_finished(self.run, resumed, "federated.rounds", self._settings.rounds):
                 return self._progress
-            self._check_budget()
+            self._ledger = Ledger(self.run.path, self.config.privacy, self._progress, self._homes.houses)
+            self._ledger.check_budget(map(self._drawn, range(self._progress["step"] + 1, self._settings.rounds + 1)))
+            self._progress.setdefault("learned", resumed is not None)
             self._model = starting_model(self.config, self._homes.feature_width, resumed)
             self._plan = plan_for(self._settings.method, self._model.policy)
             self._global = {name: tensor.clone() for name, tensor in self._model.policy.state_dict().items()}
             self._homes.start(self._model, self._plan, self.run, self._progress)
             self.run.write_configs(self.config)
             with RunLog(self.run.path, self._progress["step"]) as self._log:
+                announce(self._log, self._model, self._progress["step"], {"client": len(self._homes.houses)})
                 self._loop()
         return self._progress
 
@@ -63,29 +68,11 @@ class FederatedTrainer:
         participation = 1.0 if self._settings.method == "alone" else self._settings.participation
         return draw_clients(self._homes.houses, participation, self.config.seed, round)
 
-    def _check_budget(self) -> None:
-        settings = self.config.privacy
-        if settings.mode != "none":
-            # Who is drawn follows from the seed, so each round's epsilon is known beforehand.
-            draws, self._most_draws = Counter[str](), [0]
-            for round in range(1, self._settings.rounds + 1):
-                draws.update(self._drawn(round))
-                self._most_draws.append(max(draws.values()))
-            if settings.max_epsilon is not None and (spent := self._epsilon(-1)["epsilon"]) > settings.max_epsilon:
-                raise UserError(
-                    f"These rounds would spend epsilon {spent:.3g}, past privacy.max_epsilon. Raise privacy.noise."
-                )
-
-    def _epsilon(self, round: int) -> dict[str, float]:
-        if (settings := self.config.privacy).mode == "none":
-            return {}
-        return {"epsilon": privacy.epsilon([settings.noise] * self._most_draws[round], settings.delta)}
-
     def _loop(self) -> None:
         done, rounds = self._progress["step"], self._settings.rounds
         for problem, houses in self._homes.notes.items() if done == 0 else ():
             self._note(0, houses, problem)
-        concluded = not self._progress.get("unvalidated")
+        concluded = not self._progress.get("unvalidated") and done < rounds
         try:
             if not concluded:
                 concluded = self._conclude(done)
@@ -93,18 +80,21 @@ class FederatedTrainer:
                 range(done + 1, rounds + 1), "Federating", rounds, initial=done, unit="round", disable=ranks.quiet()
             )
             for round in bar:
-                bar.set_postfix(loss=self._round(round))
+                bar.set_postfix(loss=(loss := self._round(round)))
+                self._log.progress("Round", round, rounds, loss, always=True)
                 done, concluded = round, False
                 concluded = self._conclude(round)
         except preemption.Preempted:
             if done > self._progress["step"]:
                 self._save(done, {}, unvalidated=not concluded)
             raise preemption.Preempted(
-                f"Stopped on request, and saved at round {done:,}. Run it again to resume."
+                f"Stopped on request, and saved unfinished at round {done:,}. Run it again to resume."
             ) from None
 
     def _conclude(self, round: int) -> bool:
         settings, last = self._settings, round == self._settings.rounds
+        if last and not self._progress["learned"]:
+            raise UserError("Every update was dropped, so nothing has been learned. Mend what the lines above name.")
         if last and settings.method == "fedvln_finetune":
             replies = list(self._homes.fine_tune(self._global, round, settings.finetune_epochs))
             for reply in replies:
@@ -161,7 +151,12 @@ class FederatedTrainer:
             moved = ranks.on_leader(
                 lambda: privacy.noised(copied_to_cpu(moved), private, settings.server_lr / len(drawn))
             )
+        self._ledger.charge(drawn)
         self._global = self._global | {name: moved[name].to(tensor) for name, tensor in shared.items()}
+        check_weights(self._global, round)
+        # Under local privacy a client that diverged still sends noise, and only a simulated one's report tells.
+        trained = any("loss" in report for report in reports) or not isinstance(self._homes, SimulatedHomes)
+        self._progress["learned"] |= bool(sent) and trained
         self._homes.commit(list(sent), round)
         bytes_down = len(drawn) * sum(tensor.nbytes for tensor in shared.values())
         return self._log_round(round, reports, sum(sent.values()), bytes_down, time.perf_counter() - started)
@@ -185,7 +180,7 @@ class FederatedTrainer:
             "seconds": stopwatch.take(),
             "clients": reports,
         }
-        self._log.write(round, "round", values | self._epsilon(round))
+        self._log.write(round, "round", values | self._ledger.spent())
         return loss
 
     def _validate(self, round: int) -> dict[str, Evaluation]:
@@ -194,6 +189,7 @@ class FederatedTrainer:
         results = {split: evaluate(model, homes.world, episodes) for split, episodes in homes.validation.items()}
         for split, result in results.items():
             self._log.write(round, split, {**result.scores, **result.by_house, "houses": self.config.vision.houses})
+            self._log.say(f"Round {round:,}: {split} SR {result.scores['sr']:.1%}")
         return results
 
     def _save(self, round: int, results: dict[str, Evaluation], unvalidated: bool = False) -> None:
@@ -203,12 +199,10 @@ class FederatedTrainer:
             "scores": {split: result.scores for split, result in results.items()},
             "by_house": {split: result.by_house for split, result in results.items()},
             **self._homes.record(),
-            **self._epsilon(round),
+            **self._ledger.record(),
         }
         # Predictions go first, since a run that was killed after its last checkpoint is not taken up again.
-        for split, result in results.items():
-            save_evaluation(result, self.run, self.config, split)
-            self._log.say(f"Round {round:,}: {split} SR {result.scores['sr']:.1%}")
+        save_validation(results, self.run, self.config, self._global, self._progress)
         self._model.policy.load_state_dict(self._global)
         self.run.save("latest", self._model, self._progress)
         self._homes.checkpointed()

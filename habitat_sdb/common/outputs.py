@@ -1,0 +1,93 @@
+"""Giving results their files, so that none replaces another result or a file of the user's."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from habitat_sdb import __version__
+from habitat_sdb.common.disk_cache import digest
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.files import can_write, read_json, write_bytes
+
+
+class Provenance(msgspec.Struct, kw_only=True):
+    """What made a result."""
+
+    request: dict[str, Any]  # the settings, and digests of the data
+    source: dict[str, Any]  # what may move on under the same request, such as a run's checkpoint
+    notes: dict[str, Any] = {}  # recorded, but no part of what tells two results apart
+    interim: bool = False  # a trainer's, which its next one may replace
+    version: str = __version__
+    content: str = ""  # a digest of the result's main file
+
+
+def tag_of(*parts: object) -> str:
+    return digest(msgspec.json.encode(parts, order="sorted"))[:6]
+
+
+class Slot:
+    """The files of one result. `files` gives them for a name, with the main one first and the provenance last."""
+
+    def __init__(self, name: str, files: Callable[[str], Sequence[Path]]) -> None:
+        self.name = name
+        self.files = files(name)
+        self.path = self.files[0]
+        self._files_named = files
+
+    def provenance(self) -> Provenance | None:
+        """Of the main file as it now is, if we wrote that."""
+        with suppress(UserError, OSError):
+            if (recorded := read_json(self.files[-1], Provenance)).content == self._content():
+                return recorded
+        return None
+
+    def tagged(self, tag: str) -> "Slot":
+        return Slot(f"{self.name}.{tag}", self._files_named)
+
+    def taken_for(self, made: Provenance) -> "Slot":
+        """This slot or, if it answers another request, one named after this request."""
+        held = self.provenance()
+        return self.tagged(tag_of(made.request)) if held and held.request != made.request else self
+
+    def holds(self, made: Provenance) -> bool:
+        held = self.provenance()
+        return bool(held and (held.request, held.source, held.version) == (made.request, made.source, made.version))
+
+    def clear_for(self, made: Provenance) -> Path | None:
+        """Renames whatever else is here after its content. Returns its new path."""
+        present = [file for file in self.files if file.exists()]
+        held = self.provenance()
+        if not present or self.holds(made) or (held and held.interim and made.interim):
+            return None
+        kept = self.tagged(f"earlier-{digest(*(file.read_bytes() for file in present))[:6]}")
+        for file, target in zip(self.files, kept.files, strict=True):
+            if file in present:
+                file.replace(target)
+        return kept.path
+
+    def record(self, made: Provenance) -> None:
+        """Call it once the other files are written."""
+        sealed = msgspec.structs.replace(made, content=self._content())
+        write_bytes(self.files[-1], msgspec.json.format(msgspec.json.encode(sealed)))
+
+    def _content(self) -> str:
+        return digest(self.path.read_bytes())
+
+
+def check_output(option: str, path: Path, is_earlier_output: Callable[[Path], object]) -> None:
+    """Before any work. A file that the user names may replace only an earlier output of the same kind."""
+    check_writable(option, [path.parent])
+    if path.exists() and path.stat().st_size:
+        with suppress(UserError, OSError, ValueError):
+            if is_earlier_output(path):
+                return
+        raise UserError(f"{option} would overwrite {path}, which this command did not write. Name another.")
+
+
+def check_writable(option: str, folders: Iterable[Path]) -> None:
+    for folder in folders:
+        if not can_write(folder):
+            raise UserError(f"Cannot write in {folder}. Choose another {option}.")

@@ -1,0 +1,122 @@
+"""Which settings may change after training: on resuming, and for an evaluation."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from habitat_sdb.common.errors import UserError, name_a_few
+from habitat_sdb.configs.idle import idle_in_evaluation, idle_in_training, refuse_idle
+from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, import_plugins, to_settings
+from habitat_sdb.configs.paths import pin_paths
+from habitat_sdb.configs.schema import Config, VisionConfig
+from habitat_sdb.data.folder import configured_roots
+from habitat_sdb.runs.checkpoint import Checkpoint
+from habitat_sdb.runs.released import ReleasedCheckpoint
+
+# These decide no result.
+MACHINE_KEYS = (
+    *("data", "device", "compile", "plugins"),
+    *("vision.scene_memory_gb", "vision.compile", "eval.batch_size", "policy.cache_gb"),
+)
+# Runs that training takes weights from. They count by those weights, so that they may move.
+DONOR_KEYS = ("train.init", "back_translation.speaker")
+# Compared through VisionConfig.identity, and by the checksum once the pictures are open.
+PICTURE_KEYS = tuple(f"vision.{key}" for key in (*VisionConfig().identity, "checksum"))
+RESUME_KEYS = (
+    *MACHINE_KEYS,
+    *(f"train.{key}" for key in ("iterations", "runner", "precision", "log_every", "validate_every")),
+    *(
+        f"federated.{key}"
+        for key in ("rounds", "validate_every", "checkpoint_every", "memory_gb", "wait_s", "timeout_s")
+    ),
+    *("policy.qformer", "privacy.max_epsilon"),
+)
+EVALUATION_KEYS = (
+    *MACHINE_KEYS,
+    *PICTURE_KEYS,
+    *("seed", "protocol", "eval", "habitat", "benchmark.shuffle_instructions", "benchmark.languages", "vision.blank"),
+    *("train.precision", "policy.max_steps", "policy.mask_visited", "sdb.rho", "sdb.execution", "sdb.confident"),
+    *(f"policy.{key}" for key in ("thought_source", "beams", "max_thought_tokens", "repetition_penalty")),
+)
+
+
+def _differences(trained: VisionConfig, offered: Mapping[str, Any]) -> list[str]:
+    """Runs from before there were checksums have none to compare."""
+    own = trained.identity | ({"checksum": trained.checksum} if trained.checksum else {})
+    return [f"vision.{key}" for key, value in own.items() if offered.get(key, value) != value]
+
+
+def other_pictures(trained: VisionConfig, offered: VisionConfig) -> list[str]:
+    """The keys in which two sets of pictures differ."""
+    return _differences(trained, offered.identity | {"checksum": offered.checksum})
+
+
+def check_same_pictures(trained: VisionConfig, offered: Mapping[str, Any]) -> None:
+    if changed := _differences(trained, offered):
+        raise UserError(
+            f"{name_a_few(changed)} cannot change after training, since the agent would see other pictures. "
+            "Add eval.other_pictures=true if you mean that."
+        )
+
+
+def trained_config(checkpoint: Checkpoint) -> Config:
+    """Without what an earlier version stored and then never used."""
+    config = from_settings(checkpoint.settings)
+    idle = idle_in_training(config)
+    if "habitat" in idle:
+        config.habitat = {}
+    if "benchmark.languages" in idle:
+        config.benchmark.languages = []
+    return config
+
+
+def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Config:
+    # A stored run may name plug-ins, but only the user's own command imports any.
+    import_plugins(changes.get("plugins", []))
+    for group in ("benchmark", "vision", "policy"):
+        if isinstance(changes.get(group), str):
+            raise UserError(f"{group}={changes[group]} chooses a run's {group}, which cannot change after training.")
+    trained = trained_config(checkpoint)
+    released = isinstance(checkpoint, ReleasedCheckpoint)
+    # The run's own data comes first, and then this machine's, in case the run has moved.
+    roots = [*trained.data.roots, *([] if trained.vision.houses == "demo" else [*configured_roots(), "data"])]
+    here = {"device": "auto", "data": {"roots": list(dict.fromkeys(roots))}, "eval": {"other_pictures": False}}
+    config = from_settings(to_settings(trained), here, changes)
+    # A released file does not say which benchmark it is for, nor how many heads it has.
+    unrecorded = ("benchmark", "policy", "vision.object_names") if released else ()
+    if refused := changed_keys(to_settings(trained), to_settings(config), (*EVALUATION_KEYS, *unrecorded)):
+        raise UserError(f"{name_a_few(refused)} cannot change after training. Train a new run instead.")
+    refuse_idle(idle_in_evaluation(config), changed_keys(to_settings(trained), to_settings(config)))
+    if not config.eval.other_pictures:
+        check_same_pictures(trained.vision, config.vision.identity | {"checksum": config.vision.checksum})
+    elif not config.vision.tune:
+        config.vision.checksum = None
+    return config
+
+
+def check_resumable(run: Path, checkpoint: Checkpoint, config: Config) -> None:
+    """`config` takes over what only the checkpoint still knows of the weights that the run began from."""
+    trained = pin_paths(from_settings(checkpoint.settings))
+    if config.train.init and Path(config.train.init).resolve() == run.resolve():
+        config.train.init = trained.train.init
+        config.inputs.pop("train.init", None)
+    before, now = flatten(to_settings(trained)), flatten(to_settings(config))
+    ignored = (*RESUME_KEYS, *PICTURE_KEYS, *DONOR_KEYS, *idle_in_training(config), "inputs")
+    changed = changed_keys(before, now, ignored) + other_pictures(trained.vision, config.vision)
+    # Runs from before there were digests have only the path to go by.
+    moved = [key for key in DONOR_KEYS if key in trained.inputs and key in config.inputs]
+    changed += [key for key in DONOR_KEYS if before[key] != now[key] and key not in moved]
+    if changed:
+        settings = name_a_few(f"{key}={'null' if before.get(key) is None else before[key]}" for key in changed)
+        raise UserError(f"{run} was trained with {settings}. Restore that to resume, or choose another --out.")
+    config.inputs = trained.inputs | config.inputs
+    other = [key for key, value in trained.inputs.items() if config.inputs[key] != value]
+    if data := [key for key in other if key not in DONOR_KEYS]:
+        raise UserError(
+            f"{run} was trained with other {name_a_few(data)}. Restore that data to resume, or choose another --out."
+        )
+    if other:
+        own = f", or resume with train.init={run}" * (other == ["train.init"])
+        raise UserError(
+            f"{run} began from other weights than {other[0]}={now[other[0]]} has. Choose another --out{own}."
+        )

@@ -1,0 +1,83 @@
+"""Which agent a result comes from: its weights, and the settings in which it departs from its run."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from habitat_sdb.common.disk_cache import digest
+from habitat_sdb.common.outputs import tag_of
+from habitat_sdb.configs.loading import changed_keys, flatten, to_settings
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.runs.changes import MACHINE_KEYS, PICTURE_KEYS, trained_config
+from habitat_sdb.runs.checkpoint import Checkpoint
+from habitat_sdb.runs.folder import RunFolder
+
+# These choose the episodes or read the result, and leave the agent as it is.
+_NOT_THE_AGENTS = ("eval.episodes", "eval.boilerplate", "eval.other_pictures", "benchmark.languages")
+# Each of these has a word of its own in a file's name.
+_CONTROLS = ("benchmark.shuffle_instructions", "vision.blank", "sdb.confident")
+
+
+class Origin(NamedTuple):
+    config: Config
+    weights: str  # their digest
+    step: int
+    changes: Mapping[str, Any] = MappingProxyType({})
+    chosen: bool = False  # whether the user chose other weights than the run's default ones
+    unfinished: str | None = None
+    elsewhere: str | None = None  # the run, if its results go to another folder
+    resampled: bool = False  # whether other episodes of a split are chosen than in training
+
+    @classmethod
+    def of(cls, run: RunFolder, checkpoint: Checkpoint, config: Config, name: str = "best") -> "Origin":
+        """`name` is what the checkpoint was asked for by."""
+        trained, weights = trained_config(checkpoint), checkpoint.weights_digest
+        before, now = (flatten(to_settings(own)) for own in (trained, config))
+        changes = {
+            key: now.get(key) for key in changed_keys(before, now, (*MACHINE_KEYS, *PICTURE_KEYS, *_NOT_THE_AGENTS))
+        }
+        before, now = (flatten({"vision": own.vision.identity}) for own in (trained, config))
+        changes |= {key: now.get(key) for key in changed_keys(before, now)}
+        chosen = name != "best" and weights != run.default_weights()
+        elsewhere = None if run.results.resolve() == run.path.resolve() else str(run.path.resolve())
+        resampled = len({(own.eval.episodes, *own.benchmark.languages) for own in (trained, config)}) > 1
+        step = checkpoint.progress["step"]
+        return cls(config, weights, step, changes, chosen, checkpoint.unfinished, elsewhere, resampled)
+
+    @property
+    def request(self) -> dict[str, Any]:
+        return {"changes": dict(self.changes), "weights": self.weights if self.chosen else None, "run": self.elsewhere}
+
+    @property
+    def source(self) -> dict[str, Any]:
+        files = {name: getattr(sys.modules.get(name), "__file__", None) for name in self.config.plugins}
+        code = {name: digest(Path(file).read_bytes()) for name, file in files.items() if file}
+        return {"weights": self.weights, "step": self.step, "plugins": code}
+
+    @property
+    def tags(self) -> list[str]:
+        """For a file's name. The run's own agent, with no control, has none."""
+        config = self.config
+        controls = {
+            "shuffled": config.benchmark.shuffle_instructions,
+            "blank": config.vision.blank,
+            f"confident{config.sdb.confident}": config.sdb.confident is not None,
+            "other_pictures": config.eval.other_pictures,
+        }
+        others = {key: value for key, value in self.changes.items() if key not in _CONTROLS}
+        words = ["habitat" if key.startswith("habitat.") else key.rpartition(".")[2] for key in others]
+        words = [f"step{self.step}"] * self.chosen + list(dict.fromkeys(words))[:3]
+        sealed = [tag_of(others, self.request["weights"])] if words else []
+        return [*(tag for tag, on in controls.items() if on), *words, *sealed]
+
+    @property
+    def caveats(self) -> list[str]:
+        """What a reader must know so as not to take the result for the run's own."""
+        settings = [f"{key}={value}" for key, value in self.changes.items()]
+        return [*[f"step {self.step:,}"] * self.chosen, *settings, *filter(None, [self.unfinished])]
+
+
+def titled(name: str, caveats: list[str]) -> str:
+    return f"{name} ({'; '.join(caveats)})" if caveats else name

@@ -1,0 +1,142 @@
+"""Every result has a file of its own, which says what made it."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.data.folder import open_data
+from tests.small_runs import BRIEF, contents, write_data
+
+FILM = ["--size", "320x180", "--fps", 1]
+
+
+@pytest.fixture
+def evaluate(cli):
+    def run(*arguments):
+        status, out, err = cli("eval", *arguments, "--json")
+        assert status == 0, err
+        return json.loads(out)
+
+    return run
+
+
+def test_no_other_evaluation_takes_the_submissions_file(small_run, small_data, evaluate, cli, tmp_path):
+    cli("train", "demo", *BRIEF, "seed=1", "--data", small_data, "--out", "other")
+    variants = [
+        [],
+        ["--checkpoint", "previous" if evaluate(small_run)["checkpoint"]["step"] == 2 else "latest"],
+        ["--checkpoint", "other/checkpoints/best.safetensors"],
+        ["policy.max_steps=1"],
+        ["policy.max_steps=2"],
+        ["sdb.execution=soft"],
+        ["protocol=paper"],
+        ["train.precision=bf16"],
+        ["--data", write_data(tmp_path / "e", 3)],
+    ]
+    for split in ("test", "val_unseen"):
+        files = [evaluate(small_run, "--split", split, *variant)["predictions"] for variant in variants]
+        assert len(set(files)) == len(files) and files[0] == str(small_run / "predictions" / f"{split}.json")
+    before = set(contents(small_run))
+    assert [evaluate(small_run, *variant)["predictions"] for variant in variants[::-1]] == files[::-1]
+    assert set(contents(small_run)) == before
+
+    made = json.loads((small_run / "provenance" / Path(files[3]).name).read_text())
+    assert made["request"]["changes"] == {"policy.max_steps": 1}
+    assert made["notes"]["annotations"] == str(small_data / "datasets" / "demo" / "DEMO_val_unseen.json")
+
+
+def test_split_files_of_one_name_keep_their_predictions_apart(small_run, evaluate, tmp_path):
+    splits = [write_data(tmp_path / name, n) / "datasets/demo/DEMO_val_unseen.json" for n, name in enumerate("ab")]
+    assert len({evaluate(small_run, "--split", split)["predictions"] for split in splits}) == 2
+
+
+def test_a_report_shows_the_runs_own_agent_as_it_now_is(small_run, small_data, evaluate, cli, refused, tmp_path):
+    def reported(*arguments):
+        assert cli("report", *arguments, "--split", "test")[0] == 0
+        return Path("report.html").read_text()
+
+    changed = evaluate(small_run, "--split", "test", "policy.max_steps=1")["predictions"]
+    assert "(policy.max_steps=1)" in reported(changed) and "max_steps" not in reported(small_run)
+    file = small_run / "predictions" / "test.json"
+    submitted, written = file.read_bytes(), file.stat().st_mtime_ns
+    assert submitted != Path(changed).read_bytes()
+
+    # Without the best checkpoint, the default one becomes the latest.
+    cli("train", "demo", *BRIEF, "train.iterations=3", "--data", small_data, "--out", small_run)
+    (small_run / "checkpoints" / "best.safetensors").unlink()
+    reported(small_run)
+    assert json.loads((small_run / "provenance" / "test.json").read_text())["source"]["step"] == 3
+    (earlier,) = small_run.glob("predictions/test.earlier-*.json")
+    assert earlier.read_bytes() == submitted and earlier.stat().st_mtime_ns == written
+
+    other = write_data(tmp_path / "e", 0)
+    annotations = other / "datasets" / "demo" / "DEMO_test.json"
+    annotations.write_text(annotations.read_text().replace("the", "a"))
+    assert "made from other episodes" in refused("report", file, "--data", other)
+
+
+def test_predictions_that_we_did_not_record_are_kept_and_not_trusted(small_run, cli):
+    file = small_run / "predictions" / "val_unseen.json"
+    ours = file.read_text()
+    file.write_text(edited := json.dumps(json.loads(ours)[:1]))
+    assert cli("report", small_run)[0] == 0 and file.read_text() == ours
+    assert [path.read_text() for path in small_run.glob("predictions/*earlier*")] == [edited]
+
+
+def test_no_video_replaces_another(small_run, cli, tmp_path):
+    record = json.loads((write_data(tmp_path, 0) / "datasets/demo/DEMO_val_unseen.json").read_text())[0]
+    named = [record | {"instr_id": name, "instruction": "Stop."} for name in ("a.b", "a b")]
+    Path("odd.json").write_text(json.dumps(named))
+    for settings, episodes in (([], ["a.b", "a b"]), (["vision.blank=true"], ["a.b"]), ([], ["a.b"])):
+        assert cli("video", small_run, *settings, *FILM, "--split", "odd.json", "--episode", *episodes)[0] == 0
+    names = sorted(path.name for path in small_run.glob("videos/*.mp4"))
+    assert len(names) == 3 and {"a_b.mp4", "a_b.blank.mp4"} < set(names)
+
+
+def test_a_submission_covers_its_split_whatever_training_sampled(small_data, cli, tmp_path):
+    cli("train", "demo", *BRIEF, "eval.episodes=2", "--data", small_data, "--out", tmp_path)
+    assert "A sample of 2 of the 3 episodes" in cli("eval", tmp_path)[1]
+    submission = tmp_path / "predictions" / "test.json"
+    assert f"Submit {submission}" in cli("eval", tmp_path, "--split", "test")[1]
+    assert len(json.loads(submission.read_text())) == 3
+    for partial in ("eval.episodes=2", "vision.blank=true"):
+        assert "not for a leaderboard" in cli("eval", tmp_path, "--split", "test", partial)[1]
+
+
+def test_a_read_only_run_is_evaluated_into_another_folder(small_run, evaluate, monkeypatch):
+    before, access = contents(small_run), os.access
+    # No mode keeps root out.
+    monkeypatch.setattr(
+        os, "access", lambda path, mode: not Path(path).is_relative_to(small_run) and access(path, mode)
+    )
+    assert Path(evaluate(small_run)["predictions"]).parts[0] == "runs"
+    assert evaluate(small_run, "--out", "mine")["predictions"] == "mine/predictions/val_unseen.json"
+    assert contents(small_run) == before
+
+
+def test_a_runs_own_data_comes_before_the_environments(evaluate, cli, tmp_path, monkeypatch):
+    own = tmp_path / "own"
+    for name in ("own", "other"):
+        shutil.copytree(write_data(tmp_path / name, 0) / "datasets" / "demo", tmp_path / name / "datasets" / "r2r")
+        for file in (tmp_path / name / "datasets" / "r2r").iterdir():
+            file.rename(file.with_name(file.name.replace("DEMO", "R2R")))
+    demo = open_data(DataConfig(), "demo").roots[0]
+    places = [f"data.connectivity={demo / 'connectivity'}", f"data.scenes={demo / 'scene_datasets' / 'demo'}"]
+    cli(
+        "train",
+        "demo",
+        "benchmark=r2r",
+        "vision.houses=stand_ins",
+        *BRIEF,
+        *places,
+        "--data",
+        own,
+        "--out",
+        tmp_path / "r",
+    )
+    monkeypatch.setenv("HABITAT_SDB_DATA", str(tmp_path / "other"))
+    assert evaluate(tmp_path / "r")["annotations"] == str(own / "datasets" / "r2r" / "R2R_val_unseen.json")
