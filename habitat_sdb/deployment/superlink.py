@@ -62,8 +62,8 @@ def _as_pem(key: Path) -> bytes:
 
 
 if __name__ == "__main__":
-    from flwr.superlink.cli import flower_superlink
+    from flwr.superlink.cli.flower_superlink import _parse_superlink_lifespan_config, _run_superlink_http_api
 
-    settings = flower_superlink._parse_superlink_lifespan_config()
+    settings = _parse_superlink_lifespan_config()
     settings.authn_plugin = _RequirePassword()
-    flower_superlink._run_superlink_http_api(settings)
+    _run_superlink_http_api(settings)
