@@ -1,5 +1,6 @@
 """`python -m habitat_sdb.study`: one trial of a study as a Hydra application, for Hydra's launchers."""
 
+import sys
 from dataclasses import dataclass, field
 
 import hydra
@@ -7,6 +8,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
 
 from habitat_sdb.cli.main import main as command_line
+from habitat_sdb.common import preemption
 from habitat_sdb.common.process import tune_process
 
 
@@ -26,7 +28,11 @@ ConfigStore.instance().store(name="study_job", node=Job)
 @hydra.main(version_base=None, config_name="study_job")
 def main(job: Job) -> None:
     options = [f"--{name}={getattr(job, name)}" for name in ("arm", "seed", "scale", "out")]
-    if command_line(["study", job.name, *job.settings, *options]):
+    status = command_line(["study", job.name, *job.settings, *options])
+    if status == preemption.EXIT_STATUS:
+        # Hydra goes on to the next job after an exception.
+        sys.exit(status)
+    if status:
         raise RuntimeError(f"Arm {job.arm} with seed {job.seed} failed.")
 
 

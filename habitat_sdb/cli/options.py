@@ -18,7 +18,7 @@ def experiment_config(experiment: str, arguments: Namespace) -> Config:
 
 def training_config(experiment: str, arguments: Namespace) -> Config:
     config = experiment_config(experiment, arguments)
-    refuse_idle(idle_in_training(config), [*flatten(parse_overrides(arguments.overrides)), *asked_for(config)])
+    refuse_idle(idle_in_training(config), flatten(parse_overrides(arguments.overrides)) | asked_for(config))
     return config
 
 

@@ -1,6 +1,7 @@
 """Settings that do nothing unless another one switches them on."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Mapping
+from typing import Any
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.datasets import layout_of
@@ -33,14 +34,15 @@ def _idle_anywhere(config: Config) -> dict[str, str]:
     return {} if layout_of(config.benchmark.name) == "rxr" else {"benchmark.languages": "an RxR benchmark"}
 
 
-def refuse_idle(idle: dict[str, str], asked: Collection[str]) -> None:
-    for key in asked:
+def refuse_idle(idle: dict[str, str], asked: Mapping[str, Any]) -> None:
+    """`asked` holds settings. One that is null or empty asks for nothing."""
+    for key in (key for key, value in flatten(asked).items() if value not in (None, [])):
         for unread, switch in idle.items():
             if is_under(key, [unread]):
                 raise UserError(f"{key} has no effect without {switch}. Use that too, or leave {key} out.")
 
 
-def asked_for(config: Config) -> Iterator[str]:
-    """The keys that do not have the schema's default."""
+def asked_for(config: Config) -> dict[str, Any]:
+    """The settings that do not have the schema's default."""
     defaults = flatten(to_settings(Config(policy=type(config.policy)())))
-    return (key for key, value in flatten(to_settings(config)).items() if value != defaults.get(key))
+    return {key: value for key, value in flatten(to_settings(config)).items() if value != defaults.get(key)}

@@ -86,7 +86,10 @@ def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Con
     unrecorded = ("benchmark", "policy", "vision.object_names") if released else ()
     if refused := changed_keys(to_settings(trained), to_settings(config), (*EVALUATION_KEYS, *unrecorded)):
         raise UserError(f"{name_a_few(refused)} cannot change after training. Train a new run instead.")
-    refuse_idle(idle_in_evaluation(config), changed_keys(to_settings(trained), to_settings(config)))
+    before = flatten(to_settings(trained))
+    refuse_idle(
+        idle_in_evaluation(config), {key: value for key, value in flatten(changes).items() if value != before.get(key)}
+    )
     if not config.eval.other_pictures:
         check_same_pictures(trained.vision, config.vision.identity | {"checksum": config.vision.checksum})
     elif not config.vision.tune:

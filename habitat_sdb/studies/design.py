@@ -1,7 +1,8 @@
 """A study's arms, and the config of each at a given scale."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -58,8 +59,8 @@ def load_study(name: str) -> Study:
     return study
 
 
-def check_arms(study: Study, configs: Sequence[Config], given: Collection[str]) -> None:
-    """Before anything is trained. `configs` has one for each arm, and `given` the keys that the user set for all."""
+def check_arms(study: Study, configs: Sequence[Config], given: Mapping[str, Any]) -> None:
+    """Before anything is trained. `configs` has one for each arm, and `given` what the user set for all."""
     for arm, config in zip(study.arms, configs, strict=True):
         scores = (*SCORE_KEYS, *(OBJECT_SCORE_KEYS if layout_of(config.benchmark.name) in WITH_OBJECTS else ()))
         for kind, wanted, known in (
@@ -68,11 +69,11 @@ def check_arms(study: Study, configs: Sequence[Config], given: Collection[str]) 
         ):
             if unknown := [name for name in wanted if name not in known]:
                 raise UserError(f"{arm.name} has no {kind} {unknown[0]}. Choose the study's from {', '.join(known)}.")
-        refuse_idle(idle_in_training(config), flatten(parse_overrides(arm.settings)))
+        refuse_idle(idle_in_training(config), parse_overrides(arm.settings))
     # A setting for all arms may be meant for some of them.
     first, *others = map(idle_in_training, configs)
     idle = {key: switch for key, switch in first.items() if all(key in other for other in others)}
-    refuse_idle(idle, [*given, *flatten(parse_overrides(study.settings))])
+    refuse_idle(idle, {**flatten(parse_overrides(study.settings)), **given})
 
 
 def arm_config(study: Study, arm: Arm, scale: str, seed: int, overrides: Sequence[str]) -> Config:

@@ -22,8 +22,9 @@ from habitat_sdb.configs.loading import (
     own_hydra,
     to_settings,
 )
+from habitat_sdb.configs.paths import pin_paths
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.runs.changes import EVALUATION_KEYS
+from habitat_sdb.runs.changes import EVALUATION_KEYS, RESUME_KEYS
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.locating import locate
 from habitat_sdb.runs.origin import titled
@@ -57,22 +58,23 @@ class VlnTrainer(BaseTrainer):
 
     def train(self) -> None:
         config = locate(self._own_config())
-        refuse_idle(idle_in_training(config), [*_overridden(), *asked_for(config)])
+        refuse_idle(idle_in_training(config), _overridden(config) | asked_for(config))
         TRAINERS[config.trainer](config, RunFolder(self._out)).train()
 
     def eval(self) -> None:
         """Scores one checkpoint with habitat.Benchmark, where the stock method would poll a folder for ever."""
-        baselines, own = self.config.habitat_baselines, self._own_config()
+        baselines = self.config.habitat_baselines
+        own = pin_paths(self._own_config())
         path = Path(baselines.eval_ckpt_path_dir).expanduser()
         # A checkpoint file counts as one of the run's, if there is a run.
         apart = path.is_file() and RunFolder(self._out).path.is_dir()
         changes = OmegaConf.create(
             {"device": own.device, "eval": vars(own.eval), "plugins": own.plugins, "habitat": own.habitat}
         )
-        values = flatten(to_settings(own))
-        for key in _overridden():
-            if key in values and is_under(key, EVALUATION_KEYS):
-                OmegaConf.update(changes, key, values[key])
+        # The training command may be repeated with evaluate=True, whatever length the best checkpoint was saved at.
+        for key, value in _overridden(own).items():
+            if is_under(key, EVALUATION_KEYS) or not is_under(key, RESUME_KEYS):
+                OmegaConf.update(changes, key, value)
         if own.data.roots:
             changes.data = vars(own.data)
         run = RunFolder.to_evaluate(self._out if apart else path)
@@ -108,11 +110,11 @@ class VlnTrainer(BaseTrainer):
         return from_settings(tree, {"habitat": OmegaConf.to_container(additions)})
 
 
-def _overridden() -> list[str]:
-    """Our keys on Hydra's command line. The tree alone does not tell them from the experiment's own values."""
+def _overridden(config: Config) -> dict[str, Any]:
+    """Our settings on Hydra's command line. The tree alone does not tell them from the experiment's own values."""
     words = HydraConfig.get().overrides.task if HydraConfig.initialized() else []
-    keys = [word.partition("=")[0].lstrip("+") for word in words]
-    return [key for key in keys if not is_under(key, ["habitat", "habitat_baselines"])]
+    keys = {word.partition("=")[0].lstrip("+") for word in words}
+    return {key: value for key, value in flatten(to_settings(config)).items() if key in keys}
 
 
 def _refuse_unheeded(baselines: dict[str, Any]) -> None:

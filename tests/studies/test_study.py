@@ -13,7 +13,7 @@ from habitat_sdb.configs.loading import load_config, options
 from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.reports.escaping import latex
-from habitat_sdb.studies.design import arm_config, is_comparable, load_study
+from habitat_sdb.studies.design import arm_config, check_arms, is_comparable, load_study
 from habitat_sdb.studies.jobs import run_side_by_side
 from habitat_sdb.studies.statistics import paired_interval
 from habitat_sdb.studies.trials import Trial
@@ -38,7 +38,7 @@ def test_every_arm_has_a_config_of_its_own_at_every_scale(name):
     for scale in ("paper", "stand_ins", "demo"):
         configs = [arm_config(study, arm, scale, 0, []) for arm in study.arms]
         assert len({(arm.group, repr(config)) for arm, config in zip(study.arms, configs, strict=True)}) == len(configs)
-        assert all(set(study.splits) <= set(config.benchmark.validation_splits) for config in configs)
+        check_arms(study, configs, {})
 
 
 def test_the_interval_is_scipys_over_paths_or_seeds_alone_and_a_paths_instructions_count_once():

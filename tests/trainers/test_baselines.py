@@ -47,7 +47,7 @@ def test_a_key_that_would_be_ignored_is_refused(setting, baselines):
 
 
 def test_evaluation_heeds_our_settings(baselines, small_run):
-    assert not baselines(
-        "habitat_baselines.checkpoint_folder=run", "habitat_baselines.evaluate=True", "vision.blank=true"
-    )
+    evaluate = ["habitat_baselines.checkpoint_folder=run", "habitat_baselines.evaluate=True"]
+    assert not baselines(*evaluate, "vision.blank=true")
     assert len(json.loads((small_run / "predictions" / "val_unseen.blank.json").read_text())) == 3
+    assert "cannot change after training" in baselines(*evaluate, "sdb.hypotheses=2")

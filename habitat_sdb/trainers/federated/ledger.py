@@ -20,7 +20,9 @@ class Ledger:
         self._path = run / "privacy.json"
         self._config = config
         self._private = config.mode != "none"
-        self._draws = ranks.on_leader(lambda: self._stored(progress, houses)) if self._private else Counter[str]()
+        self._draws = Counter[str]()
+        if self._private and progress["step"]:
+            self._draws = ranks.on_leader(lambda: self._stored(progress, houses))
 
     def check_budget(self, coming: Iterable[Sequence[str]]) -> None:
         """`coming` lists the houses of each round that is left, which follow from the seed."""
