@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from habitat_sdb.common.errors import UserError
 from habitat_sdb.reports.tables import RATES
 from habitat_sdb.studies.design import Arm, Study
 from habitat_sdb.studies.trials import Outcome
@@ -83,10 +82,9 @@ def _score(arm: Arm, own: Sequence[Outcome], baseline: Sequence[Outcome] | None,
     sizes, paths = Counter(episode.house for episode in episodes), [episode.path for episode in episodes]
     weight_N = np.array([1 / sizes[episode.house] if label != split else 1 for episode in episodes])
     figure = Figure(arm.group, arm.name, label, metric, len(own), *_spread(np.average(values_SN, 1, weight_N).tolist()))
-    if baseline is None:
+    # Scores on different episodes cannot be paired.
+    if baseline is None or [episode.path for episode in baseline[0].splits[split]] != paths:
         return figure
-    if [episode.path for episode in baseline[0].splits[split]] != paths:
-        raise UserError(f"{arm.name} and its baseline ran different episodes. Give it a group of its own.")
     difference_SN = values_SN - values(baseline)
     low, high = paired_interval(difference_SN, paths, weight_N) or (None, None)
     return figure._replace(difference=float(np.average(difference_SN, 1, weight_N).mean()), low=low, high=high)

@@ -10,8 +10,8 @@ from habitat_sdb.reports.tables import RATES, heading
 from habitat_sdb.studies.statistics import TO_TARGET, Figure
 
 _LEGEND = (
-    "Mean ± standard deviation over seeds. A difference is from the group's first arm, with a paired 95% "
-    "t-interval over seeds and paths where there are several seeds."
+    "Mean ± standard deviation over seeds. A difference is from the group's first arm, if that ran the same "
+    "episodes, with a paired 95% t-interval over seeds and paths where there are several seeds."
 )
 
 

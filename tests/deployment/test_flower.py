@@ -99,4 +99,4 @@ def test_a_federation_survives_kills_refuses_strangers_and_gives_the_in_process_
             torch.equal(tensor, expected[f"{house}.3.safetensors"][f"weights/{name}"])
             for name, tensor in personal.items()
         )
-    assert json.loads(cli("eval", own, "--split", "val_seen", "--json")[1])["episodes"] == 8
+    assert json.loads(cli("eval", own, "eval.episodes=8", "--split", "val_seen", "--json")[1])["episodes"] == 8
