@@ -23,7 +23,6 @@ def run(arguments: Namespace) -> None:
     progress = {"step": checkpoint.progress["step"], "house": arguments.house, "unfinished": checkpoint.unfinished}
     save_checkpoint(out.checkpoint_path("best"), model, progress)
     out.write_configs(config)
-    print(
-        f"Wrote {arguments.house}'s model to {out.path}"
-        + f". The run is {checkpoint.unfinished}." * bool(checkpoint.unfinished)
-    )
+    print(f"Wrote {arguments.house}'s model to {out.path}")
+    if checkpoint.unfinished:
+        print(f"{arguments.run} is {checkpoint.unfinished}.")

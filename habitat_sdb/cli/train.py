@@ -25,9 +25,9 @@ def run(arguments: Namespace) -> None:
 
 def print_progress(config: Config, path: Path, progress: Mapping[str, Any]) -> None:
     federated = config.trainer == "federated"
-    length = (
-        counted(progress["step"], "round" if federated else "iteration") + f" of {config.federated.method}" * federated
-    )
+    length = counted(progress["step"], "round" if federated else "iteration")
+    if federated:
+        length += f" of {config.federated.method}"
     print(f"{path} after {length} ({picture_label(config.vision)})")
     rows: dict = {}
     for split, scores in progress["scores"].items():

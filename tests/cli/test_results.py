@@ -9,6 +9,8 @@ import pytest
 
 from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.folder import open_data
+from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.trainers.results import EvaluationJob
 from tests.small_runs import BRIEF, contents, write_data
 
 FILM = ["--size", "320x180", "--fps", 1]
@@ -140,3 +142,12 @@ def test_a_runs_own_data_comes_before_the_environments(evaluate, cli, tmp_path, 
     )
     monkeypatch.setenv("HABITAT_SDB_DATA", str(tmp_path / "other"))
     assert evaluate(tmp_path / "r")["annotations"] == str(own / "datasets" / "r2r" / "R2R_val_unseen.json")
+
+
+@pytest.mark.parametrize(
+    "settings", [[], ["trainer=federated"], ["trainer=federated", "federated.method=fedvln_finetune"]]
+)
+def test_a_trainers_predictions_are_known_for_those_of_its_checkpoint(settings, small_data, cli, tmp_path):
+    rounds = ["federated.rounds=1", "federated.local_epochs=0.1", "federated.finetune_epochs=0.1"]
+    cli("train", "demo", *BRIEF, *rounds, *settings, "--data", small_data, "--out", tmp_path)
+    assert EvaluationJob(RunFolder(tmp_path), "val_unseen").done
