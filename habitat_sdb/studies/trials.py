@@ -44,7 +44,7 @@ class Trial(NamedTuple):
     episodes: int | None  # how many of each split are scored, if not all
 
     @classmethod
-    def within(cls, out: Path, config: Config, episodes: int | None) -> "Trial":
+    def within(cls, out: Path, config: Config, episodes: int | None = None) -> "Trial":
         """Named after its settings and data, so that arms and studies that need the same run share it."""
         read_splits(config)
         # A donor counts by the digest of its weights, and not by its path.

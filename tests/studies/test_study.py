@@ -161,7 +161,7 @@ def test_a_trial_on_meshes_is_not_taken_for_one_on_the_features_that_came_later(
 
     def folder():
         settings = [f"data.roots=[{root}]", "benchmark.validation_splits=[val_unseen]", "vision.source=auto"]
-        return Trial.within(tmp_path, load_config("duet_r2r", settings), None).folder
+        return Trial.within(tmp_path, load_config("duet_r2r", settings)).folder
 
     on_meshes = folder()
     (scenes / "demo24.obj").write_text("v 1 1 1")
