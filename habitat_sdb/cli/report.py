@@ -21,6 +21,7 @@ from habitat_sdb.data.folder import open_data
 from habitat_sdb.data.predictions import Prediction
 from habitat_sdb.reports.page.agents import read_agent
 from habitat_sdb.reports.page.writing import Report, check_outputs
+from habitat_sdb.reports.tables import picture_label
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.origin import titled
 from habitat_sdb.trainers.results import EvaluationJob
@@ -49,7 +50,8 @@ def run(arguments: Namespace) -> None:
         if home and not is_predictions(source):
             job = _evaluated(home, config, split, arguments)
             file = job.slot.path
-            caveats = job.origin.caveats
+            # The page's heading names the first run's pictures.
+            caveats = [*job.origin.caveats, *{picture_label(job.config.vision)} - {picture_label(config.vision)}]
         else:
             file = source
             caveats = caveats_of(file)

@@ -104,7 +104,8 @@ def check_resumable(run: Path, checkpoint: Checkpoint, config: Config) -> None:
         config.train.init = trained.train.init
         config.inputs.pop("train.init", None)
     before, now = flatten(to_settings(trained)), flatten(to_settings(config))
-    ignored = (*RESUME_KEYS, *PICTURE_KEYS, *DONOR_KEYS, *idle_in_training(config), "inputs")
+    idle = idle_in_training(trained).keys() & idle_in_training(config).keys()
+    ignored = (*RESUME_KEYS, *PICTURE_KEYS, *DONOR_KEYS, *idle, "inputs")
     changed = changed_keys(before, now, ignored) + other_pictures(trained.vision, config.vision)
     # Runs from before there were digests have only the path to go by.
     moved = [key for key in DONOR_KEYS if key in trained.inputs and key in config.inputs]

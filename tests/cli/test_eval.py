@@ -109,3 +109,4 @@ def test_a_policy_that_reads_a_sensor_gets_its_runner(small_data, cli, refused, 
     assert cli("train", "demo", *BRIEF, *sensor, "--data", small_data, "--out", tmp_path)[0] == 0
     assert json.loads(cli("eval", tmp_path, "--json")[1])["runner"] == "habitat"
     assert "Use --runner habitat" in refused("eval", tmp_path, "--runner", "batched")
+    assert "was trained with habitat.task" in refused("train", "demo", *BRIEF, "--data", small_data, "--out", tmp_path)
