@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import ExifTags, Image, ImageDraw
 
 from habitat_sdb.cli.options import experiment_config
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import atomic_path, cache_folder
+from habitat_sdb.common.outputs import check_output
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT
 from habitat_sdb.data.angles import camera_axes
@@ -25,6 +26,7 @@ from habitat_sdb.vision.scene import build_scene
 from habitat_sdb.vision.sources.habitat_sim import open_context
 
 _PACKAGES = ("habitat-sdb", "torch", "numba", "numpy", "timm", "habitat-lab", "habitat-baselines")
+_SOFTWARE = ExifTags.Base.Software
 
 
 def run(arguments: Namespace) -> None:
@@ -35,12 +37,13 @@ def run(arguments: Namespace) -> None:
         _check_gpu(device)
     if not arguments.scan:
         return
+    out = arguments.out or Path(f"doctor_{arguments.scan}.png")
+    check_output("--out", out, lambda earlier: Image.open(earlier).getexif().get(_SOFTWARE) == "habitat-sdb")
     data = open_data(config.data, config.benchmark.name)
     house = data.house(arguments.scan)
     checkup = Checkup(config.vision, data, house, device)
     failures = _print_findings(checkup.findings())
     if checkup.views:
-        out = arguments.out or Path(f"doctor_{house.scan}.png")
         _write_sheet(out, checkup.views, [house.viewpoints[index] for index in checkup.viewpoints])
         print(f"Wrote {out}: each viewpoint's level views, from north, clockwise")
     if failures:
@@ -93,5 +96,7 @@ def _write_sheet(path: Path, views: Mapping[str, torch.Tensor], viewpoints: Sequ
             row = Image.fromarray(np.hstack(list(views_NVHW3[index, 12:24].numpy())))
             ImageDraw.Draw(row).text((4, 4), f"{name}  {viewpoint}", font_size=14, stroke_width=2, stroke_fill="black")
             rows.append(np.asarray(row))
+    sheet = Image.fromarray(np.vstack(rows))
+    (exif := sheet.getexif())[_SOFTWARE] = "habitat-sdb"
     with atomic_path(path) as scratch:
-        Image.fromarray(np.vstack(rows)).save(scratch, Image.registered_extensions().get(path.suffix.lower(), "PNG"))
+        sheet.save(scratch, Image.registered_extensions().get(path.suffix.lower(), "PNG"), exif=exif)

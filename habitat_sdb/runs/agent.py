@@ -19,7 +19,8 @@ from habitat_sdb.policies import navigator
 from habitat_sdb.policies.decisions import Decision, decisions_of
 from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.navigator import AgentState, Tokens
-from habitat_sdb.runs.folder import RunFolder, check_same_pictures
+from habitat_sdb.runs.changes import check_same_pictures
+from habitat_sdb.runs.folder import RunFolder
 
 
 class CheckpointAgent(habitat.Agent):

@@ -80,7 +80,12 @@ def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Con
     released = isinstance(checkpoint, ReleasedCheckpoint)
     # The run's own data comes first, and then this machine's, in case the run has moved.
     roots = [*trained.data.roots, *([] if trained.vision.houses == "demo" else [*configured_roots(), "data"])]
-    here = {"device": "auto", "data": {"roots": list(dict.fromkeys(roots))}, "eval": {"other_pictures": False}}
+    here = {
+        "device": "auto",
+        "compile": None,
+        "data": {"roots": list(dict.fromkeys(roots))},
+        "eval": {"other_pictures": False},
+    }
     config = from_settings(to_settings(trained), here, changes)
     # A released file does not say which benchmark it is for, nor how many heads it has.
     unrecorded = ("benchmark", "policy", "vision.object_names") if released else ()

@@ -22,7 +22,6 @@ from habitat_sdb.configs.loading import to_settings
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.policies.model import Model
 from habitat_sdb.runs.changes import check_resumable, evaluation_config
-from habitat_sdb.runs.changes import check_same_pictures as check_same_pictures
 from habitat_sdb.runs.checkpoint import NAMES, Checkpoint, all_finite, save_checkpoint
 from habitat_sdb.runs.released import open_checkpoint
 from habitat_sdb.runs.tensor_files import verify

@@ -1,7 +1,7 @@
 """Writing a feature file from any source, so that an interrupted job carries on where it stopped."""
 
-import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -46,7 +46,11 @@ def extract(
             write_feature_file(path, rows(), vision.camera, provenance)
     except Timeout as error:
         raise UserError(f"Another process is writing {path}.") from error
-    shutil.rmtree(folder)
+    # The folder may hold files of the user's too.
+    for own in (*parts, folder / "lock", *folder.glob(".partial-*")):
+        own.unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
     return True
 
 

@@ -110,3 +110,4 @@ def test_a_policy_that_reads_a_sensor_gets_its_runner(small_data, cli, refused, 
     assert json.loads(cli("eval", tmp_path, "--json")[1])["runner"] == "habitat"
     assert "Use --runner habitat" in refused("eval", tmp_path, "--runner", "batched")
     assert "was trained with habitat.task" in refused("train", "demo", *BRIEF, "--data", small_data, "--out", tmp_path)
+    assert cli("video", tmp_path, "--size", "320x180", "--fps", 1)[0] == 0

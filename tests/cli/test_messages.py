@@ -118,3 +118,10 @@ def test_the_program_says_its_version_and_keeps_compiled_code_in_our_cache(tmp_p
     line = [sys.executable, "-c", PROGRAM, "--version"]
     printed = subprocess.check_output(line, env=environment | {"HABITAT_SDB_CACHE": str(tmp_path)}, text=True)
     assert printed.splitlines() == [f"habitat-sdb {habitat_sdb.__version__}", f"{tmp_path / 'inductor'} False"]
+
+
+def test_a_scene_past_the_limit_is_refused_before_it_is_read(refused, tmp_path, monkeypatch):
+    with (tmp_path / "large.obj").open("wb") as file:
+        file.truncate((8 << 30) + 1)
+    monkeypatch.delattr("mmap.mmap")
+    assert "limit of 8 GiB" in refused("render", tmp_path / "large.obj", "--at", 0, 0, 0, "--out", tmp_path / "a.png")

@@ -84,3 +84,13 @@ def test_a_checkpoint_that_may_not_be_read_is_not_called_damaged(small_run, smal
         patched.setattr(Path, "open", guarded)
         assert "may not read" in refused("train", "demo", *BRIEF, "--data", small_data, "--out", small_run)
     assert contents(small_run) == before
+
+
+def test_features_and_doctor_leave_the_users_files(cli, tmp_path):
+    (mine := tmp_path / "k.tsv.partial" / "notes.png").parent.mkdir()
+    Image.new("RGB", (8, 8)).save(mine)
+    assert cli("features", "demo", "--scan", "demo00", "--out", tmp_path / "k.tsv")[0] == 0
+    assert list(mine.parent.iterdir()) == [mine]
+    doctor = ["doctor", "benchmark=demo", "vision=demo", "--scan", "demo00", "--out"]
+    assert "would overwrite" in cli(*doctor, mine)[2]
+    assert cli(*doctor, tmp_path / "sheet.png")[0] == cli(*doctor, tmp_path / "sheet.png")[0] == 0

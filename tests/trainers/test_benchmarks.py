@@ -41,7 +41,9 @@ def test_both_runners_and_the_scorer_agree(name, test_split, cli, tmp_path):
     assert ("rgs" in scored) == (name != "rxr")
     for report in reports:
         assert {key: report[key] for key in scored} == pytest.approx(scored)
-    scoring[1] = json.loads(cli("eval", tmp_path / "batched", "--split", test_split, "--json")[1])["predictions"]
+    scoring[1] = json.loads(cli("eval", tmp_path / "batched", SHORT[-1], "--split", test_split, "--json")[1])[
+        "predictions"
+    ]
     assert json.loads(cli(*scoring, test_split)[1]) == {"split": test_split, "episodes": 12}
 
 

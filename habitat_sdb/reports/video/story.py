@@ -51,7 +51,7 @@ class Moment(NamedTuple):
 
 
 def story_of_model(title: str, model: Model, data: DataFolder, episode: Episode) -> Story:
-    world = open_world(model.config, data, [episode])
+    world = open_world(model.config, data, [episode], model.config.runner)
     walked = predict(model, world, [episode], think=getattr(model.policy, "thinks", False))
     return Story(title, episode, walked.traces[episode.instr_id], walked.answers.get(episode.instr_id, Answer()))
 

@@ -33,7 +33,7 @@ def clipped(message: Message | None, start: Weights, config: PrivacyConfig) -> M
     moved = {
         name: tensor for name, tensor in (message.weights if message else {}).items() if tensor.is_floating_point()
     }
-    changes = {name: (tensor.double() - start[name]).numpy() for name, tensor in moved.items()}
+    changes = {name: (tensor.cpu().double() - start[name]).numpy() for name, tensor in moved.items()}
     if get_norm(list(changes.values())):
         clip_inputs_inplace(list(changes.values()), config.clip)
     return Message(

@@ -6,6 +6,7 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.data.mesh import Mesh
 
 _COMPANIONS = (".mtl", ".jpg", ".jpeg", ".png", ".bmp", ".tga", ".tif", ".tiff", ".webp")
+_MAX_FILE_BYTES = 8 << 30
 
 
 def scene_files(path: Path) -> list[Path]:
@@ -13,6 +14,8 @@ def scene_files(path: Path) -> list[Path]:
         raise UserError(f"Cannot read the scene {path}: No such file.")
     if path.suffix.lower() == ".glb":
         return [path]
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise UserError(f"Cannot use the scene {path}: it is larger than the limit of 8 GiB.")
     beside = [*path.parent.glob("*"), *path.parent.glob("*/*")]
     return [path, *sorted(other for other in beside if other.suffix.lower() in _COMPANIONS and other.is_file())]
 

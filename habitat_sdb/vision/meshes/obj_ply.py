@@ -11,8 +11,6 @@ from PIL import Image
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.data.mesh import MAX_TRIANGLES, EncodedImage, Mesh, Surface, Texture, open_image, plain_texture
 
-_MAX_FILE_BYTES = 8 << 30
-
 
 class _Companions(trimesh.resolvers.FilePathResolver):
     """Notes what could not be read, since trimesh carries on without it."""
@@ -41,8 +39,6 @@ class _Companions(trimesh.resolvers.FilePathResolver):
 def read_obj_or_ply(path: Path) -> Mesh:
     companions = _Companions(path)
     try:
-        if path.stat().st_size > _MAX_FILE_BYTES:
-            raise ValueError("it is larger than the limit of 8 GiB")
         content = io.BytesIO(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
         scene = trimesh.load_scene(content, path.suffix[1:].lower(), companions, process=False)
         if companions.problems:
