@@ -60,7 +60,9 @@ class Slot:
         """Renames whatever else is here after its content. Returns its new path."""
         present = [file for file in self.files if file.exists()]
         held = self.provenance()
-        if not present or self.holds(made) or (held and held.interim and made.interim):
+        # A GPU and a CPU round differently, so one's result serves for the other's but never replaces it.
+        repeated = held and self.holds(made) and held.notes.get("device") == made.notes.get("device")
+        if not present or repeated or (held and held.interim and made.interim):
             return None
         kept = self.tagged(f"earlier-{digest(*(file.read_bytes() for file in present))[:6]}")
         for file, target in zip(self.files, kept.files, strict=True):

@@ -126,7 +126,7 @@ def _provenance(origin: Origin, split: str, episodes: Sequence[Episode], data: D
         "split": split,
         "episodes": len(episodes),
         "annotations": str(data.annotations(config.benchmark.name, split)),
-        "device": str(resolve_device(config.device)),
+        "device": resolve_device(config.device).type,
         "config": to_settings(config),
     }
     request = origin.request | {"inputs": split_digests(split, episodes, config.vision, data)}

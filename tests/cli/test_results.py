@@ -89,6 +89,15 @@ def test_predictions_that_we_did_not_record_are_kept_and_not_trusted(small_run, 
     assert [path.read_text() for path in small_run.glob("predictions/*earlier*")] == [edited]
 
 
+def test_a_result_from_a_gpu_is_kept_when_a_cpu_makes_it_again(small_run, evaluate):
+    evaluate(small_run)
+    record = small_run / "provenance" / "val_unseen.json"
+    assert not list(record.parent.glob("*earlier*")) and '"device": "cpu"' in record.read_text()
+    record.write_text(record.read_text().replace('"device": "cpu"', '"device": "cuda"'))
+    evaluate(small_run)
+    assert len(list(small_run.glob("predictions/val_unseen.earlier-*.json"))) == 1
+
+
 def test_no_video_replaces_another(small_run, cli, tmp_path):
     record = json.loads((write_data(tmp_path, 0) / "datasets/demo/DEMO_val_unseen.json").read_text())[0]
     named = [record | {"instr_id": name, "instruction": "Stop."} for name in ("a.b", "a b")]
