@@ -1,20 +1,18 @@
-"""Dropout that is quick on a CPU, and switching dropout off without leaving training mode."""
+"""Dropout that can be switched off without leaving training mode, also within a compiled graph."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-_LEVELS = 2**16
+from habitat_sdb.policies.cpu_kernels import dropout_scale, takes_shortcuts
+
 # A plain global, which torch.compile can follow.
 _suspended = False
 
 
 class Dropout(nn.Dropout):
-    """PyTorch's CPU generator is serial and spends a whole draw on each element; this gets four from a quicker one."""
-
     rate: Tensor
 
     def __init__(self, p: float) -> None:
@@ -34,22 +32,16 @@ class Dropout(nn.Dropout):
         if torch.compiler.is_compiling():
             kept = torch.rand_like(values, dtype=torch.float32) >= self.rate
             return values * kept / (1 - self.rate)
-        if values.is_cuda:
+        if not takes_shortcuts(values):
             return super().forward(values)
-        scale = self._scale(values)
+        scale = dropout_scale(values, self.p)
         return values * scale if values.requires_grad else scale.mul_(values)
 
     def onto(self, residual: Tensor, values: Tensor) -> Tensor:
         """`residual + self(values)`, in one pass."""
-        if not self.active or values.is_cuda or torch.compiler.is_compiling():
+        if not (self.active and takes_shortcuts(values)):
             return residual + self(values)
-        return torch.addcmul(residual, values, self._scale(values))
-
-    def _scale(self, values: Tensor) -> Tensor:
-        dropped, seed = round(self.p * _LEVELS), int(torch.randint(2**62, ()))
-        draws = torch.from_numpy(np.random.SFC64(seed).random_raw(-(-values.numel() // 4)).view(np.int16))
-        kept = draws[: values.numel()].view(values.shape).ge_(dropped - _LEVELS // 2)
-        return kept.to(values.dtype).mul_(_LEVELS / (_LEVELS - dropped))
+        return torch.addcmul(residual, values, dropout_scale(values, self.p))
 
 
 class FeatureDropout(Dropout):

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from habitat_sdb.policies.cpu_kernels import Linear
 from habitat_sdb.policies.dropout import Dropout
-from habitat_sdb.policies.linear import Linear
 from habitat_sdb.policies.packing import Packing
 
 BERT_EPS = 1e-12

@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-from habitat_sdb.common.shapes import is_static
-
-# Narrower models, and GPUs, lose more to the extra operations than they save in arithmetic.
-TIGHT_FROM_WIDTH = 256
+from habitat_sdb.policies import cpu_kernels
 
 
 def padding_bias(mask_BN: Tensor) -> Tensor:
@@ -20,7 +17,7 @@ class Packing:
     def __init__(self, mask_BN: Tensor, width: int) -> None:
         self.mask_BN = mask_BN
         self._bias: Tensor | None = None
-        self._tight = width >= TIGHT_FROM_WIDTH and not mask_BN.is_cuda and not is_static()
+        self._tight = width >= cpu_kernels.TIGHT_FROM_WIDTH and cpu_kernels.takes_shortcuts(mask_BN)
         if self._tight:
             self._real_T = mask_BN.flatten().nonzero()[:, 0]
             self._place_BN = (mask_BN.flatten().cumsum(0) - 1).clamp_min(0)

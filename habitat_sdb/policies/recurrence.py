@@ -1,29 +1,21 @@
-"""Recurrent layers whose backward pass does no work twice. Shapes: B episodes, N steps, H width."""
+"""A bidirectional LSTM that ignores padding. Shapes: B episodes, N steps, H width."""
 
 import warnings
 
 import torch
 from torch import Tensor, nn
 
-from habitat_sdb.common.shapes import is_static
 from habitat_sdb.common.tensors import full_precision
-from habitat_sdb.policies.linear import linear
+from habitat_sdb.policies.cpu_kernels import packed_lstm, takes_shortcuts
 
 _SATURATING = 1e4
 
 
-def lstm_update(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
-    """The next hidden state and cell, from gates in PyTorch's order."""
-    admit, keep, content, emit = gates.chunk(4, -1)
-    cell = torch.addcmul(keep.sigmoid() * cell, admit.sigmoid(), content.tanh())
-    return emit.sigmoid() * cell.tanh(), cell
-
-
 def run_packed(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[Tensor, Tensor]:
     """A bidirectional LSTM's outputs (zero in the padding) and final cells, with padding playing no part."""
-    if is_static() or inputs_BNH.is_cuda:
-        return _run_padded(lstm, inputs_BNH, mask_BN)
-    return _run_packed_on_cpu(lstm, inputs_BNH, mask_BN)
+    if takes_shortcuts(inputs_BNH):
+        return packed_lstm(lstm, inputs_BNH, mask_BN)
+    return _run_padded(lstm, inputs_BNH, mask_BN)
 
 
 def _run_padded(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,27 +46,3 @@ def _run_padded(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[T
             batch_first=True,
         )
     return outputs_BNH * mask_BN1, cells
-
-
-def _run_packed_on_cpu(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[Tensor, Tensor]:
-    """PyTorch's own packed LSTM takes time quadratic in the length to go backward on a CPU."""
-    length_B, order_B = mask_BN.sum(1).sort(descending=True, stable=True)
-    step, rank = mask_BN[order_B].T.nonzero().unbind(1)
-    first, live = order_B[rank] * mask_BN.size(1), step.bincount().tolist()
-    outputs, cells = [], []
-    # The backward direction is the forward one over each sequence reversed.
-    for suffix, place in (("l0", first + step), ("l0_reverse", first + length_B[rank] - 1 - step)):
-        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-        input_weight, hidden_weight, *biases = (lstm.get_parameter(f"{name}_{suffix}") for name in names)
-        gates = linear(inputs_BNH.flatten(0, 1).index_select(0, place), input_weight, biases[0] + biases[1])
-        hidden = cell = hidden_weight.new_zeros(live[0], hidden_weight.size(1))
-        steps, finished = [], []
-        for step_gates, remaining in zip(gates.split(live), [*live[1:], 0], strict=True):
-            hidden, cell = lstm_update(step_gates + linear(hidden, hidden_weight), cell)
-            steps.append(hidden)
-            if remaining < len(cell):
-                finished.append(cell[remaining:])
-                hidden, cell = hidden[:remaining], cell[:remaining]
-        outputs.append(hidden.new_zeros(mask_BN.numel(), hidden.size(1)).index_copy(0, place, torch.cat(steps)))
-        cells.append(torch.cat(finished[::-1])[order_B.argsort()])
-    return torch.cat(outputs, 1).unflatten(0, mask_BN.shape), torch.stack(cells)

@@ -18,7 +18,7 @@ from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import TrainConfig
 from habitat_sdb.data.episodes import Episode, redrawn
 from habitat_sdb.envs.world import World
-from habitat_sdb.policies.linear import summed_gradients
+from habitat_sdb.policies.cpu_kernels import summed_gradients
 from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.objectives import OBJECTIVES, Objective, episodes_per_iteration
 from habitat_sdb.trainers.rollout import enable_compiling
@@ -53,14 +53,6 @@ def rate_factor(config: TrainConfig, step: int) -> float:
     done = step / config.iterations
     decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
     return min((step + 1) / (config.warmup + 1), decay)
-
-
-def _clip(parameters: list[torch.nn.Parameter], limit: float) -> Tensor:
-    norm = torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
-    # A CPU can look at the norm for nothing, and mostly saves a pass over every gradient.
-    if norm.is_cuda or not norm <= limit:
-        torch.nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=True)
-    return norm
 
 
 def _optimiser(config: TrainConfig, groups: list[dict], device: torch.device) -> torch.optim.Optimizer:
@@ -158,7 +150,8 @@ class Learner:
     def update_weights(self, factor: float) -> Tensor:
         """Clips the gradients and steps at `factor` times the learning rate. Returns a rank's share of their norm."""
         ranks.sum_gradients([p for group in self.optimiser.param_groups for p in group["params"]])
-        norms = [_clip(part, self.model.config.train.max_grad_norm) for part in self._clipped]
+        limit = self.model.config.train.max_grad_norm
+        norms = [torch.nn.utils.clip_grad_norm_(part, limit, foreach=True) for part in self._clipped]
         for group, rate in zip(self.optimiser.param_groups, self._rates, strict=True):
             if isinstance(group["lr"], Tensor):
                 group["lr"].fill_(rate * factor)

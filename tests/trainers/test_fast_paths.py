@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from habitat_sdb.policies import linear, packing
+from habitat_sdb.policies import cpu_kernels, packing
 from habitat_sdb.policies.dropout import Dropout
 from habitat_sdb.policies.duet.policy import Duet
 from habitat_sdb.policies.layers import Attention
@@ -38,10 +38,8 @@ def test_logits_losses_and_gradients_are_the_plain_ones(name, world, episodes, m
     with monkeypatch.context() as plain:
         plain.setattr(Duet, "head", lambda s, i, *rest, head=Duet.head: head(s, i._replace(detail=()), *rest))
         expected = one_step(MODELS[name], world, episodes)
-    monkeypatch.setattr(packing, "TIGHT_FROM_WIDTH", 0)
-    monkeypatch.setattr(linear, "SUMMED_FROM_ELEMENTS", 0)
-    monkeypatch.setattr(linear, "_LARGE_WEIGHT", 0)
-    monkeypatch.setattr(linear, "_ROWS_PER_PRODUCT", 20)
+    monkeypatch.setattr(cpu_kernels, "TIGHT_FROM_WIDTH", 0)
+    monkeypatch.setattr(cpu_kernels, "SUMMED_FROM_ELEMENTS", 0)
     # With such large weights, EnvDrop's recurrence multiplies a rounding error at every step.
     tolerance = 2e-3 if "envdrop" in name else 2e-4
     *outputs, gradients = one_step(MODELS[name], world, episodes)
@@ -51,14 +49,14 @@ def test_logits_losses_and_gradients_are_the_plain_ones(name, world, episodes, m
         assert (gradients[key] - plain).abs().max() <= tolerance * max(plain.abs().max(), 1), key
 
 
-@pytest.mark.parametrize("onednn", {False, linear._ONEDNN})
+@pytest.mark.parametrize("onednn", {False, cpu_kernels._ONEDNN})
 def test_a_large_layer_used_twice_gives_float64s_outputs_and_gradients(onednn, monkeypatch):
-    monkeypatch.setattr(linear, "_ONEDNN", onednn)
+    monkeypatch.setattr(cpu_kernels, "_ONEDNN", onednn)
     torch.manual_seed(0)
-    results, layer, inputs = [], linear.Linear(1024, 1024), torch.randn(3, 7, 1024)
+    results, layer, inputs = [], cpu_kernels.Linear(1024, 1024), torch.randn(3, 7, 1024)
     for network, values in ((layer, inputs), (torch.nn.Linear(1024, 1024).double(), inputs.double())):
         network.load_state_dict(layer.state_dict())
-        with linear.summed_gradients():
+        with cpu_kernels.summed_gradients():
             output = network(network(values.requires_grad_().transpose(0, 1)).tanh()[:2])
         results.append([output, *torch.autograd.grad(output.square().sum(), [values, *network.parameters()])])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4, check_dtype=False)

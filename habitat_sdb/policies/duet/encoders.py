@@ -12,6 +12,7 @@ from habitat_sdb.configs.policies import DuetConfig, MapPolicyConfig
 from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.envs.observation import OBJECT_BOXES, OBJECT_FEATURES, Observation
 from habitat_sdb.policies.bearings import angle_features, view_direction
+from habitat_sdb.policies.cpu_kernels import Linear
 from habitat_sdb.policies.dropout import Dropout, FeatureDropout
 from habitat_sdb.policies.layers import (
     BERT_EPS,
@@ -21,7 +22,6 @@ from habitat_sdb.policies.layers import (
     attention_block,
     normed_projection,
 )
-from habitat_sdb.policies.linear import Linear
 from habitat_sdb.policies.packing import Packing
 
 

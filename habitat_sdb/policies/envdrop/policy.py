@@ -12,11 +12,11 @@ from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.base import VALUE, Evidence, HeadOutput, Instruction, Offer, Policy, Role
 from habitat_sdb.policies.bearings import view_direction
+from habitat_sdb.policies.cpu_kernels import Linear, linear, lstm_update
 from habitat_sdb.policies.dropout import Dropout, FeatureDropout
 from habitat_sdb.policies.envdrop.parts import DotAttention, Tokens, repeated_angles, views_and_candidates
 from habitat_sdb.policies.foreign import load_renamed
-from habitat_sdb.policies.linear import Linear, linear
-from habitat_sdb.policies.recurrence import lstm_update, run_packed
+from habitat_sdb.policies.recurrence import run_packed
 from habitat_sdb.policies.steps import Steps
 
 _REFERENCE_NAMES = {

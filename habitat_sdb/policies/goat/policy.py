@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from habitat_sdb.configs.policies import GoatConfig
 from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Offer, Role
+from habitat_sdb.policies.cpu_kernels import Linear
 from habitat_sdb.policies.duet.map_policy import grouped
 from habitat_sdb.policies.duet.policy import Duet, Panorama
 from habitat_sdb.policies.duet.topology import Map
@@ -22,7 +23,6 @@ from habitat_sdb.policies.goat.adjustments import (
     weighted_sum,
 )
 from habitat_sdb.policies.layers import PostNorm, attention_block, self_attention
-from habitat_sdb.policies.linear import Linear
 from habitat_sdb.policies.packing import Packing
 
 STREAMS = ("text", "local", "global")

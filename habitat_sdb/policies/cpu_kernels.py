@@ -1,0 +1,150 @@
+"""The shortcuts that a CPU takes where shapes follow the data. A GPU and a compiled graph take none of them.
+
+Each is kept because `bench` is slower without it; docs/performance.md says by how much. Shapes: B episodes, N steps.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from habitat_sdb.common.shapes import is_static
+
+SUMMED_FROM_ELEMENTS = 1 << 16
+# Narrower models lose more to packing's extra operations than they save in arithmetic.
+TIGHT_FROM_WIDTH = 256
+_DROPOUT_LEVELS = 2**16
+# PyTorch multiplies with MKL, which leaves AVX-512 unused on AMD processors. oneDNN is twice as fast there.
+_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+_sums: ContextVar[dict[Tensor, tuple[Tensor, "_Sum"]] | None] = ContextVar("sums", default=None)
+
+
+def takes_shortcuts(tensor: Tensor) -> bool:
+    return not (is_static() or tensor.is_cuda)
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` in float32 on a CPU, without autograd."""
+    if _ONEDNN and inputs.dtype == torch.float32 and inputs.numel():
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return F.linear(inputs, weight, bias)
+
+
+class _Sum:
+    def __init__(self) -> None:
+        self._total: Tensor | None = None
+
+    def add(self, inputs: Tensor, gradient: Tensor) -> None:
+        part = _product(gradient.T, inputs.T)
+        self._total = part if self._total is None else self._total.add_(part)
+
+    def take(self) -> Tensor | None:
+        total = self._total
+        self._total = None
+        return total
+
+
+class _SumOverUses(torch.autograd.Function):
+    """Every use of a weight depends on this one's output, so its backward runs after all of theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, total: _Sum) -> Tensor:
+        ctx.total = total
+        return weight.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None]:
+        return ctx.total.take(), None
+
+
+class _Use(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, ticket: Tensor, weight: Tensor, total: _Sum) -> Tensor:
+        ctx.save_for_backward(inputs, ticket, weight)
+        ctx.total = total
+        return _product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (inputs, ticket, weight), rows = ctx.saved_tensors, gradient.reshape(-1, gradient.size(-1))
+        ctx.total.add(inputs.detach().reshape(len(rows), -1), rows)
+        wants_inputs, wants_bias = ctx.needs_input_grad[:2]
+        to_inputs = _product(gradient, weight.T) if wants_inputs else None
+        return to_inputs, rows.sum(0) if wants_bias else None, ticket, None, None
+
+
+@contextmanager
+def summed_gradients() -> Iterator[None]:
+    """Goes around the forward pass of one loss, so that each weight's gradient grows in one buffer.
+
+    Autograd would keep a whole weight-sized gradient for each step of a rollout, however few episodes are left.
+    """
+    token = _sums.set({})
+    try:
+        yield
+    finally:
+        _sums.reset(token)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if weight.numel() < SUMMED_FROM_ELEMENTS or not takes_shortcuts(weight) or torch.is_autocast_enabled("cpu"):
+        return F.linear(inputs, weight, bias)
+    if not torch.is_grad_enabled():
+        return _product(inputs, weight, bias)
+    if (sums := _sums.get()) is None or not weight.requires_grad:
+        return F.linear(inputs, weight, bias)
+    if weight not in sums:
+        sums[weight] = _SumOverUses.apply(weight, total := _Sum()), total
+    ticket, total = sums[weight]
+    return _Use.apply(inputs, bias, ticket, weight.detach(), total)
+
+
+class Linear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return linear(inputs, self.weight, self.bias)
+
+
+def dropout_scale(values: Tensor, rate: float) -> Tensor:
+    """PyTorch's CPU generator is serial and spends a whole draw on each element; this gets four from a quicker one."""
+    dropped = round(rate * _DROPOUT_LEVELS)
+    generator = np.random.SFC64(int(torch.randint(2**62, ())))
+    draws = torch.from_numpy(generator.random_raw(-(-values.numel() // 4)).view(np.int16))
+    kept = draws[: values.numel()].view(values.shape).ge_(dropped - _DROPOUT_LEVELS // 2)
+    return kept.to(values.dtype).mul_(_DROPOUT_LEVELS / (_DROPOUT_LEVELS - dropped))
+
+
+def lstm_update(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """The next hidden state and cell, from gates in PyTorch's order. It lets an LSTM multiply with `linear`."""
+    input_gate, forget_gate, cell_gate, output_gate = gates.chunk(4, -1)
+    cell = torch.addcmul(forget_gate.sigmoid() * cell, input_gate.sigmoid(), cell_gate.tanh())
+    return output_gate.sigmoid() * cell.tanh(), cell
+
+
+def packed_lstm(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[Tensor, Tensor]:
+    """PyTorch's own packed LSTM takes time quadratic in the length to go backward on a CPU."""
+    length_B, order_B = mask_BN.sum(1).sort(descending=True, stable=True)
+    step, rank = mask_BN[order_B].T.nonzero().unbind(1)
+    first, live = order_B[rank] * mask_BN.size(1), step.bincount().tolist()
+    outputs, cells = [], []
+    # The backward direction is the forward one over each sequence reversed.
+    for suffix, place in (("l0", first + step), ("l0_reverse", first + length_B[rank] - 1 - step)):
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        input_weight, hidden_weight, *biases = (lstm.get_parameter(f"{name}_{suffix}") for name in names)
+        gates = linear(inputs_BNH.flatten(0, 1).index_select(0, place), input_weight, biases[0] + biases[1])
+        hidden = cell = hidden_weight.new_zeros(live[0], hidden_weight.size(1))
+        steps, finished = [], []
+        for step_gates, remaining in zip(gates.split(live), [*live[1:], 0], strict=True):
+            hidden, cell = lstm_update(step_gates + linear(hidden, hidden_weight), cell)
+            steps.append(hidden)
+            if remaining < len(cell):
+                finished.append(cell[remaining:])
+                hidden, cell = hidden[:remaining], cell[:remaining]
+        outputs.append(hidden.new_zeros(mask_BN.numel(), hidden.size(1)).index_copy(0, place, torch.cat(steps)))
+        cells.append(torch.cat(finished[::-1])[order_B.argsort()])
+    return torch.cat(outputs, 1).unflatten(0, mask_BN.shape), torch.stack(cells)
