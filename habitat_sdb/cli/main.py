@@ -133,7 +133,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--out", type=_path, required=True, metavar="FILE", help="a .tsv or .hdf5 file")
     sub.add_argument("--scan", nargs="+", action="extend", metavar="ID", help="default: every house")
 
-    sub = command("doctor", "report the device, renderers and versions, and check a house's pictures")
+    sub = command("doctor", "report the device, renderers and versions, and check a GPU or a house's pictures")
     add_settings(sub, "such as vision=clip_b32")
     sub.add_argument("--scan", metavar="ID", help="compare every source of this house's pictures")
     sub.add_argument("--out", type=_path, metavar="FILE", help="the comparison (default: doctor_ID.png)")

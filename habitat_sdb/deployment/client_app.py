@@ -18,7 +18,7 @@ from habitat_sdb.policies.model import build_model
 from habitat_sdb.runs.clients import NEW_CLIENT, ClientState, Weights, read_client, write_client
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.trainers.federated import privacy
-from habitat_sdb.trainers.federated.client import client_update
+from habitat_sdb.trainers.federated.client import client_update, expected_iterations
 from habitat_sdb.trainers.federated.homes import NOT_FINITE
 from habitat_sdb.trainers.federated.methods import plan_for
 from habitat_sdb.trainers.learner import Learner
@@ -103,7 +103,8 @@ class Home:
         (self._episodes,), _, world = open_splits(config, self.house)
         model = build_model(config, world.stage.panoramas.width, request.tokenizer)
         model.policy.to(world.atlas.device)
-        self._learner, self._opened_for = Learner(model, world), key
+        self._learner = Learner(model, world, iterations=expected_iterations(config, len(self._episodes)))
+        self._opened_for = key
 
     def _spend(self) -> None:
         """The ledger counts every update that ever left, whichever federation asked and whether it counted."""

@@ -3,7 +3,9 @@
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -36,6 +38,7 @@ class Compiler:
         self.calls = Counter[tuple]()  # for each compiled shape
         self._compiled: dict[Callable, Callable] = {}
         self._awaits_backward = False
+        self._paused = False
 
     def enable(self, wanted: bool | None, device: torch.device, repays: bool) -> None:
         """`wanted` is the `compile` setting. None compiles on a GPU, for work that is long enough to repay it."""
@@ -45,22 +48,41 @@ class Compiler:
         """Says that no earlier output waits for its backward pass, so CUDA graphs may reuse their memory."""
         self._awaits_backward = False
 
+    @contextmanager
+    def paused(self, pause: bool = True) -> Iterator[None]:
+        """Within the block, functions run eagerly. It is for shapes that are too rare to repay compiling."""
+        before = self._paused
+        self._paused = pause
+        try:
+            yield
+        finally:
+            self._paused = before
+
     def __call__(self, function: Callable[..., T], network: nn.Module, *arguments: Any) -> T:
         """Returns `function(network, *arguments)`, which must change none of its inputs.
 
         Only static shapes are compiled.
         """
-        if not (self.enabled and is_static()) or self.failure:
+        if not (self.enabled and is_static()) or self.failure or self._paused:
             return function(network, *arguments)
         arguments = _in_one_form(arguments)
+        compiled = partial(self._checked_call, function, network, arguments)
+        return self.or_eagerly(function.__name__, compiled, partial(function, network, *arguments))
+
+    def or_eagerly(self, name: str, compiled: Callable[[], T], eager: Callable[[], T]) -> T:
+        """Returns `compiled()`. If that raises, it says so once, and this and all later work is done eagerly."""
+        if not self.enabled or self.failure:
+            return compiled()
         try:
-            return self._checked_call(function, network, arguments)
+            return compiled()
         except Exception as error:
-            failure = f"{type(error).__name__}: {' '.join(str(error).split())[:_MESSAGE_LENGTH]}"
+            self.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:_MESSAGE_LENGTH]}"
+            out_of_memory = isinstance(error, torch.OutOfMemoryError)
+        if out_of_memory and not self._awaits_backward:
+            torch.compiler.reset()  # frees the CUDA graphs' memory
         # A mistake that has nothing to do with compiling is raised here, as itself.
-        result = function(network, *arguments)
-        self.failure = failure
-        tqdm.write(f"The compiled {function.__name__} failed, so this run goes on eagerly. {failure}", sys.stderr)
+        result = eager()
+        tqdm.write(f"The compiled {name} failed, so this run goes on eagerly. {self.failure}", sys.stderr)
         return result
 
     def _checked_call(self, function: Callable[..., T], network: nn.Module, arguments: tuple) -> T:
@@ -78,7 +100,7 @@ class Compiler:
             start = time.perf_counter()
             if self.calls[shape] == 1:
                 _say(f"Compiling graph {len(self.calls)}, {function.__name__}...")
-            with torch._dynamo.config.patch(recompile_limit=_GRAPHS_PER_FUNCTION):
+            with _compile_settings():
                 check_against_eager(function, lambda *given: self._call(function, *given), network, arguments)
             if self.calls[shape] == 1:
                 _say(f"Compiled and checked it in {time.perf_counter() - start:.1f} s.")
@@ -97,6 +119,18 @@ class Compiler:
             torch.compiler.cudagraph_mark_step_begin()
         result = self._compiled[function](network, *arguments)
         return result if torch.is_grad_enabled() else _copied(result, inputs)
+
+
+@contextmanager
+def _compile_settings() -> Iterator[None]:
+    import torch._functorch.config
+
+    # By default a backward graph is built as if it ran under the forward pass's autocast. Ours runs outside it.
+    with (
+        torch._dynamo.config.patch(recompile_limit=_GRAPHS_PER_FUNCTION),
+        torch._functorch.config.patch(backward_pass_autocast="off"),
+    ):
+        yield
 
 
 def _in_one_form(arguments: T) -> T:

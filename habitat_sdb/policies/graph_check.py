@@ -46,7 +46,8 @@ def outputs_and_gradients(function: Callable, network: nn.Module, arguments: Any
             if output.requires_grad
         ]
         sources = [tensor for tensor in (*network.parameters(), *tensors_in(arguments)) if tensor.requires_grad]
-        gradients += torch.autograd.grad(terms, sources, allow_unused=True, materialize_grads=True)
+        with full_precision(outputs[0]):
+            gradients += torch.autograd.grad(terms, sources, allow_unused=True, materialize_grads=True)
     return {"output": [output.detach() for output in outputs], "gradient": gradients}
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from habitat_sdb.common.files import write_bytes
 from habitat_sdb.configs.loading import flatten
 
 # The longest that a job which is making progress stays silent.
+_PACE_LINES = 5
 _QUIET_S = 60
 
 
@@ -35,8 +37,9 @@ class RunLog(ExitStack):
         """Forgets what was logged after the checkpoint, since those steps are about to be taken again."""
         super().__init__()
         self._active = ranks.leads()
-        self._first_step = resumed_at
-        self._began = self._last_said = time.monotonic()
+        self._last_said = time.monotonic()
+        # The pace is that of the last few lines, so that compiling at the start does not skew it for long.
+        self._recent = deque([(self._last_said, resumed_at)], _PACE_LINES)
         if self._active:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -60,7 +63,9 @@ class RunLog(ExitStack):
         """Call it at every step. One with no loss gets a line only after a silence. A terminal has the bar instead."""
         if loss is None and not always and time.monotonic() - self._last_said < _QUIET_S:
             return
-        pace_s = (time.monotonic() - self._began) / (step - self._first_step)
+        earlier_time, earlier_step = self._recent[0]
+        pace_s = (time.monotonic() - earlier_time) / max(step - earlier_step, 1)
+        self._recent.append((time.monotonic(), step))
         rate = f"{1 / pace_s:.3g} a second" if pace_s < 1 else f"{pace_s:.1f} s each"
         parts = [rate, f"{tqdm.format_interval(pace_s * (last - step))} left"]
         if loss is not None:

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from habitat_sdb.data.episodes import Episode, redrawn
 from habitat_sdb.envs.world import World
 from habitat_sdb.policies.cpu_kernels import summed_gradients
 from habitat_sdb.policies.model import Model
-from habitat_sdb.trainers.objectives import OBJECTIVES, Objective, episodes_per_iteration
+from habitat_sdb.trainers.objectives import OBJECTIVES, Loss, Objective, backpropagated, episodes_per_iteration
 from habitat_sdb.trainers.rollout import enable_compiling
 
 _ITERATIONS_THAT_REPAY_COMPILING = 5000
@@ -134,18 +134,25 @@ class Learner:
         self.world.expect([*batch, *(coming[place] for place in self._own(count))])
         if not self.model.policy.training:
             self.model.policy.train()
-        # A CUDA graph reuses the memory of the last step's gradients.
-        self.optimiser.zero_grad()
-        with self.forward_pass():
-            loss = self._objective(self.model, self.world, batch, seed_B)
+        differentiate = partial(self._differentiate, batch, seed_B)
+        # A graph may also fail in its backward pass. Only a lone rank can start the step again.
+        alone = ranks.count() == 1
+        loss = self.model.compiler.or_eagerly("step", differentiate, differentiate) if alone else differentiate()
         with stopwatch.section("policy"):
-            loss.total.backward()
-            self.model.compiler.finish_backward()
             norm = self.update_weights(factor)
         for name, value in {"loss": loss.total.detach(), **loss.parts, "grad_norm": norm}.items():
             self._sums[name] += value
             self._counts[name] += 1
         self.decisions += loss.decisions
+
+    def _differentiate(self, batch: Sequence[Episode], seed_B: Tensor) -> Loss:
+        # A CUDA graph reuses the memory of the last step's gradients.
+        self.optimiser.zero_grad()
+        with self.forward_pass():
+            loss = self._objective(self.model, self.world, batch, seed_B)
+        loss = backpropagated(loss)
+        self.model.compiler.finish_backward()
+        return loss
 
     def update_weights(self, factor: float) -> Tensor:
         """Clips the gradients and steps at `factor` times the learning rate. Returns a rank's share of their norm."""

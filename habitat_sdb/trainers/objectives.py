@@ -9,6 +9,7 @@ from torch import Tensor
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.plugins import LOSS_TERMS
+from habitat_sdb.common.tensors import full_precision
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import TrainConfig
 from habitat_sdb.data.episodes import Episode
@@ -29,6 +30,14 @@ class Loss(NamedTuple):
 
 # The seeds, one for each episode, are on the CPU.
 Objective = Callable[[Model, World, Sequence[Episode], Tensor], Loss]
+
+
+def backpropagated(loss: Loss) -> Loss:
+    """Adds the loss's gradients to the weights', unless that has been done. Returns it without its graph."""
+    if loss.total.requires_grad:
+        with stopwatch.section("policy"), full_precision(loss.total):
+            loss.total.backward()
+    return loss._replace(total=loss.total.detach())
 
 
 def episodes_per_iteration(config: TrainConfig) -> int:

@@ -40,6 +40,7 @@ class _Group(NamedTuple):
 
     episodes: list[Episode]
     options: Options
+    rare: bool = False  # whether its shapes are too rare to compile
 
 
 class Traces(Mapping[str, list[Decision]]):
@@ -110,7 +111,8 @@ def predict(
             if preemption.requested():
                 break
             world.expect([*group.episodes, *coming.episodes])
-            parts.append(_predict_group(model, world, *group))
+            with model.compiler.paused(group.rare):
+                parts.append(_predict_group(model, world, group.episodes, group.options))
             bar.update(len(group.episodes))
     if ranks.anyone(preemption.requested()):
         raise preemption.Preempted
@@ -181,9 +183,7 @@ def _static_groups(model: Model, batches: list[list[Episode]], options: Options)
         kind = _owner(model, batch[0]), width
         if kind not in growing:
             growing[kind] = []
-            groups.append(
-                _Group(growing[kind], options._replace(batch_size=size, text_width=width, eager=width > usual))
-            )
+            groups.append(_Group(growing[kind], options._replace(batch_size=size, text_width=width), width > usual))
         growing[kind] += batch
         if len(batch) < size or len(growing[kind]) == _BATCHES_PER_ROLLOUT * size:
             del growing[kind]

@@ -67,7 +67,7 @@ def validate(model: Model, world: World, episodes: Sequence[Episode]) -> dict[st
     starts = ranks.share(range(0, len(episodes), size))
     for task in tasks_of(model):
         totals = torch.zeros(2, device=world.atlas.device)
-        with ranks.alone(), model.autocast(world.atlas.device):
+        with ranks.alone(), model.compiler.paused(), model.autocast(world.atlas.device):
             for batch, seed_B in ((episodes[start : start + size], seed_N[start : start + size]) for start in starts):
                 totals += len(batch) * torch.stack(task_loss(task, model, world, batch, seed_B)[:2])
         scores[f"{task}_loss"], scores[f"{task}_accuracy"] = (ranks.total(totals) / len(episodes)).tolist()

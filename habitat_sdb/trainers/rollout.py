@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -50,7 +50,6 @@ class Options(NamedTuple):
     think: bool = False
     batch_size: int | None = None  # with static shapes, further episodes wait for a place in the batch
     text_width: int | None = None  # by default, what the episodes need
-    eager: bool = False  # for shapes that are too rare to compile
 
 
 def enable_compiling(model: Model, world: World, repays: bool) -> None:
@@ -136,7 +135,7 @@ class _Runner:
         self._episodes = episodes
         self._options = options
         self._walker = options.walker or navigator.navigating_policy(model)
-        self._call: Callable = _call_eagerly if options.eager else model.compiler
+        self._call: Callable = model.compiler
         self._records: list[Trajectory] = []
         self._thoughts: list[str] = []
         with stopwatch.section("world"):
@@ -250,10 +249,6 @@ class _Runner:
             record = record._replace(offer=Offer(evidence.option_BA), output=output and _to_keep(output))
         self._records.append(record)
         return state._replace(agent=state.agent._replace(memory=agent.memory), instruction=instruction)
-
-
-def _call_eagerly(function: Callable, *arguments: Any) -> Any:
-    return function(*arguments)
 
 
 def _to_keep(output: HeadOutput) -> HeadOutput:

@@ -23,7 +23,7 @@ from habitat_sdb.policies.dropout import FeatureDropout, dropout_off
 from habitat_sdb.policies.envdrop.parts import views_and_candidates
 from habitat_sdb.policies.envdrop.speaker import Journey, Speaker
 from habitat_sdb.policies.model import Model
-from habitat_sdb.trainers.objectives import OBJECTIVES, Loss, episodes_per_iteration
+from habitat_sdb.trainers.objectives import OBJECTIVES, Loss, backpropagated, episodes_per_iteration
 from habitat_sdb.trainers.path_rollout import follow_paths
 from habitat_sdb.trainers.rollout import shapes_for
 from habitat_sdb.trainers.trajectory import in_order
@@ -86,7 +86,8 @@ class BackTranslation:
 
     def __call__(self, model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
         config, objective = model.config, OBJECTIVES[model.config.train.objective]
-        real = objective(model, world, episodes, seed_B)
+        # Each half goes backward at once, since a compiled backward pass reads the dropout rates that change below.
+        real = backpropagated(objective(model, world, episodes, seed_B))
 
         settings, seeds = config.back_translation, zip(episodes, seed_B.tolist(), strict=True)
         paths = [self._unlabelled_path(world, episode, np.random.default_rng(seed)) for episode, seed in seeds]
@@ -101,9 +102,8 @@ class BackTranslation:
             weights = dataclasses.replace(
                 config.train, teacher_weight=settings.teacher_weight if config.train.teacher_weight else 0
             )
-            generated = objective(
-                model._replace(config=dataclasses.replace(config, train=weights)), world, described, seed_B + 1
-            )
+            reweighted = model._replace(config=dataclasses.replace(config, train=weights))
+            generated = backpropagated(objective(reweighted, world, described, seed_B + 1))
         parts = real.parts | {f"generated_{name}": value for name, value in generated.parts.items()}
         return Loss(real.total + generated.total, parts, real.decisions + generated.decisions)
 

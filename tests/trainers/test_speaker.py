@@ -4,7 +4,9 @@ import pytest
 import torch
 
 from habitat_sdb.configs.loading import load_config
+from habitat_sdb.policies.compiler import Compiler
 from habitat_sdb.policies.envdrop.policy import EnvDrop
+from habitat_sdb.runs.log import read_log
 from habitat_sdb.trainers import speaker as module
 from habitat_sdb.trainers.setup import open_splits, open_trained, starting_model
 from tests.helpers import CPU
@@ -75,6 +77,21 @@ def test_speaker_and_follower_share_one_mask_a_rollout(setting, monkeypatch):
     assert (first == first[0]).all() and (second == second[0]).all() and not torch.equal(first, second)
     assert first.float().mean().item() == pytest.approx(0.4, abs=0.1)
     assert {(e.scan, e.path) for e in validation["val_seen"]}.isdisjoint(blanks["paths"])
+
+
+def test_back_translation_gives_the_same_losses_through_graphs(speaker_run, cli, tmp_path, monkeypatch):
+    """The rate is too small to drop anything, yet the graphs hold it, and it changes between the two halves."""
+    monkeypatch.setattr(Compiler, "backend", "aot_eager")
+    monkeypatch.setattr("habitat_sdb.policies.cpu_kernels.SUMMED_FROM_ELEMENTS", 0)
+    settings = ["policy=envdrop", "sdb.hypotheses=0", "policy.feature_dropout=1e-9", "policy.dropout=1e-9"]
+    settings += ["policy.max_steps=2", "train.batch_size=2", "train.iterations=2", "benchmark.validation_splits=[]"]
+    logged = []
+    for compiled in (False, True):
+        more = [f"compile={compiled}", f"back_translation.speaker={speaker_run}", "--out", tmp_path / str(compiled)]
+        status, _, err = cli("train", "demo", *settings, *more)
+        assert status == 0 and "eagerly" not in err and ("Compiled" in err) == compiled
+        logged.append([read_log(tmp_path / str(compiled))[0][key] for key in ("loss", "grad_norm")])
+    assert logged[1] == pytest.approx(logged[0], rel=1e-3)
 
 
 def test_back_translation_trains_from_the_command_line(speaker_run, trained_run, cli, refused, tmp_path):

@@ -157,6 +157,8 @@ def broken_compiler(fault):
                 return result[0], result[1]._replace(action_D=result[1].action_D + 1)
             if function is navigator.forward and fault == "crash" and len(calls) > 12:
                 raise RuntimeError("out of graph memory")
+            if function is navigator.replay and fault == "backward" and len(calls) > 3:
+                result.logits_BA.register_hook(lambda gradient: 1 / 0)
             return result
 
         return compiled
@@ -165,12 +167,15 @@ def broken_compiler(fault):
 
 
 @pytest.mark.parametrize("precision", ["float32", "bf16"])
-@pytest.mark.parametrize("fault", [None, "output", "gradient", "action", "crash"])
+@pytest.mark.parametrize("fault", [None, "output", "gradient", "action", "crash", "backward"])
 def test_a_wrong_or_failing_graph_is_reported_once_and_changes_nothing(
     fault, precision, world, episodes, monkeypatch, capsys
 ):
+    # A call that crashes has used up some of dropout's random numbers. A check must use none.
+    dropout = 0 if fault in ("crash", "backward") else 0.1
+
     def train(*settings):
-        model = tiny_model("train.batch_size=3", "policy.dropout=0.1", f"train.precision={precision}", *settings)
+        model = tiny_model("train.batch_size=3", f"policy.dropout={dropout}", f"train.precision={precision}", *settings)
         learner = Learner(model, world)
         for step in range(3):
             learner.step(episodes, 0, step)
@@ -181,8 +186,7 @@ def test_a_wrong_or_failing_graph_is_reported_once_and_changes_nothing(
     monkeypatch.setattr(torch, "compile", broken_compiler(fault))
     found = train("compile=true")
     assert capsys.readouterr().err.count("goes on eagerly") == (fault is not None)
-    # A call that crashed has used up some of dropout's random numbers.
-    assert found == pytest.approx(expected, rel=0.3 if fault == "crash" else 1e-5)
+    assert found == pytest.approx(expected, rel=1e-5)
 
 
 def test_compiling_is_for_long_runs_on_a_gpu_unless_asked_for():

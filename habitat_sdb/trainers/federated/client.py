@@ -9,6 +9,7 @@ from torch import Tensor
 
 from habitat_sdb.common import preemption
 from habitat_sdb.common.timing import Stopwatch
+from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.policies.dropout import dropout_off
 from habitat_sdb.runs.checkpoint import load_optimiser, optimiser_tensors
@@ -24,6 +25,13 @@ class Update(NamedTuple):
     state: ClientState  # stays in the house
     message: Message | None  # all that leaves it; None if training diverged
     report: dict[str, Any]  # for the experimenter's log
+
+
+def expected_iterations(config: Config, examples: int) -> int:
+    """Returns how many local steps a whole federation takes, on average, for this many episodes."""
+    settings = config.federated
+    epochs = settings.rounds * settings.participation * settings.local_epochs
+    return math.ceil(epochs * examples / config.train.batch_size)
 
 
 def _copied(tensors: Weights) -> Weights:

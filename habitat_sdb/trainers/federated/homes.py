@@ -1,6 +1,5 @@
 """Where a round's clients train: the seam between the round loop and the houses."""
 
-import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,7 +19,7 @@ from habitat_sdb.runs.clients import NEW_CLIENT, ClientStore, Weights, clients_f
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.tensor_files import copied_to_cpu
 from habitat_sdb.trainers.federated import privacy
-from habitat_sdb.trainers.federated.client import client_update
+from habitat_sdb.trainers.federated.client import client_update, expected_iterations
 from habitat_sdb.trainers.federated.methods import Plan
 from habitat_sdb.trainers.federated.server import Message
 from habitat_sdb.trainers.learner import Learner
@@ -112,9 +111,8 @@ class SimulatedHomes(Homes):
 
     def start(self, model: Model, plan: Plan, run: RunFolder, progress: Mapping[str, Any]) -> None:
         settings = self._config.federated
-        visits = settings.rounds * settings.participation * sum(map(len, self._episodes.values()))
-        iterations = math.ceil(visits * settings.local_epochs / self._config.train.batch_size)
-        self._learner = Learner(model, self.world, iterations=iterations)
+        examples = sum(map(len, self._episodes.values()))
+        self._learner = Learner(model, self.world, iterations=expected_iterations(self._config, examples))
         self._plan = plan
         # Fine-tuned models belong to the run's end, and lapse when it is extended.
         self._personal = set(progress["personal"] if plan.keeps_own_model else ())
