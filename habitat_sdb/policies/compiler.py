@@ -4,7 +4,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -35,7 +35,7 @@ class Compiler:
         self.enabled = False
         self.failure: str | None = None
         self.headroom = 1  # for `static_shapes`; it doubles when a history outgrows its room
-        self.calls = Counter[tuple]()  # for each compiled shape
+        self.checks = Counter[tuple]()  # how often each compiled shape has been checked
         self._compiled: dict[Callable, Callable] = {}
         self._awaits_backward = False
         self._paused = False
@@ -95,16 +95,24 @@ class Compiler:
             *(argument for argument in arguments if not isinstance(argument, tuple | Tensor)),
             *((tensor.shape, tensor.dtype) for tensor in tensors),
         )
-        self.calls[shape] += 1
-        if self.calls[shape] <= _CHECKED_CALLS:
-            start = time.perf_counter()
-            if self.calls[shape] == 1:
-                _say(f"Compiling graph {len(self.calls)}, {function.__name__}...")
-            with _compile_settings():
-                check_against_eager(function, lambda *given: self._call(function, *given), network, arguments)
-            if self.calls[shape] == 1:
-                _say(f"Compiled and checked it in {time.perf_counter() - start:.1f} s.")
-        result = self._call(function, network, *arguments)
+        if self.checks[shape] == _CHECKED_CALLS:
+            with suppress(RuntimeError):
+                return self._call_known_graph(function, network, arguments)
+            # Dynamo tells apart more than `shape` does. Its new graph is checked too, and a real failure recurs.
+            self.checks[shape] = 0
+        self.checks[shape] += 1
+        start = time.perf_counter()
+        if self.checks[shape] == 1:
+            _say(f"Compiling graph {len(self.checks)}, {function.__name__}...")
+        with _compile_settings():
+            check_against_eager(function, partial(self._call, function), network, arguments)
+        if self.checks[shape] == 1:
+            _say(f"Compiled and checked it in {time.perf_counter() - start:.1f} s.")
+        return self._call_known_graph(function, network, arguments)
+
+    def _call_known_graph(self, function: Callable[..., T], network: nn.Module, arguments: tuple) -> T:
+        with torch.compiler.set_stance("fail_on_recompile"):
+            result = self._call(function, network, *arguments)
         self._awaits_backward |= torch.is_grad_enabled()
         return result
 

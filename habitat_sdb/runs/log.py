@@ -16,8 +16,8 @@ from habitat_sdb.common import preemption, ranks
 from habitat_sdb.common.files import write_bytes
 from habitat_sdb.configs.loading import flatten
 
-# The longest that a job which is making progress stays silent.
 _PACE_LINES = 5
+# The longest that a job which is making progress stays silent.
 _QUIET_S = 60
 
 

@@ -135,7 +135,6 @@ class _Runner:
         self._episodes = episodes
         self._options = options
         self._walker = options.walker or navigator.navigating_policy(model)
-        self._call: Callable = model.compiler
         self._records: list[Trajectory] = []
         self._thoughts: list[str] = []
         with stopwatch.section("world"):
@@ -163,7 +162,9 @@ class _Runner:
         total = len(self._episodes)
         size = self._options.batch_size or total
         state = self._batch_from(0, size)
-        waiting, started, decisions = state, min(size, total), 0
+        waiting = state
+        started = min(size, total)
+        decisions = 0
         for steps in self._pauses():
             while len(self._records) < steps:
                 state = self._step(state)
@@ -212,37 +213,42 @@ class _Runner:
     def _begin(self, env: EnvState, episodes: Sequence[Episode]) -> State:
         live_B = torch.ones_like(env.strayed_B)
         if self._options.walker:
-            return State(
-                env, navigator.first_state(self._walker.empty_history(env.seed_B), (), env.seed_B), live_B, None
-            )
+            agent = navigator.first_state(self._walker.empty_history(env.seed_B), (), env.seed_B)
+            return State(env, agent, live_B, None)
         with stopwatch.section("policy"):
             policy = navigator.navigating_policy(self._model)
-            tokens = self._model.reader(
-                [episode.instruction for episode in episodes], live_B.device, self._options.text_width
-            )
+            texts = [episode.instruction for episode in episodes]
+            tokens = self._model.reader(texts, live_B.device, self._options.text_width)
             text = navigator.before_compiling(policy, Tokens(*tokens))
             object_steps = self._options.max_steps if self._world.stage.objects else 0
-            instruction, agent = self._call(navigator.begin, policy, text, env.seed_B, object_steps)
+            instruction, agent = self._model.compiler(navigator.begin, policy, text, env.seed_B, object_steps)
         return State(env, agent, live_B, instruction)
 
     def _step(self, state: State) -> State:
-        world, options, instruction = self._world, self._options, state.instruction
+        world = self._world
+        options = self._options
+        instruction = state.instruction
+        evidence: Evidence | Offer
+        output: HeadOutput | None
         with stopwatch.section("world"):
             observation = world.observe(state.env, state.live_B if is_static() else None)
         with stopwatch.section("policy"):
             if instruction is None:
                 blind = observation._replace(features_BVD=observation.features_BVD[:, :0], sensors={})
-                evidence, output, agent = self._call(offer, self._walker, state.agent, blind)
+                evidence, output, agent = self._model.compiler(offer, self._walker, state.agent, blind)
             else:
                 policy = navigator.navigating_policy(self._model)
-                evidence, output, agent = self._call(navigator.forward, policy, instruction, state.agent, observation)
+                evidence, output, agent = self._model.compiler(
+                    navigator.forward, policy, instruction, state.agent, observation
+                )
                 if options.think:
                     self._thoughts += navigator.thoughts(policy, instruction, evidence, output)
         with stopwatch.section("world"):
             settings = world.atlas, options.feedback, options.max_steps, options.labels
             step = move if world.is_batched else partial(move, execute=world.execute)
+            # Moving reads neither the instruction nor the memory, so one graph serves every text width.
             bare = state._replace(agent=agent._replace(memory=()), instruction=None)
-            state, record = self._call(step, self._walker, *settings, bare, evidence, output)
+            state, record = self._model.compiler(step, self._walker, *settings, bare, evidence, output)
         if options.inputs:
             record = record._replace(offer=Offer(evidence.option_BA, evidence.layout), observation=observation)
         else:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from habitat_sdb.common.shapes import static_shapes
 from habitat_sdb.configs.loading import load_config
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.policies import compiler, navigator
@@ -97,8 +98,7 @@ def test_a_pass_of_r2r_needs_few_graphs_and_none_after_warming_up(real_data, tra
         graphs.append(len(traced))
     assert graphs[len(graphs) // 2] == graphs[-1]
     evaluate(model, world, episodes)
-    # Equal counts also show that no graph was compiled again behind the back of the check.
-    assert model.compiler.failure is None and len(traced) == len(model.compiler.calls) <= 12
+    assert model.compiler.failure is None and len(traced) == len(model.compiler.checks) <= 12
 
 
 @pytest.mark.parametrize("settings", [[], ["policy=goat"], [*ENVDROP, "policy.max_over_padding=true"]])
@@ -134,6 +134,23 @@ def test_a_graph_drops_out_at_the_modules_rate_and_can_stop_without_a_second_gra
     dropped = compiled(ones)
     assert [(dropped == 0).float().mean().item(), dropped.mean().item()] == pytest.approx([0.3, 1], abs=0.01)
     assert len(traced) == 1
+
+
+def test_a_graph_that_is_compiled_again_for_the_same_shape_is_checked_again(traced, monkeypatch):
+    checked = []
+    check = compiler.check_against_eager
+    monkeypatch.setattr(compiler, "check_against_eager", lambda *arguments: checked.append(check(*arguments)))
+    found, network = Compiler(), torch.nn.LeakyReLU()
+    found.enabled = True
+
+    def apply(network, values):
+        return network(values)
+
+    with static_shapes(), torch.no_grad():
+        for slope in [0.5] * 5 + [0.25] * 5:
+            network.negative_slope = slope
+            assert found(apply, network, -torch.ones(1)) == -slope
+    assert (len(traced), len(checked), found.failure) == (2, 6, None)
 
 
 class Skewed(torch.autograd.Function):
