@@ -19,6 +19,14 @@ class Registry(dict[str, Callable[..., Any]]):
         self[function.__name__] = function
         return function
 
+    def call(self, name: str, shape: tuple[int, ...], *arguments: Any) -> Any:
+        """Refuses a result of another shape, which would broadcast into a wrong answer."""
+        result = self[name](*arguments)
+        found = tuple(result.shape) if hasattr(result, "shape") else type(result).__name__
+        if found != shape:
+            raise UserError(f"The plug-in {name} must return a tensor of shape {shape}, not {found}.")
+        return result
+
     def check(self, setting: str, names: Iterable[str]) -> None:
         for name in names:
             if name not in (known := [*self.built_in, *self]):

@@ -63,8 +63,12 @@ def auxiliary_loss(config: TrainConfig, decisions: Decisions) -> Tensor:
     """Returns each decision's sum of the policy's own loss and the user's terms."""
     output = decisions.output
     loss_D = output.extras.get(AUXILIARY_LOSS, output.logits_BA.new_zeros(len(output.logits_BA)))
-    for name, weight in config.loss_terms.items():
-        loss_D = loss_D + weight * LOSS_TERMS[name](output.logits_BA, decisions.labels.target_D, output.extras)
+    if not config.loss_terms:
+        return loss_D
+    for rows, output in decisions.by_step():
+        arguments = output.logits_BA, decisions.labels.target_D[rows], output.extras
+        for name, weight in config.loss_terms.items():
+            loss_D = loss_D.index_add(0, rows, LOSS_TERMS.call(name, (len(rows),), *arguments).float(), alpha=weight)
     return loss_D
 
 

@@ -1,12 +1,13 @@
 """A rollout's decisions with gradients: from one pass over its trajectory, or kept step by step. D: decisions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from habitat_sdb.common.shapes import is_static
+from habitat_sdb.common.tensors import select_rows, to_host
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.episodes import Episode
@@ -27,6 +28,15 @@ class Decisions(NamedTuple):
     labels: Labels
     steps: Steps
     total: int  # the number of live ones
+    step_outputs: Sequence[HeadOutput] = ()
+
+    def by_step(self) -> Iterator[tuple[Tensor, HeadOutput]]:
+        """Yields the rows of each step's live decisions, and the policy's output for them."""
+        device = self.action_D.device
+        step_D, live_D = to_host((self.steps.step_D, self.steps.live_D), device)
+        for step in range(int(step_D.max()) + 1):
+            rows = upload((live_D & (step_D == step)).nonzero()[:, 0], device)
+            yield rows, self.step_outputs[step] if self.step_outputs else select_rows(self.output, rows)
 
 
 def learns_in_one_pass(policy: Policy, feedback: Feedback) -> bool:
@@ -44,7 +54,8 @@ def decide(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tens
             recorded = rollout(model, world, episodes, seed_B, options)
             trajectory, steps = in_order(recorded)
             assert trajectory.output and trajectory.labels
-            return Decisions(trajectory.output, trajectory.action_D, trajectory.labels, steps, recorded.decisions)
+            labelled = trajectory.action_D, trajectory.labels, steps, recorded.decisions
+            return Decisions(trajectory.output, *labelled, recorded.step_outputs)
         options = options._replace(inputs=True, walker=policy if feedback is teacher else None)
         with torch.no_grad():
             recorded = rollout(model, world, episodes, seed_B, options)

@@ -155,7 +155,9 @@ class _Runner:
                 with stopwatch.section("policy"):
                     state = select_rows(state, rows)
         trajectory = join(self._records)
-        return Rollout(trajectory, len(self._episodes), len(trajectory.step_D), len(self._records), self._thoughts)
+        outputs = [record.output for record in self._records if record.output]
+        sizes = len(self._episodes), len(trajectory.step_D), len(self._records)
+        return Rollout(trajectory, *sizes, self._thoughts, outputs)
 
     def run_static(self) -> Rollout | None:
         """Returns None if a history outgrew its room."""

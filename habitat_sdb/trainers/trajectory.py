@@ -6,14 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.shapes import bucket, is_static
 from habitat_sdb.common.tensors import concatenate, select_rows
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.base import OBJECT_LOGITS, HeadOutput, Offer
+from habitat_sdb.policies.base import AUXILIARY_LOSS, OBJECT_LOGITS, VALUE, HeadOutput, Offer
+from habitat_sdb.policies.sdb.policy import CUES, WEIGHTS
 from habitat_sdb.policies.steps import Steps
 
 # With static shapes, a batch has one of these numbers of steps for each episode. R2R's paths fit the first.
 STEP_BUCKETS = (7, 11, 16, 24, 36, 54, 81, 128, 256, 512)
+_EXTRAS = (VALUE, OBJECT_LOGITS, WEIGHTS, CUES)
 _PADDING = {
     **dict.fromkeys(("option_BA", "route_DW", "candidate_viewpoint_BC"), NO_VIEWPOINT),
     **dict.fromkeys(("logits_BA", OBJECT_LOGITS), -torch.inf),
@@ -50,10 +53,33 @@ class Rollout(NamedTuple):
     decisions: int
     steps: int  # with static shapes, a bucket that holds the longest episode
     thoughts: Sequence[str] = ()  # for each decision
+    step_outputs: Sequence[HeadOutput] = ()  # where shapes follow the data: each step's, with all of its extras
 
 
 def join(records: Sequence[Trajectory]) -> Trajectory:
-    return concatenate(records, _PADDING)
+    """Keeps only the extras that the losses and traces read, since a policy's own may have any form."""
+    outputs = [record.output for record in records if record.output]
+    names = [name for name in _EXTRAS if outputs and all(name in output.extras for output in outputs)]
+    penalises = any(AUXILIARY_LOSS in output.extras for output in outputs)
+
+    def reduced(output: HeadOutput) -> HeadOutput:
+        extras = {name: output.extras[name] for name in names}
+        if penalises:
+            extras[AUXILIARY_LOSS] = _own_loss(output)
+        return output._replace(extras=extras)
+
+    return concatenate(
+        [record._replace(output=record.output and reduced(record.output)) for record in records], _PADDING
+    )
+
+
+def _own_loss(output: HeadOutput) -> Tensor:
+    episodes = len(output.logits_BA)
+    if AUXILIARY_LOSS not in output.extras:
+        return output.logits_BA.new_zeros(episodes)
+    if (loss_B := output.extras[AUXILIARY_LOSS]).shape != (episodes,):
+        raise UserError(f"A policy's {AUXILIARY_LOSS} must have shape ({episodes},), not {tuple(loss_B.shape)}.")
+    return loss_B
 
 
 def packed(rollout: Rollout, max_steps: int) -> tuple[Trajectory, Steps]:

@@ -30,11 +30,12 @@ def cues(descriptor_BKH: Tensor, previous_BH: Tensor, logits_BKA: Tensor | None,
     absent_BK = torch.zeros_like(descriptor_BKH[..., 0])
     alignment = F.cosine_similarity(descriptor_BKH, descriptor_BKH[:, :1], dim=2)
     stability = F.cosine_similarity(descriptor_BKH, previous_BH[:, None], dim=2)
+    hypotheses = Hypotheses(descriptor_BKH, previous_BH, logits_BKA)
     columns = [
         alignment if "alignment" in wanted else absent_BK,
         absent_BK if logits_BKA is None else -entropy(logits_BKA),
         stability if "stability" in wanted else absent_BK,
-        *(plugins.CUES[name](Hypotheses(descriptor_BKH, previous_BH, logits_BKA)) for name in own_cues(wanted)),
+        *(plugins.CUES.call(name, tuple(absent_BK.shape), hypotheses) for name in own_cues(wanted)),
     ]
     return torch.stack(columns, 2)
 
