@@ -126,7 +126,12 @@ def score_predictions(
 
 
 def mean_scores(rows: Sequence[Scores]) -> Scores:
-    return {key: sum(row[key] for row in rows) / len(rows) for key in (rows[0] if rows else ())}
+    """Each key's mean is over the rows that have it."""
+    columns = defaultdict(list)
+    for row in rows:
+        for key, value in row.items():
+            columns[key].append(value)
+    return {key: sum(values) / len(values) for key, values in columns.items()}
 
 
 def summarise_by_house(episodes: Sequence[Episode], rows: Mapping[str, Scores]) -> dict[str, Any]:

@@ -100,3 +100,25 @@ from habitat_baselines.common.baseline_registry import baseline_registry
 print(baseline_registry.get_trainer("vln_federated").__name__, len(habitat.Env(habitat_sdb.habitat_config()).reset()))
 """
     assert python(code) == "VlnTrainer 11\n"
+
+
+def test_users_measures_of_every_form_are_reported(small_run, cli):
+    import habitat
+
+    @habitat.registry.register_measure
+    class Assorted(habitat.Measure):
+        def _get_uuid(self, *args, **kwargs):
+            return "assorted"
+
+        def reset_metric(self, *args, episode, **kwargs):
+            rare = 4 if episode.episode_id == "24000_0" else None
+            self._metric = {"flag": np.bool_(True), "cell": np.full(1, 2.0), "rare": rare, "picture": np.zeros((2, 2))}
+
+        update_metric = reset_metric
+
+    with pytest.warns(UserWarning, match="assorted/picture is not a number"):
+        out = cli("eval", small_run, "--runner=habitat", "habitat.task.measurements.assorted.type=Assorted", "--json")[
+            1
+        ]
+    own = {key: value for key, value in json.loads(out).items() if key.startswith("assorted")}
+    assert own == {"assorted/flag": 1, "assorted/cell": 2, "assorted/rare": 4}

@@ -1,10 +1,12 @@
 """A batch of stock Habitat environments behind the World's interface, for `runner=habitat`."""
 
 import logging
-from collections.abc import Sequence
-from numbers import Real
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import habitat
+import numpy as np
 from torch import Tensor
 
 from habitat_sdb.configs.schema import Config
@@ -72,10 +74,17 @@ class HabitatWorld(World):
         own = []
         for env in self._envs[: len(self.episodes)]:
             measures = env.task.measurements.measures
-            values = {
-                key: measures[key].get_metric()
-                for key in measures
-                if key not in (*SCORE_KEYS, *OBJECT_SCORE_KEYS, *REWARD_MEASURES)
-            }
-            own.append({key: float(value) for key, value in values.items() if isinstance(value, Real)})
+            names = [name for name in measures if name not in (*SCORE_KEYS, *OBJECT_SCORE_KEYS, *REWARD_MEASURES)]
+            own.append(dict(_numbers({name: measures[name].get_metric() for name in names})))
         return own
+
+
+def _numbers(metrics: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+    """Names a nested value as habitat.Benchmark does. None stands for no value in this episode."""
+    for name, value in metrics.items():
+        if isinstance(value, dict):
+            yield from _numbers(value, f"{prefix}{name}/")
+        elif (array := np.asarray(value)).size == 1 and array.dtype.kind in "biuf":
+            yield f"{prefix}{name}", float(array.item())
+        elif value is not None:
+            warnings.warn(f"The measure {prefix}{name} is not a number, so it has no mean.", stacklevel=1)
