@@ -38,8 +38,7 @@ def run(arguments: Namespace) -> None:
     )
     slot = table_slot(out, name, made)
     # Before the trials, so that a study which is stopped leaves no table to be taken for its own.
-    if kept := slot.clear_for(made):
-        print(f"The earlier {slot.path.name} is now {kept}", file=sys.stderr)
+    slot.clear_for(made)
     _finish(study, trials, out, arguments)
     outcomes = [
         [outcome for seed in seeds if (outcome := trials[number, seed].outcome())] for number in range(len(study.arms))

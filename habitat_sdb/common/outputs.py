@@ -1,5 +1,6 @@
 """Giving results their files, so that none replaces another result or a file of the user's."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -56,19 +57,19 @@ class Slot:
         held = self.provenance()
         return bool(held and (held.request, held.source, held.version) == (made.request, made.source, made.version))
 
-    def clear_for(self, made: Provenance) -> Path | None:
-        """Renames whatever else is here after its content. Returns its new path."""
+    def clear_for(self, made: Provenance) -> None:
+        """Renames whatever else is here after its content."""
         present = [file for file in self.files if file.exists()]
         held = self.provenance()
         # A GPU and a CPU round differently, so one's result serves for the other's but never replaces it.
         repeated = held and self.holds(made) and held.notes.get("device") == made.notes.get("device")
         if not present or repeated or (held and held.interim and made.interim):
-            return None
+            return
         kept = self.tagged(f"earlier-{digest(*(file.read_bytes() for file in present))[:6]}")
         for file, target in zip(self.files, kept.files, strict=True):
             if file in present:
                 file.replace(target)
-        return kept.path
+        print(f"The earlier {self.path.name} is now {kept.path}", file=sys.stderr)
 
     def record(self, made: Provenance) -> None:
         """Call it once the other files are written."""

@@ -110,7 +110,7 @@ class CentralTrainer:
     def _log_training(self, step: int) -> float:
         means = self._learner.take_means()
         if not all(map(math.isfinite, means.values())):
-            raise UserError(f"The loss was not finite by iteration {step}. Lower train.lr; checkpoints are intact.")
+            raise UserError(f"The loss was not finite by iteration {step}. Lower train.lr; no checkpoint holds it.")
         speed = sum(ranks.gathered(self._learner.decisions)) / (time.perf_counter() - self._since)
         values = {**means, **self._model.policy.gauges(), "decisions_per_second": speed, "seconds": stopwatch.take()}
         self._log.write(step, "train", values)

@@ -10,6 +10,7 @@ import torch
 from tqdm import tqdm
 
 from habitat_sdb.common import preemption, ranks
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.randomness import seeds_from_texts
 from habitat_sdb.common.shapes import is_static
 from habitat_sdb.common.tensors import to_host
@@ -63,6 +64,10 @@ class Traces(Mapping[str, list[Decision]]):
         live = np.flatnonzero(arrays["live"])
         rows = live[arrays["episode"][live].argsort(kind="stable")]
         self._columns = {name: values[rows] for name, values in arrays.items()}
+        if np.isnan(self._columns["probability"]).any():
+            raise UserError(
+                "The policy's outputs are not finite, so its training has diverged. Train with a lower rate."
+            )
         self._thoughts = [recorded.thoughts[row] for row in rows] if recorded.thoughts else []
         self._bounds = np.searchsorted(self._columns["episode"], np.arange(len(episodes) + 1))
         self._index = {episode.instr_id: index for index, episode in enumerate(episodes)}

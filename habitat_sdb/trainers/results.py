@@ -1,8 +1,6 @@
 """Evaluating a stored checkpoint, and keeping the result with a record of what made it."""
 
-import math
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -150,11 +148,7 @@ def _slot(run: RunFolder, origin: Origin, split: str, made: Provenance) -> Slot:
 
 
 def _save(result: Evaluation, config: Config, slot: Slot, made: Provenance) -> None:
-    traces = dict(result.traces)
-    if any(math.isnan(step.stop_probability or 0) for steps in traces.values() for step in steps):
-        raise UserError("The policy's outputs are not finite, so its training has diverged. Train with a lower rate.")
-    if kept := slot.clear_for(made):
-        print(f"The earlier {slot.path.name} is now {kept}", file=sys.stderr)
-    write_json(slot.files[1], traces)
+    slot.clear_for(made)
+    write_json(slot.files[1], dict(result.traces))
     write_predictions(slot.path, config.benchmark.name, result.predictions, result.episodes, result.data)
     slot.record(made)
