@@ -33,6 +33,7 @@ class Compiler:
 
     def __init__(self) -> None:
         self.enabled = False
+        self.say: Callable[[str], None] = _say
         self.failure: str | None = None
         self.headroom = 1  # for `static_shapes`; it doubles when a history outgrows its room
         self.checks = Counter[tuple]()  # how often each compiled shape has been checked
@@ -76,13 +77,16 @@ class Compiler:
         try:
             return compiled()
         except Exception as error:
-            self.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:_MESSAGE_LENGTH]}"
+            reason = str(error).partition("Set TORCHDYNAMO_VERBOSE")[0]
+            self.failure = f"{type(error).__name__}: {' '.join(reason.split())[:_MESSAGE_LENGTH]}"
             out_of_memory = isinstance(error, torch.OutOfMemoryError)
         if out_of_memory and not self._awaits_backward:
             torch.compiler.reset()  # frees the CUDA graphs' memory
         # A mistake that has nothing to do with compiling is raised here, as itself.
         result = eager()
-        tqdm.write(f"The compiled {name} failed, so this run goes on eagerly. {self.failure}", sys.stderr)
+        # Only the first rank has a log, but any rank's graph may fail.
+        say = self.say if ranks.leads() else partial(tqdm.write, file=sys.stderr)
+        say(f"The compiled {name} failed, so this run goes on eagerly, as with compile=false. {self.failure}")
         return result
 
     def _checked_call(self, function: Callable[..., T], network: nn.Module, arguments: tuple) -> T:
@@ -103,11 +107,11 @@ class Compiler:
         self.checks[shape] += 1
         start = time.perf_counter()
         if self.checks[shape] == 1:
-            _say(f"Compiling graph {len(self.checks)}, {function.__name__}...")
+            self.say(f"Compiling graph {len(self.checks)}, {function.__name__}...")
         with _compile_settings():
             check_against_eager(function, partial(self._call, function), network, arguments)
         if self.checks[shape] == 1:
-            _say(f"Compiled and checked it in {time.perf_counter() - start:.1f} s.")
+            self.say(f"Compiled and checked it in {time.perf_counter() - start:.1f} s.")
         return self._call_known_graph(function, network, arguments)
 
     def _call_known_graph(self, function: Callable[..., T], network: nn.Module, arguments: tuple) -> T:

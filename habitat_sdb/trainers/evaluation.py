@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
@@ -54,6 +55,8 @@ def evaluate(model: Model, world: World, episodes: Sequence[Episode], feedback: 
 
 def evaluate_split(model: Model, split: str, runner: str = "batched") -> Evaluation:
     config = model.config
+    if config.compile and config.sdb.confident is not None:
+        raise UserError("compile=true needs fixed shapes, which sdb.confident does not keep to. Leave one out.")
     data = open_data(config.data, config.benchmark.name)
     episodes = spread_sample(load_split(data, config.benchmark, split), config.eval.episodes)
     return evaluate(model, open_world(config, data, episodes, runner), episodes)

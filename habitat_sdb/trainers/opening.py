@@ -35,6 +35,7 @@ def announce(log: RunLog, model: Model, resumed_at: int, amounts: Mapping[str, i
         where = f"{device} ({torch.cuda.get_device_name(device)})"
     else:
         where = f"the CPU ({counted(torch.get_num_threads(), 'thread')})"
+    model.compiler.say = log.say
     size = sum(weight.numel() for weight in model.policy.parameters() if weight.requires_grad)
     start = f"resumes {config.policy.name} from step {resumed_at:,}" if resumed_at else f"trains {config.policy.name}"
     log.say(f"habitat-sdb {__version__} {start} on {where}, {counted(ranks.count(), 'rank')}: {size:,} parameters")

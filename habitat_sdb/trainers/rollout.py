@@ -59,7 +59,7 @@ def enable_compiling(model: Model, world: World, repays: bool) -> None:
         model.compiler.enable(model.config.compile, world.atlas.device, repays)
     elif model.config.compile:
         raise UserError(
-            "compile=true needs DUET, GOAT or EnvDrop, with a frozen encoder and the batched runner. Drop it."
+            "compile=true needs a replayable policy (DUET, GOAT, EnvDrop), a frozen encoder and the batched runner."
         )
 
 

@@ -84,6 +84,7 @@ def test_whole_graphs_give_the_pinned_losses(name, cli, tmp_path, traced, monkey
         return status, out, err
 
     assert_pinned(curve(run, name, tmp_path, "compile=true"), name)
+    assert "Compiled and checked" in (tmp_path / "log.txt").read_text()
 
 
 def test_a_pass_of_r2r_needs_few_graphs_and_none_after_warming_up(real_data, traced):
