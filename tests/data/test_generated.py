@@ -51,3 +51,19 @@ def test_demo_splits_do_not_leak():
     assert {e.scan for e in seen} == {e.scan for e in train}
     assert {e.scan for e in unseen}.isdisjoint(e.scan for e in train)
     assert {(e.scan, e.path) for e in seen}.isdisjoint((e.scan, e.path) for e in train)
+
+
+def test_a_damaged_demo_is_generated_again(tmp_path, monkeypatch):
+    from habitat_sdb.data.generated import demo
+
+    def write_demo(root):
+        (root / "datasets").mkdir(exist_ok=True)
+        (root / "datasets" / "split.json").write_text("[1, 2]")
+        written.append(root)
+
+    written = []
+    monkeypatch.setenv("HABITAT_SDB_CACHE", str(tmp_path))
+    monkeypatch.setattr(demo, "write_demo", write_demo)
+    assert demo.demo_folder() == demo.demo_folder() and len(written) == 1
+    (written[0] / "datasets" / "split.json").write_text("[1, 0]")
+    assert (demo.demo_folder() / "datasets" / "split.json").read_text() == "[1, 2]"

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import numpy as np
 from filelock import FileLock
 from scipy.sparse.csgraph import connected_components
 
+from habitat_sdb.common.disk_cache import content_digest
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.files import cache_folder, can_write, write_json
+from habitat_sdb.common.files import cache_folder, can_write, write_bytes, write_json
 from habitat_sdb.data.benchmarks.r2r import PathRecord
 from habitat_sdb.data.boxes import BoxFile
 from habitat_sdb.data.generated.builder import build_house
@@ -27,18 +29,29 @@ _VAL_SEEN_PATHS = 8
 
 
 def demo_folder() -> Path:
-    """Generated on first use, and again whenever the generator changes."""
+    """Generated on first use, and again whenever the generator changes or a file is damaged."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     root = cache_folder() / f"demo-{zlib.crc32(sources):08x}"
-    finished = root / "datasets" / "demo" / "DEMO_test.json"
-    if not finished.exists():
+    if not _is_whole(root):
         if not can_write(root):
             raise UserError(f"Cannot write the demo's houses to {root}. Set HABITAT_SDB_CACHE to a folder of your own.")
         root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / "lock"):
-            if not finished.exists():
+            if not _is_whole(root):
                 write_demo(root)
+                write_bytes(root / "checksum", _checksum(root))
     return root
+
+
+def _is_whole(root: Path) -> bool:
+    with suppress(OSError):
+        return (root / "checksum").read_bytes() == _checksum(root)
+    return False
+
+
+def _checksum(root: Path) -> bytes:
+    files = sorted(path for path in root.glob("*/**/[!.]*") if path.is_file())
+    return content_digest(files).encode() if files else b""
 
 
 def write_demo(root: Path, seed: int = 0) -> None:
