@@ -14,7 +14,7 @@ from habitat_sdb.common import preemption
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.outputs import Provenance, check_writable
 from habitat_sdb.configs.loading import flatten, parse_overrides
-from habitat_sdb.studies.design import Study, arm_config, check_arms, load_study
+from habitat_sdb.studies.design import Study, arm_config, check_arms, check_arms_stay_apart, load_study
 from habitat_sdb.studies.jobs import run_side_by_side
 from habitat_sdb.studies.statistics import figures
 from habitat_sdb.studies.tables import table_slot, write_tables
@@ -61,6 +61,7 @@ def _trials(study: Study, seeds: Sequence[int], out: Path, arguments: Namespace)
         raise UserError("A study sets each run's seed. Use --seeds N, or --seed S for one.")
     if arguments.arm is not None and arguments.arm >= len(study.arms):
         raise UserError(f"--arm must be 0 to {len(study.arms) - 1}: {', '.join(arm.name for arm in study.arms)}.")
+    check_arms_stay_apart(study, arguments.scale, arguments.overrides)
     trials = {}
     for seed in seeds:
         configs = [

@@ -76,6 +76,19 @@ def check_arms(study: Study, configs: Sequence[Config], given: Mapping[str, Any]
     refuse_idle(idle, {**flatten(parse_overrides(study.settings)), **given})
 
 
+def check_arms_stay_apart(study: Study, scale: str, overrides: Sequence[str]) -> None:
+    """A setting for all arms must not replace the one that tells two of them apart, or their names would lie."""
+    plugins = [setting for setting in overrides if setting.startswith("plugins=")]
+    first_with: dict[str, Arm] = {}
+    for arm in study.arms:
+        twin = first_with.setdefault(repr(arm_config(study, arm, scale, 0, overrides)), arm)
+        if twin is not arm and arm_config(study, twin, scale, 0, plugins) != arm_config(study, arm, scale, 0, plugins):
+            raise UserError(
+                f"These settings would make the arms {twin.name} and {arm.name} one and the same. "
+                "Leave out the one that tells them apart, or write a study file of your own."
+            )
+
+
 def arm_config(study: Study, arm: Arm, scale: str, seed: int, overrides: Sequence[str]) -> Config:
     """At a smaller scale, an arm keeps its benchmark, policy and method, and takes that scale's sizes."""
     own = [*study.settings, *arm.settings, *overrides, f"seed={seed}"]

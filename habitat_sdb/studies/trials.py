@@ -48,7 +48,7 @@ class Trial(NamedTuple):
         """Named after its settings and data, so that arms and studies that need the same run share it."""
         read_splits(config)
         # A donor counts by the digest of its weights, and not by its path.
-        ignored = (*MACHINE_KEYS, *config.inputs, *idle_in_training(config))
+        ignored = (*MACHINE_KEYS, "train.log_every", *config.inputs, *idle_in_training(config))
         settings = {key: value for key, value in flatten(to_settings(config)).items() if not is_under(key, ignored)}
         key = digest(json.dumps([settings, episodes], sort_keys=True))
         name = f"{config.policy.name}-{config.benchmark.name}-{key[:8]}"
