@@ -55,7 +55,7 @@ def run(arguments: Namespace) -> None:
         else:
             file = source
             caveats = caveats_of(file)
-        check_fits(file, episodes, config, data)
+        check_fits(file, episodes, data, config.benchmark.shuffle_instructions)
         agents.append(read_agent(titled(title, caveats), file, home, episodes, data, config.rules))
     report = Report(agents, episodes, split, config, data, arguments.pictures, arguments.episode)
     report.write(arguments.out, arguments.figures)

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from pathlib import Path
 
 import msgspec
 
@@ -35,6 +36,10 @@ def run(arguments: Namespace) -> None:
     if output and not has_goals(episodes):
         raise UserError(f"{arguments.split} has no public goals, so --per-episode would have no scores. Leave it out.")
     trails, _ = predictions = read_predictions(arguments.predictions, episodes, data, arguments.partial)
+    if (Path(arguments.predictions).resolve().parent.parent / "provenance").is_dir():
+        from habitat_sdb.cli.sources import check_fits
+
+        check_fits(Path(arguments.predictions), episodes, data)
     scores = {}
     if has_goals(episodes):
         from habitat_sdb.envs.metrics import mean_scores, score_predictions

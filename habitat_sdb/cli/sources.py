@@ -46,14 +46,14 @@ def check_alike(source: Path, own: Config, config: Config) -> None:
         raise UserError(f"{source} was trained on another benchmark or in other houses, so it cannot be compared.")
 
 
-def check_fits(file: Path, episodes: Sequence[Episode], config: Config, data: DataFolder) -> None:
-    """Predictions that we made are shown only with the episodes that they were made from."""
+def check_fits(file: Path, episodes: Sequence[Episode], data: DataFolder, shuffles: bool = False) -> None:
+    """Predictions that we made are used only with the episodes that they were made from."""
     if not (made := _provenance(file)):
         return
     ids = {prediction.episode_id for prediction in read_records(file, Prediction)}
     shown = episodes_digest([episode for episode in episodes if episode.instr_id in ids], data)
-    shuffled = made.notes["config"]["benchmark"]["shuffle_instructions"] != config.benchmark.shuffle_instructions
-    if shown not in made.request["inputs"].values() and not shuffled:
+    same_texts = made.notes["config"]["benchmark"]["shuffle_instructions"] == shuffles
+    if same_texts and shown not in made.request["inputs"].values():
         raise UserError(
             f"{file} was made from other episodes than these, in {made.notes['annotations']}. Check --data."
         )
@@ -73,18 +73,21 @@ def _provenance(file: Path) -> Provenance | None:
 
 
 def split_holding(wanted: list[str], config: Config, data: DataFolder, named: str | None) -> tuple[str, list[Episode]]:
-    names, problems = [named] if named else _SPLITS, []
+    names = [named] if named else _SPLITS
+    problems = []
+    searched = []
     for name in names:
         try:
             data.annotations(config.benchmark.name, name)
         except UserError as error:
             problems.append(error)
             continue
+        searched.append(name)
         episodes = load_split(data, config.benchmark, name)
         if set(wanted) <= {episode.instr_id for episode in episodes}:
             return name, episodes
-    if len(problems) == len(names):
+    if not searched:
         raise problems[0]
     raise UserError(
-        f"No one of {', '.join(names)} holds the episodes {name_a_few(wanted)}. Check --episode and --split."
+        f"None of {', '.join(searched)} holds the episodes {name_a_few(wanted)}. Check --episode and --split."
     )

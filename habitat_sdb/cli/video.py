@@ -52,8 +52,10 @@ def _teller(
 ) -> Callable[[Episode], Take]:
     if is_predictions(source):
         trails, answers = read_predictions(source, split, data, partial=True)
-        check_fits(source, split, config, data)
+        check_fits(source, split, data, config.benchmark.shuffle_instructions)
         title = titled(source.name, caveats_of(source))
+        # A run's file has the tags of the agent that made it between its split and its suffix.
+        tags = source.name.split(".")[1:-1] if run_of(source) else []
 
         def retell(episode: Episode) -> Take:
             if episode.instr_id not in trails:
@@ -62,7 +64,7 @@ def _teller(
             if answer.object_id and (box := data.boxes("reverie", episode.scan)[trail[-1]].get(answer.object_id)):
                 answer = answer._replace(direction=box.direction, size=box.size)
             story = story_of_trail(title, episode, trail, answer)
-            return Take(story, [], {"predictions": str(source.resolve())}, {"walk": digest(trail, answer)})
+            return Take(story, tags, {"predictions": str(source.resolve())}, {"walk": digest(trail, answer)})
 
         return retell
     run = RunFolder.to_evaluate(source, arguments.out)

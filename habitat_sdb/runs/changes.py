@@ -1,6 +1,7 @@
 """Which settings may change after training: on resuming, and for an evaluation."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ from habitat_sdb.configs.idle import idle_in_evaluation, idle_in_training, refus
 from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, import_plugins, to_settings
 from habitat_sdb.configs.paths import pin_paths
 from habitat_sdb.configs.schema import Config, VisionConfig
-from habitat_sdb.data.folder import configured_roots
+from habitat_sdb.data.benchmarks.splits import load_split
+from habitat_sdb.data.folder import configured_roots, open_data
 from habitat_sdb.runs.checkpoint import Checkpoint
+from habitat_sdb.runs.inputs import episodes_digest
 from habitat_sdb.runs.released import ReleasedCheckpoint
 
 # These decide no result.
@@ -102,6 +105,18 @@ def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Con
     return config
 
 
+def _other_episodes(trained: Config, config: Config) -> list[str]:
+    """For a run from before there were digests: the splits that differ from those still at its old data path."""
+    benchmark = config.benchmark
+    other = []
+    for split in filter(None, (benchmark.train_split, benchmark.augmented, *benchmark.validation_splits)):
+        with suppress(UserError):
+            folders = [open_data(own.data, benchmark.name) for own in (trained, config)]
+            if len({episodes_digest(load_split(data, benchmark, split), data) for data in folders}) > 1:
+                other.append(f"episodes of {split}")
+    return other
+
+
 def check_resumable(run: Path, checkpoint: Checkpoint, config: Config) -> None:
     """`config` takes over what only the checkpoint still knows of the weights that the run began from."""
     trained = pin_paths(from_settings(checkpoint.settings))
@@ -120,6 +135,8 @@ def check_resumable(run: Path, checkpoint: Checkpoint, config: Config) -> None:
         raise UserError(f"{run} was trained with {settings}. Restore that to resume, or choose another --out.")
     config.inputs = trained.inputs | config.inputs
     other = [key for key, value in trained.inputs.items() if config.inputs[key] != value]
+    if not trained.inputs and trained.data != config.data:
+        other = _other_episodes(trained, config)
     if data := [key for key in other if key not in DONOR_KEYS]:
         raise UserError(
             f"{run} was trained with other {name_a_few(data)}. Restore that data to resume, or choose another --out."

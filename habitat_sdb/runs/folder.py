@@ -90,6 +90,8 @@ class RunFolder:
             return open_checkpoint(path)
         if (self.path / _UNSAVED).exists():
             raise UserError(f"{self.path} is unfinished, and has no checkpoint yet. Train it further first.")
+        if name not in NAMES:
+            raise UserError(f"There is no checkpoint at {paths[0]}. Give one of {', '.join(NAMES)}, or a file.")
         raise UserError(f"There is no checkpoint at {paths[0]}. Give a folder that `habitat-sdb train` wrote.")
 
     def default_weights(self) -> str | None:

@@ -137,6 +137,9 @@ def _slot(run: RunFolder, origin: Origin, split: str, made: Provenance) -> Slot:
     sampled = f"sample{config.eval.episodes}" if config.eval.episodes else ""
     words = [re.sub(r"(?i)\.jsonl?(\.gz)?$", "", Path(split).name), "_".join(config.benchmark.languages)]
     slot = run.predictions(".".join(filter(None, [*words, *origin.tags, sampled])))
+    if origin.elsewhere and (run.results / "checkpoints").is_dir():
+        # The bare names there belong to another run.
+        return slot.tagged(tag_of(made.request))
     if names_a_file(split):
         return slot.tagged(tag_of(split)).taken_for(made)
     if inputs.items() <= config.inputs.items():

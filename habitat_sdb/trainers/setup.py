@@ -1,11 +1,13 @@
 """What every trainer starts from: its episodes, its world and its first weights."""
 
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from habitat_sdb.common import ranks
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.loading import from_settings
@@ -54,9 +56,15 @@ def read_splits(
     if isinstance(donor := donors.get("train.init"), ReleasedCheckpoint):
         _follow_release(config, donor)
     config.vision = settled(config.vision, data, sorted({e.scan for episodes in used.values() for e in episodes}))
+    recorded = config.inputs
     config.inputs = {key: checkpoint.weights_digest for key, checkpoint in donors.items()}
     for name, episodes in used.items():
         config.inputs |= split_digests(name, episodes, config.vision, data)
+    other = [key for key, value in recorded.items() if config.inputs.get(key, value) != value]
+    if other and not house and ranks.leads():
+        print(
+            f"This is no repeat of the run that wrote this config: it has other {name_a_few(other)}.", file=sys.stderr
+        )
     return [splits[name] for name in sources], validation, data
 
 

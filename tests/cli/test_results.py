@@ -160,3 +160,22 @@ def test_a_trainers_predictions_are_known_for_those_of_its_checkpoint(settings, 
     rounds = ["federated.rounds=1", "federated.local_epochs=0.1", "federated.finetune_epochs=0.1"]
     cli("train", "demo", *BRIEF, *rounds, *settings, "--data", small_data, "--out", tmp_path)
     assert EvaluationJob(RunFolder(tmp_path), "val_unseen").done
+
+
+def test_score_refuses_a_runs_predictions_against_other_goals(small_run, small_data, cli, refused, tmp_path):
+    file = shutil.copytree(small_data, tmp_path / "e") / "datasets" / "demo" / "DEMO_val_unseen.json"
+    file.write_text(json.dumps([record | {"path": record["path"][:-1]} for record in json.loads(file.read_text())]))
+    score = ["score", small_run / "predictions" / "val_unseen.json", "--dataset=demo", "--split=val_unseen", "--data"]
+    assert cli(*score, small_data)[0] == 0 and "other episodes" in refused(*score, tmp_path / "e")
+
+
+def test_neither_a_control_nor_another_run_takes_a_runs_bare_names(small_run, evaluate, cli, tmp_path):
+    blank = evaluate(small_run, "vision.blank=true")["predictions"]
+    assert ".blank.mp4" in cli("video", blank, *FILM)[1]
+    other = shutil.copytree(small_run, tmp_path / "other", ignore=shutil.ignore_patterns("predictions", "provenance"))
+    assert Path(evaluate(small_run, "--out", other)["predictions"]).name != "val_unseen.json"
+
+
+def test_a_stopped_video_leaves_no_file(small_run, cli, monkeypatch):
+    monkeypatch.setattr("habitat_sdb.reports.video.recording.preemption.requested", iter([False] * 3 + [True]).__next__)
+    assert cli("video", small_run, *FILM)[0] == 75 and not list(small_run.glob("videos/*"))

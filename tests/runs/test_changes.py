@@ -99,3 +99,16 @@ def test_epsilon_says_that_it_does_not_cover_the_starting_weights(small_run, sma
     pytest.importorskip("flwr")
     private = ["demo", "trainer=federated", *PRIVATE[1:], "federated.rounds=1", f"train.init={small_run}"]
     assert "NOT protected" in cli("train", *private, "--data", small_data)[1]
+
+
+def test_a_run_without_digests_is_compared_with_its_old_data_path(small_run, cli, refused, tmp_path):
+    rewrite(small_run / "checkpoints" / "latest.safetensors", lambda config, *rest: config.pop("inputs"))
+    train = ["train", "demo", *BRIEF, "--out", small_run, "--data"]
+    assert "other episodes of train" in refused(*train, write_data(tmp_path / "e", 3))
+    assert cli(*train, write_data(tmp_path / "moved", 0))[0] == 0
+
+
+def test_repeating_a_config_on_other_data_says_so(small_run, cli, tmp_path):
+    repeat = ["train", small_run / "config.yaml", "--out"]
+    assert "no repeat" not in cli(*repeat, "same")[2]
+    assert "no repeat" in cli(*repeat, "other", "--data", write_data(tmp_path / "e", 3))[2]

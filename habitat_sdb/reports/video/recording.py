@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import imageio_ffmpeg
 from PIL import Image
 
+from habitat_sdb.common import preemption
 from habitat_sdb.common.files import atomic_path
 from habitat_sdb.common.outputs import Provenance, Slot, check_writable
 from habitat_sdb.common.tensors import resolve_device
@@ -115,7 +116,7 @@ def _side_by_side(columns: Sequence[Iterator[Image.Image]], size: tuple[int, int
 
 def _write_mp4(path: Path, frames: Iterable[Image.Image], size: tuple[int, int], fps: int) -> None:
     options = ["-crf", "19", "-preset", "veryfast", "-movflags", "+faststart"]
-    with atomic_path(path.absolute()) as scratch:
+    with preemption.deferred(), atomic_path(path.absolute()) as scratch:
         writer = imageio_ffmpeg.write_frames(
             str(scratch),
             size,
@@ -129,4 +130,6 @@ def _write_mp4(path: Path, frames: Iterable[Image.Image], size: tuple[int, int],
         with closing(writer):
             writer.send(None)
             for frame in frames:
+                if preemption.requested():
+                    raise preemption.Preempted(f"Stopped on request, before {path.name} was finished.")
                 writer.send(frame.tobytes())
