@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.idle import asked_for, idle_in_training, refuse_idle
+from habitat_sdb.configs.idle import asked_for, idle_in_training, refuse_idle, unread_overrides
 from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT, flatten, load_config, parse_overrides
 from habitat_sdb.configs.paths import absolute
 from habitat_sdb.configs.schema import Config
@@ -18,7 +18,9 @@ def experiment_config(experiment: str, arguments: Namespace) -> Config:
 
 def training_config(experiment: str, arguments: Namespace) -> Config:
     config = experiment_config(experiment, arguments)
-    refuse_idle(idle_in_training(config), flatten(parse_overrides(arguments.overrides)) | asked_for(config))
+    overrides = flatten(parse_overrides(arguments.overrides))
+    refuse_idle(idle_in_training(config), overrides | asked_for(config))
+    refuse_idle(unread_overrides(config), overrides)
     return config
 
 

@@ -11,6 +11,8 @@ from habitat_sdb.configs.schema import Config
 _AUGMENTATION = ("vision.jitter_m", "vision.jitter_deg", "vision.lighting", "vision.colour")
 _PRIVACY = ("privacy.clip", "privacy.noise", "privacy.delta", "privacy.max_epsilon")
 _BACK_TRANSLATION = ("back_translation.dropout", "back_translation.teacher_weight")
+_ACTOR_CRITIC = ("train.discount", "train.entropy_weight")
+_ALPHA = ("federated.alpha_lr", "federated.alpha_steps", "federated.alpha_threshold")
 
 
 def idle_in_training(config: Config) -> dict[str, str]:
@@ -26,6 +28,29 @@ def idle_in_training(config: Config) -> dict[str, str]:
     return _idle_anywhere(config) | {key: switch for keys, on, switch in switches if not on for key in keys}
 
 
+def unread_overrides(config: Config) -> dict[str, str]:
+    """Further keys that this run would not read. Experiments share them among methods, so only a user's are refused."""
+    federated = config.trainer == "federated"
+    method = config.federated.method
+    sdb_keys = [f"sdb.{key}" for key in vars(config.sdb) if key != "hypotheses"]
+    switches = (
+        (("sdb.noise_std",), config.sdb.expansion == "noise", "sdb.expansion=noise"),
+        (sdb_keys, config.sdb.hypotheses, "sdb.hypotheses above 0"),
+        (_ACTOR_CRITIC, config.train.objective == "actor_critic", "train.objective=actor_critic"),
+        (("train.expert",), config.train.objective == "dagger", "train.objective=dagger"),
+        (("speaker",), config.trainer == "speaker", "trainer=speaker"),
+        (("pretrain",), config.trainer == "pretrain", "trainer=pretrain"),
+        (_ALPHA, not federated or method == "pfednavi", "federated.method=pfednavi"),
+        (
+            ("federated.finetune_epochs",),
+            not federated or method == "fedvln_finetune",
+            "federated.method=fedvln_finetune",
+        ),
+        (("privacy.mode",), not federated or method != "alone", "a federated.method that sends weights"),
+    )
+    return {key: switch for keys, on, switch in switches if not on for key in keys}
+
+
 def idle_in_evaluation(config: Config) -> dict[str, str]:
     return _idle_anywhere(config) | ({} if config.sdb.hypotheses else {"sdb": "a run that was trained with SDB"})
 
@@ -39,7 +64,7 @@ def refuse_idle(idle: dict[str, str], asked: Mapping[str, Any]) -> None:
     for key in (key for key, value in flatten(asked).items() if value not in (None, [])):
         for unread, switch in idle.items():
             if is_under(key, [unread]):
-                raise UserError(f"{key} has no effect without {switch}. Use that too, or leave {key} out.")
+                raise UserError(f"{key} has no effect without {switch}. Leave {key} out, or change that.")
 
 
 def asked_for(config: Config) -> dict[str, Any]:

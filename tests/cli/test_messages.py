@@ -29,6 +29,11 @@ ROUND = "train demo_pfednavi federated.rounds=1 federated.local_epochs=0.01 eval
     ("line", "message"),
     [
         (f"{ROUND} privacy.noise=8 privacy.max_epsilon=1", "has no effect without privacy.mode"),
+        ("train demo sdb.hypotheses=0 sdb.rank=4", "sdb.rank has no effect"),
+        ("train demo train.discount=0.5", "train.discount has no effect"),
+        (f"{ROUND} federated.method=alone privacy.mode=central", "privacy.mode has no effect"),
+        ("eval run --checkpoint bset", "best, latest, previous"),
+        ("eval run compile=true sdb.confident=0.5", "compile=true needs"),
         (f"{ROUND} privacy.clip=1", "privacy.clip has no effect"),
         ("federation serve keys demo_pfednavi privacy.noise=8", "privacy.noise has no effect"),
         (f"{TRAIN} habitat.task.lab_sensors.depth.type=PanoramaDepthSensor", "without train.runner=habitat"),
