@@ -157,7 +157,7 @@ def test_a_runs_own_data_comes_before_the_environments(evaluate, cli, tmp_path, 
     "settings", [[], ["trainer=federated"], ["trainer=federated", "federated.method=fedvln_finetune"]]
 )
 def test_a_trainers_predictions_are_known_for_those_of_its_checkpoint(settings, small_data, cli, tmp_path):
-    rounds = ["federated.rounds=1", "federated.local_epochs=0.1", "federated.finetune_epochs=0.1"]
+    rounds = ["federated.rounds=1", "federated.local_epochs=0.1"]
     cli("train", "demo", *BRIEF, *rounds, *settings, "--data", small_data, "--out", tmp_path)
     assert EvaluationJob(RunFolder(tmp_path), "val_unseen").done
 

@@ -91,7 +91,8 @@ def test_epsilon_never_falls(cli, refused, tmp_path):
 
     rewrite(run / "checkpoints" / "latest.safetensors", as_before)
     (run / "privacy.json").unlink()
-    assert spent(5, three) >= after_four == pytest.approx(2.17, abs=0.01)
+    # With no digests, a change to the files in place cannot be noticed.
+    assert spent(5, write_data(one, 0, ("demo00", "demo01", "demo02"))) >= after_four == pytest.approx(2.17, abs=0.01)
     assert read_log(run)[-2]["epsilon"] >= after_four
 
 

@@ -16,7 +16,7 @@ from tests.trainers.test_central import logged
 
 FEW = ["federated.clients=[demo00,demo01,demo02,demo03]", "federated.participation=0.5", "federated.local_epochs=0.2"]
 SEVEN_ROUNDS = ["federated.rounds=7", "federated.target_loss=0", "federated.validate_every=7"]
-FEW += ["federated.w_max_steps=3", "federated.finetune_epochs=0.1"]
+FEW += ["federated.w_max_steps=3"]
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +109,7 @@ def test_p9_the_log_times_every_stage_and_admits_an_unreached_target(federated_r
 @pytest.mark.parametrize("method", ["pfednavi", "pfednavi_all_layers", "fedvln", "fedvln_finetune", "alone"])
 def test_p10_four_rounds_equal_two_a_stop_and_two_more_on_disk(method, cli, tmp_path):
     command = ["train", "demo_pfednavi", *FEW, "eval.episodes=4", f"federated.method={method}"]
+    command += ["federated.finetune_epochs=0.1"] if method == "fedvln_finetune" else []
     assert cli(*command, "federated.rounds=4", "--out", tmp_path / "whole")[0] == 0
     for rounds in (2, 4):
         cli(*command, f"federated.rounds={rounds}", "federated.memory_gb=0", "--out", tmp_path / "parts")

@@ -15,13 +15,14 @@ from habitat_sdb.trainers.learner import Order
 from tests.helpers import stored_weights
 
 # With no learning rate and no clipping, Adam's first moment is a fixed sum of the steps' gradients.
-STILL = ["train.lr=0", "sdb.loss_scale_lr=0", "train.max_grad_norm=1e9", "train.optimiser=adamw", "train.batch_size=5"]
+STILL = ["train.lr=0", "train.max_grad_norm=1e9", "train.optimiser=adamw", "train.batch_size=5"]
 STILL += ["train.iterations=2", "eval.episodes=20", "eval.batch_size=6", "benchmark.validation_splits=[val_unseen]"]
 GOAT = ["policy=goat", "policy.dictionary_episodes=20"]
+WITH_SDB = [*STILL, "sdb.loss_scale_lr=0"]
 JOBS = {
-    "dagger": ["demo_reverie", *STILL],
-    "actor_critic": ["demo", "policy=envdrop", "policy.feature_dropout=0", *STILL],
-    "augmented": ["demo", *GOAT, "vision.augment=true", "train.houses_at_once=3", *STILL],
+    "dagger": ["demo_reverie", *WITH_SDB],
+    "actor_critic": ["demo", "policy=envdrop", "policy.feature_dropout=0", *WITH_SDB],
+    "augmented": ["demo", *GOAT, "vision.augment=true", "train.houses_at_once=3", *WITH_SDB],
     "pretrain": [
         "demo_pretrain",
         "benchmark=demo_reverie",

@@ -13,7 +13,7 @@ import torch
 from habitat_sdb.cli.main import main
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.log import read_log
-from habitat_sdb.trainers import evaluation
+from habitat_sdb.trainers import prediction
 from habitat_sdb.trainers.learner import Learner
 from tests.helpers import stored_weights
 
@@ -90,8 +90,10 @@ def test_a_signal_checkpoints_and_leaves(kind, number, during, whole, tmp_path, 
     owner, name, at = (
         (Learner, "step", 5 if kind == "central" else 12)
         if during == "training"
-        else (evaluation, "_batches", 3 + (kind != "central"))
+        else (prediction, "_batches", 3 + (kind != "central"))
     )
+    # A shell starts a background job, as this suite may be, with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     original, calls = getattr(owner, name), iter(range(1, 1000))
     with monkeypatch.context() as patched:
         patched.setattr(
