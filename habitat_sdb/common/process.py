@@ -3,14 +3,19 @@
 import atexit
 import gc
 import os
+import sys
 
 from habitat_sdb.common.files import cache_folder, can_write
 
 _FULL_COLLECTIONS_RARER_BY = 100
 
+governs_threads = False
+
 
 def tune_process() -> None:
     """Call it before importing PyTorch, which fixes its cache folder on import."""
+    global governs_threads
+    governs_threads = sys.platform == "linux" and {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}.isdisjoint(os.environ)
     _collect_seldom()
     # PyTorch's default is under /tmp, which a cluster empties after each job. It fails on a folder it cannot write.
     if can_write(compiled := cache_folder() / "inductor"):

@@ -17,6 +17,7 @@ from torch import Tensor
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.shapes import is_static, static_shapes
 from habitat_sdb.common.tensors import map_tensors, select_rows, to_host, zip_tensors
+from habitat_sdb.common.threads import follow_free_cores
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.episodes import Episode
@@ -147,6 +148,7 @@ class _Runner:
     def run_shrinking(self) -> Rollout:
         state = self._begin(self._env, self._episodes)
         while len(state.live_B):
+            follow_free_cores(self._world.atlas.device)
             state = self._step(state)
             if state.env.strayed_B.any():
                 raise ValueError("A route must move between neighbouring viewpoints.")
@@ -168,6 +170,7 @@ class _Runner:
         started = min(size, total)
         decisions = 0
         for steps in self._pauses():
+            follow_free_cores(self._world.atlas.device)
             while len(self._records) < steps:
                 state = self._step(state)
             seen = state.live_B, state.agent.step_B, self._walker.overflowed(state.agent.history)
