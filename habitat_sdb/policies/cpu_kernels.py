@@ -18,6 +18,7 @@ from habitat_sdb.common.shapes import is_static
 SUMMED_FROM_ELEMENTS = 1 << 16
 # Narrower models lose more to packing's extra operations than they save in arithmetic.
 TIGHT_FROM_WIDTH = 256
+_ROWS_PER_PRODUCT = 1024
 _DROPOUT_LEVELS = 2**16
 # PyTorch multiplies with MKL, which leaves AVX-512 unused on AMD processors. oneDNN is twice as fast there.
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -37,17 +38,34 @@ def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 
 class _Sum:
+    """Uses of few rows wait for each other, so that one pass over the buffer serves them all."""
+
     def __init__(self) -> None:
         self._total: Tensor | None = None
+        self._waiting: list[tuple[Tensor, Tensor]] = []
 
     def add(self, inputs: Tensor, gradient: Tensor) -> None:
-        part = _product(gradient.T, inputs.T)
-        self._total = part if self._total is None else self._total.add_(part)
+        if len(inputs) >= _ROWS_PER_PRODUCT // 2:
+            self._add_product(inputs, gradient)
+            return
+        self._waiting.append((inputs, gradient))
+        if sum(len(rows) for rows, _ in self._waiting) >= _ROWS_PER_PRODUCT:
+            self._add_waiting()
 
     def take(self) -> Tensor | None:
+        self._add_waiting()
         total = self._total
         self._total = None
         return total
+
+    def _add_waiting(self) -> None:
+        if self._waiting:
+            self._add_product(*map(torch.cat, zip(*self._waiting, strict=True)))
+            self._waiting = []
+
+    def _add_product(self, inputs: Tensor, gradient: Tensor) -> None:
+        part = _product(gradient.T, inputs.T)
+        self._total = part if self._total is None else self._total.add_(part)
 
 
 class _SumOverUses(torch.autograd.Function):

@@ -40,6 +40,7 @@ def test_logits_losses_and_gradients_are_the_plain_ones(name, world, episodes, m
         expected = one_step(MODELS[name], world, episodes)
     monkeypatch.setattr(cpu_kernels, "TIGHT_FROM_WIDTH", 0)
     monkeypatch.setattr(cpu_kernels, "SUMMED_FROM_ELEMENTS", 0)
+    monkeypatch.setattr(cpu_kernels, "_ROWS_PER_PRODUCT", 20)
     # With such large weights, EnvDrop's recurrence multiplies a rounding error at every step.
     tolerance = 2e-3 if "envdrop" in name else 2e-4
     *outputs, gradients = one_step(MODELS[name], world, episodes)
