@@ -62,7 +62,7 @@ class VlnTrainer(BaseTrainer):
         TRAINERS[config.trainer](config, RunFolder(self._out)).train()
 
     def eval(self) -> None:
-        """Scores one checkpoint with habitat.Benchmark, where the stock method would poll a folder for ever."""
+        """Scores one checkpoint in Habitat environments, where the stock method would poll a folder for ever."""
         baselines = self.config.habitat_baselines
         own = pin_paths(self._own_config())
         path = Path(baselines.eval_ckpt_path_dir).expanduser()
