@@ -38,7 +38,8 @@ SIZES = {
 
 
 def command_lines(size: Size) -> dict[str, str]:
-    length, homes = f"train.iterations={size.iterations}", " ".join(f"home{n}" for n in range(size.homes))
+    length = f"train.iterations={size.iterations}"
+    homes = " ".join(f"home{n}" for n in range(size.homes))
     lines = {
         "help": "--help",
         **({"stand_ins": "data stand-ins"} if size.scale == "stand_ins" else {}),

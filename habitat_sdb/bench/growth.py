@@ -23,7 +23,8 @@ def _records(demo: DataFolder, split: str) -> list[dict[str, Any]]:
 
 def _repeated(demo: DataFolder, split: str, count: int, path: Path) -> None:
     """As PREVALENT's set is laid out: an instruction to a record, with its token ids."""
-    plain, ids = _records(demo, split), {"instr_encodings": [list(range(1000, 1030))]}
+    plain = _records(demo, split)
+    ids = {"instr_encodings": [list(range(1000, 1030))]}
     write_json(path, [record | ids | {"path_id": n} for n, record in enumerate(islice(cycle(plain), count))])
 
 
@@ -39,7 +40,8 @@ def _evaluated_episodes(demo: DataFolder, folder: Path, count: int) -> str:
 
 def _clients(demo: DataFolder, folder: Path, count: int) -> str:
     """Copies of one house. Their state goes to disk beyond a budget that ten of them fill."""
-    records, scans = _records(demo, "train"), [f"copy{number}" for number in range(count)]
+    records = _records(demo, "train")
+    scans = [f"copy{number}" for number in range(count)]
     original = records[0]["scan"]
     own = [record for record in records if record["scan"] == original]
     graph = next(demo.roots[0].glob(f"connectivity/{original}_*"))
@@ -78,7 +80,9 @@ KINDS: dict[str, tuple[Callable[[DataFolder, Path, int], str], int]] = {
 
 
 def time_growth(config: Config, kind: str) -> Iterator[tuple[str, Result]]:
-    (prepare, fewer), demo, costs = KINDS[kind], open_data(DataConfig(), "demo"), []
+    (prepare, fewer) = KINDS[kind]
+    demo = open_data(DataConfig(), "demo")
+    costs = []
     with workspace(config) as space:
         # So that neither count pays for generating houses or rendering them.
         for line in ("features demo --out warm.hdf5", f"train demo train.iterations=1 {_UNVALIDATED} --out run"):

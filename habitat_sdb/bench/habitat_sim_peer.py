@@ -16,7 +16,8 @@ from habitat_sdb.vision.raster.choice import rasteriser_for
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.habitat_sim import gpu_transfer, open_context
 
-SIZE, VFOV_DEG = 224, 60
+SIZE = 224
+VFOV_DEG = 60
 _CUBE_DIRECTIONS = np.radians([[0, 0], [90, 0], [180, 0], [270, 0], [0, 90], [0, -90]])
 
 
@@ -28,21 +29,29 @@ class HabitatSimViews:
         import habitat_sim
         import magnum
 
-        self._device, self._cube = device, None
-        directions, size, fov_deg = np.stack([VIEW_HEADINGS, VIEW_ELEVATIONS], 1), SIZE, float(VFOV_DEG)
+        self._device = device
+        self._cube = None
+        directions = np.stack([VIEW_HEADINGS, VIEW_ELEVATIONS], 1)
+        size = SIZE
+        fov_deg = float(VFOV_DEG)
         if cameras == 6:
             self._cube = Rays.of_views(SIZE, SIZE, VFOV_DEG, device)
-            directions, size = _CUBE_DIRECTIONS, self._cube.face_size
+            directions = _CUBE_DIRECTIONS
+            size = self._cube.face_size
             fov_deg = math.degrees(2 * math.atan(size / (size - 2)))
         agent = habitat_sim.agent.AgentConfiguration(sensor_specifications=[])
         for index, (heading, elevation) in enumerate(directions):
             camera = habitat_sim.CameraSensorSpec()
-            camera.uuid, camera.resolution, camera.hfov = str(index), [size, size], fov_deg
-            camera.position, camera.orientation = magnum.Vector3(0, 0, 0), magnum.Vector3(elevation, -heading, 0)
+            camera.uuid = str(index)
+            camera.resolution = [size, size]
+            camera.hfov = fov_deg
+            camera.position = magnum.Vector3(0, 0, 0)
+            camera.orientation = magnum.Vector3(elevation, -heading, 0)
             camera.gpu2gpu_transfer = gpu_transfer(device).enabled
             agent.sensor_specifications.append(camera)
         settings = habitat_sim.SimulatorConfiguration()
-        settings.scene_id, settings.gpu_device_id = str(scene), gpu
+        settings.scene_id = str(scene)
+        settings.gpu_device_id = gpu
         self._sim = habitat_sim.Simulator(habitat_sim.Configuration(settings, [agent]))
         weakref.finalize(self, self._sim.close, False)  # before the shared context goes
         self._state = habitat_sim.AgentState()
@@ -59,6 +68,7 @@ class HabitatSimViews:
 
 
 if __name__ == "__main__":
-    cameras, device = int(sys.argv[1]), resolve_device(sys.argv[2])
+    cameras = int(sys.argv[1])
+    device = resolve_device(sys.argv[2])
     views = {str(number): HabitatSimViews(Path(path), cameras, device) for number, path in enumerate(sys.argv[3:])}
     print(median_rate(lambda round: len([views[s.house.scan](s.position_3) for s in mixed_shots(8, round)]), device))

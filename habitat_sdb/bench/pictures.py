@@ -65,7 +65,8 @@ def live(config: Config, device: torch.device) -> Result:
 @torch.no_grad()
 def encoder_alone(config: Config, device: torch.device) -> Result:
     """The bare network, compiled, on ready images. In bf16, unless a CPU is faster without it."""
-    dtype, count = feature_dtype(device), _panoramas_per_round(device)
+    dtype = feature_dtype(device)
+    count = _panoramas_per_round(device)
     network = torch.compile(TimmEncoder(config.vision).network.to(device, dtype))
     images = torch.randn(36 * count, 3, SIZE, SIZE, dtype=dtype, device=device)
     return Result(median_rate(lambda round: len(network(images)) / 36, device), _UNIT)

@@ -108,7 +108,9 @@ def decision_rate(config: Config, device: torch.device, workload: Callable[[Conf
 def federated_round(config: Config, device: torch.device, method: str) -> Result:
     """A steady round of 12 training houses: each already has a model, W and optimiser state, as on a third visit."""
     model, world, episodes = _setting(_experiment(config, "pfednavi_r2r", []), device, 2048, "train")
-    learner, plan, settings = Learner(model, world), plan_for(method, model.policy), model.config.federated
+    learner = Learner(model, world)
+    plan = plan_for(method, model.policy)
+    settings = model.config.federated
     global_weights = {name: tensor.clone() for name, tensor in model.policy.state_dict().items()}
     by_house = sorted(([e for e in episodes if e.scan == house.scan] for house in world.atlas.houses), key=len)
     # Evenly through the range of sizes, so that the round is as long as an average one.

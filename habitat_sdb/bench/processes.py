@@ -38,7 +38,8 @@ class Workspace(NamedTuple):
         """`words` follow `python -m`. With `until`, the command is ended once it has written that file."""
         roots = os.pathsep.join([*self.roots, str(self.folder / "data")])
         environment = os.environ | {"HABITAT_SDB_DATA": roots, "HABITAT_SDB_CACHE": str(self.folder / "cache")}
-        start, peak = time.perf_counter(), 0
+        start = time.perf_counter()
+        peak = 0
         with TemporaryFile("w+") as log:
             command = [sys.executable, "-m", *words]
             with psutil.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log) as process:
@@ -47,7 +48,8 @@ class Workspace(NamedTuple):
                         peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(True)]))
                     with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
                         process.wait(_POLL_S)
-                seconds, failed = time.perf_counter() - start, process.returncode
+                seconds = time.perf_counter() - start
+                failed = process.returncode
                 if failed is None:
                     process.kill()
             if failed:

@@ -19,7 +19,8 @@ def run(arguments: Namespace) -> None:
     if unknown := [name for name in arguments.names if name not in known]:
         raise UserError(f"There is no benchmark '{unknown[0]}'. Choose from: {', '.join(known)}.")
     config = experiment_config(DEFAULT_EXPERIMENT, arguments)
-    device, results = resolve_device(config.device), {}
+    device = resolve_device(config.device)
+    results = {}
     machine = describe_machine(device)
     say = partial(print, file=sys.stderr if arguments.json else sys.stdout, flush=True)
 

@@ -28,7 +28,8 @@ def _evaluate(arguments: Namespace) -> None:
             folder, arguments.split, arguments.checkpoint, arguments.runner, evaluation_changes(arguments)
         )
         model, result = job.run()
-        checkpoint, config = job.checkpoint, job.config
+        checkpoint = job.checkpoint
+        config = job.config
         print(describe(checkpoint))
         amount = counted(job.split_size, "episode")
         if len(result.episodes) < job.split_size:
@@ -92,7 +93,8 @@ def _choice(checkpoint: Checkpoint) -> dict | None:
 
 
 def describe(checkpoint: Checkpoint) -> str:
-    step, unfinished = checkpoint.progress["step"], checkpoint.unfinished
+    step = checkpoint.progress["step"]
+    unfinished = checkpoint.unfinished
     if "clients" in checkpoint.progress:
         text = f"Checkpoint of round {step:,}" + ", the last" * (checkpoint.path.stem == "latest" and not unfinished)
     else:

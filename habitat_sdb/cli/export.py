@@ -11,7 +11,8 @@ from habitat_sdb.runs.folder import RunFolder
 
 def run(arguments: Namespace) -> None:
     checkpoint, config = RunFolder(arguments.run).open("latest")
-    model, out = checkpoint.model(config, torch.device("cpu")), RunFolder(arguments.out)
+    model = checkpoint.model(config, torch.device("cpu"))
+    out = RunFolder(arguments.out)
     if not (model.personal and arguments.house in model.personal.houses):
         houses = name_a_few(sorted(model.personal.houses)) if model.personal else "none"
         raise UserError(f"{arguments.run} has no model of {arguments.house}'s own. Houses that have one: {houses}.")

@@ -16,8 +16,10 @@ def run(arguments: Namespace) -> None:
     if arguments.out.suffix.lower() not in FEATURE_SUFFIXES:
         raise UserError(f"--out must end in {', '.join(FEATURE_SUFFIXES)}, not '{arguments.out.suffix}'.")
     config = experiment_config(leading_experiment(arguments), arguments)
-    config.vision.tune, config.vision.pixels = 0, False
-    data, device = open_data(config.data, config.benchmark.name), resolve_device(config.device)
+    config.vision.tune = 0
+    config.vision.pixels = False
+    data = open_data(config.data, config.benchmark.name)
+    device = resolve_device(config.device)
     # The demo has pictures of its own houses only.
     own = open_data(DataConfig(), "demo") if config.vision.houses == "demo" else data
     stage = open_stage(config.vision, data, arguments.scan or own.scans(), device)

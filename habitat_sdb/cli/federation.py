@@ -25,10 +25,8 @@ def _init(arguments: Namespace) -> None:
 def _serve(arguments: Namespace) -> None:
     from habitat_sdb.deployment.launch import serve
 
-    config, out = (
-        training_config(arguments.experiment, arguments),
-        arguments.out or Path("runs", Path(arguments.experiment).stem),
-    )
+    config = training_config(arguments.experiment, arguments)
+    out = arguments.out or Path("runs", Path(arguments.experiment).stem)
     serve(arguments.folder, config, out, arguments.listen)
     checkpoint, trained = RunFolder(out).open("latest")
     print_progress(trained, out, checkpoint.progress)

@@ -27,7 +27,9 @@ def _holds_views(path: Path) -> bool:
 
 
 def run(arguments: Namespace) -> None:
-    out, size, device = arguments.out, arguments.size, resolve_device("auto")
+    out = arguments.out
+    size = arguments.size
+    device = resolve_device("auto")
     if out.suffix != ".npy" and Image.registered_extensions().get(out.suffix.lower()) not in Image.SAVE:
         raise UserError(f"--out must end in .npy or in an image type such as .png, not '{out.suffix}'.")
     if not np.isfinite(arguments.at).all():

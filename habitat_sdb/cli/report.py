@@ -43,7 +43,8 @@ def run(arguments: Namespace) -> None:
     wanted = [p.episode_id for file in filter(is_predictions, sources) for p in read_records(file, Prediction)]
     split, episodes = split_holding(wanted, config, data, arguments.split)
 
-    names, agents = [source.resolve().name for source in sources], []
+    names = [source.resolve().name for source in sources]
+    agents = []
     for source, name in zip(sources, names, strict=True):
         home = run_of(source)
         title = name if Counter(names)[name] == 1 else str(source)

@@ -22,7 +22,8 @@ from habitat_sdb.studies.trials import Trial
 
 
 def run(arguments: Namespace) -> None:
-    study, name = load_study(arguments.name), Path(arguments.name).stem
+    study = load_study(arguments.name)
+    name = Path(arguments.name).stem
     out = arguments.out or Path("runs", name)
     check_writable("--out", [out])
     seeds = range(arguments.seeds) if arguments.seed is None else [arguments.seed]

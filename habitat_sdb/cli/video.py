@@ -30,11 +30,10 @@ from habitat_sdb.runs.origin import Origin, titled
 
 def run(arguments: Namespace) -> None:
     sources = [Path(source) for source in (arguments.source, arguments.compare) if source]
-    config, home = shared_config(sources, arguments), run_of(sources[0])
-    data, out = (
-        open_data(config.data, config.benchmark.name),
-        arguments.out or (home.videos if home else Path("videos")),
-    )
+    config = shared_config(sources, arguments)
+    home = run_of(sources[0])
+    data = open_data(config.data, config.benchmark.name)
+    out = arguments.out or (home.videos if home else Path("videos"))
 
     wanted = arguments.episode or []
     if is_predictions(sources[0]) and not wanted:
@@ -60,7 +59,8 @@ def _teller(
         def retell(episode: Episode) -> Take:
             if episode.instr_id not in trails:
                 raise UserError(f"{source} has no prediction for episode {episode.instr_id}.")
-            trail, answer = trails[episode.instr_id], answers[episode.instr_id]
+            trail = trails[episode.instr_id]
+            answer = answers[episode.instr_id]
             if answer.object_id and (box := data.boxes("reverie", episode.scan)[trail[-1]].get(answer.object_id)):
                 answer = answer._replace(direction=box.direction, size=box.size)
             story = story_of_trail(title, episode, trail, answer)

@@ -34,5 +34,9 @@ class Registry(dict[str, Callable[..., Any]]):
                 raise UserError(f"{setting}: '{name}' is not registered. {choices} its module with plugins=[module].")
 
 
-CUES, LOSS_TERMS, AGGREGATORS = Registry("alignment", "confidence", "stability"), Registry(), Registry("mean")
-register_cue, register_loss_term, register_aggregator = CUES.register, LOSS_TERMS.register, AGGREGATORS.register
+CUES = Registry("alignment", "confidence", "stability")
+LOSS_TERMS = Registry()
+AGGREGATORS = Registry("mean")
+register_cue = CUES.register
+register_loss_term = LOSS_TERMS.register
+register_aggregator = AGGREGATORS.register

@@ -48,7 +48,8 @@ def joined() -> Iterator[None]:
 def alone() -> Iterator[None]:
     """Within the block, this process works as if it were the only one."""
     global _alone
-    before, _alone = _alone, True
+    before = _alone
+    _alone = True
     try:
         yield
     finally:

@@ -18,7 +18,8 @@ GROUPS = {
 
 def habitat_settings(config: Config, split: str | None = None) -> dict[str, Any]:
     """What differs from the defaults in the `habitat` node. The split defaults to the last validation split."""
-    ours, benchmark = to_settings(config), config.benchmark
+    ours = to_settings(config)
+    benchmark = config.benchmark
     split = split or [benchmark.train_split, *benchmark.validation_splits][-1]
     node = {
         "seed": config.seed,

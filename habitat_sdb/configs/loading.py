@@ -24,7 +24,9 @@ from habitat_sdb.configs.schema import Config
 
 FOLDER = Path(__file__).parent
 DEFAULT_EXPERIMENT = "duet_sdb_r2r"
-_MAX_BYTES, _MAX_DEPTH, _MAX_VALUES = 1 << 20, 32, 20_000
+_MAX_BYTES = 1 << 20
+_MAX_DEPTH = 32
+_MAX_VALUES = 20_000
 
 _store = ConfigStore.instance()
 _store.store(name="habitat_sdb_schema", node=Config)
@@ -165,7 +167,9 @@ def _check_size(path: Path, content: bytes) -> None:
     """Before anything is built, since aliases can make a small file expand without bound."""
     if len(content) > _MAX_BYTES:
         raise UserError(f"{path} is larger than the limit of 1 MiB for a config.")
-    values, opened, sizes = 0.0, [], dict[str | None, float]()
+    values = 0.0
+    opened = []
+    sizes = dict[str | None, float]()
     for event in yaml.parse(content, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             opened.append((event.anchor, values))
@@ -203,7 +207,8 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any], ignoring: Sequence[str] = ()) -> list[str]:
     """Dotted keys whose values differ, apart from those at or under `ignoring`."""
-    old, new = flatten(before), flatten(after)
+    old = flatten(before)
+    new = flatten(after)
     return [key for key in old | new if old.get(key) != new.get(key) and not is_under(key, ignoring)]
 
 

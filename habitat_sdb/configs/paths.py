@@ -25,7 +25,9 @@ def absolute_split(split: str) -> str:
 
 
 def pin_paths(config: Config) -> Config:
-    data, benchmark, vision = config.data, config.benchmark, config.vision
+    data = config.data
+    benchmark = config.benchmark
+    vision = config.vision
     data.roots = list(map(absolute, data.roots))
     for name, location in vars(data).items():
         if isinstance(location, str):

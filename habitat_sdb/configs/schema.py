@@ -335,7 +335,8 @@ class Config(Section):
             raise UserError("SOON's objects come from a detector. Use vision.objects=soon, or its stored file.")
 
     def _check_policy(self) -> None:
-        policy, vision = self.policy, self.vision
+        policy = self.policy
+        vision = self.vision
         vision.pixels = policy.wants_pixels
         if vision.pixels and (vision.tune or vision.stored or self.back_translation.speaker):
             raise UserError(

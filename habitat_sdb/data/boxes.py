@@ -16,7 +16,8 @@ from habitat_sdb.common.files import MAX_JSON_BYTES, parse_json, read_json
 from habitat_sdb.data.angles import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS, camera_axes, direction_of
 
 # The camera that boxes are given in.
-WIDTH, HEIGHT = 640, 480
+WIDTH = 640
+HEIGHT = 480
 FOCAL = HEIGHT / 2 / math.tan(math.radians(30))
 MAX_OBJECTS = 1000
 
@@ -56,8 +57,10 @@ class Boxes(msgspec.Struct, gc=False):
 
     def rays(self, across: np.ndarray, down: np.ndarray) -> np.ndarray:
         """World directions through points of the best box, which runs from 0 to 1 each way. Their depth is 1."""
-        view, (left, top, width, height) = self.visible_pos[self._best], self.bbox2d[self._best]
-        x, y = (left + across * width - WIDTH / 2) / FOCAL, (top + down * height - HEIGHT / 2) / FOCAL
+        view = self.visible_pos[self._best]
+        (left, top, width, height) = self.bbox2d[self._best]
+        x = (left + across * width - WIDTH / 2) / FOCAL
+        y = (top + down * height - HEIGHT / 2) / FOCAL
         return np.stack(np.broadcast_arrays(x, y, 1.0), -1) @ camera_axes(VIEW_HEADINGS[view], VIEW_ELEVATIONS[view])
 
 
@@ -83,7 +86,8 @@ def read_boxes(path: Path) -> BoxFile:
 
 
 def _read_archive(path: Path) -> dict[str, BoxFile]:
-    parts, room = {}, MAX_JSON_BYTES
+    parts = {}
+    room = MAX_JSON_BYTES
     try:
         with tarfile.open(path) as archive:
             for member in archive:

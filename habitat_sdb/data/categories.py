@@ -15,7 +15,8 @@ class Categories:
         if not rows or min(map(len, rows)) < 3:
             raise UserError(f"{path} needs tab-separated columns: a name in the second and its category in the last.")
         numbers = {category: number for number, category in enumerate(dict.fromkeys(row[-1] for row in rows))}
-        self._numbers, self._other = {row[1]: numbers[row[-1]] for row in rows}, len(numbers)
+        self._numbers = {row[1]: numbers[row[-1]] for row in rows}
+        self._other = len(numbers)
 
     def __call__(self, name: str) -> int:
         words = re.sub(r"\d", "", re.sub(r"[^\w\s]", " ", name.lower().strip()))

@@ -45,7 +45,8 @@ def is_inside(outline: Sequence[Direction], direction: Direction, unwrap: bool =
     x, y = (np.array(outline) - direction).T
     if unwrap:
         x = (x - x[0] + math.pi) % math.tau - math.pi + (x[0] + math.pi) % math.tau - math.pi
-    next_x, next_y = np.roll(x, -1), np.roll(y, -1)
+    next_x = np.roll(x, -1)
+    next_y = np.roll(y, -1)
     side = x * next_y - y * next_x
     on_edge = ((side == 0) & (x * next_x + y * next_y <= 0)).any()
     return not on_edge and bool((((y > 0) != (next_y > 0)) & ((side > 0) == (next_y > y))).sum() % 2)
@@ -61,7 +62,9 @@ def is_grounded(target: Target, viewpoint: int, answer: Answer, unwrap: bool = T
 
 def redrawn(episode: Episode, house: House, rng: np.random.Generator, shortest: bool = False) -> Episode:
     """As training sees it: bound for any of its goal viewpoints and, in SOON, facing any way."""
-    start, goals, heading = episode.path[0], [episode.path[-1]], episode.heading
+    start = episode.path[0]
+    goals = [episode.path[-1]]
+    heading = episode.heading
     if episode.target:
         goals = [goal for goal in episode.target.viewpoints if house.routes[0][start, goal] < math.inf] or goals
         heading = rng.uniform(0, math.tau) if episode.target.outlines else heading

@@ -14,7 +14,8 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_json, read_records
 
 _CATALOGUE = Path(__file__).with_name("catalogue.json")
-_TIMEOUT_S, _MAX_BYTES = 60, 4 << 30
+_TIMEOUT_S = 60
+_MAX_BYTES = 4 << 30
 
 
 class Download(msgspec.Struct):
@@ -53,7 +54,8 @@ def is_as_published(path: Path, download: Download) -> bool:
 def fetch(download: Download, root: Path, mirror: str | None = None) -> bool:
     """Carries on from a partial file. Returns False, and changes nothing, if the file is already there."""
     path = root / download.path
-    partial, address = path.with_name(f".partial-{path.name}"), urlsplit(download.url)
+    partial = path.with_name(f".partial-{path.name}")
+    address = urlsplit(download.url)
     url = f"{mirror.rstrip('/')}/{address.netloc}{address.path}" if mirror else download.url
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(root / ".fetch.lock"):

@@ -23,7 +23,8 @@ def write_glb(path: Path, surfaces: list[Surface], image_format: str = "png") ->
         accessor = gl.Accessor(
             bufferView=add_view(values.tobytes()), componentType=component, count=len(values), type=kind
         )
-        accessor.min, accessor.max = values.min(0).tolist(), values.max(0).tolist()
+        accessor.min = values.min(0).tolist()
+        accessor.max = values.max(0).tolist()
         document.accessors.append(accessor)
         return len(document.accessors) - 1
 
@@ -52,7 +53,8 @@ def write_glb(path: Path, surfaces: list[Surface], image_format: str = "png") ->
         )
         indices_accessor = add_accessor(indices.reshape(-1, 1).astype("<u4"), gl.SCALAR, gl.UNSIGNED_INT)
         primitives.append(gl.Primitive(attributes=attributes, indices=indices_accessor, material=index))
-    document.meshes, document.nodes = [gl.Mesh(primitives=primitives)], [gl.Node(mesh=0)]
+    document.meshes = [gl.Mesh(primitives=primitives)]
+    document.nodes = [gl.Node(mesh=0)]
     document.buffers = [gl.Buffer(byteLength=len(blob))]
     document.set_binary_blob(bytes(blob))
     write_bytes(path, b"".join(document.save_to_bytes()))

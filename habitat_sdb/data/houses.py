@@ -83,7 +83,8 @@ class House:
         return distance_NN, np.where(before_NN.T < 0, np.arange(len(self))[:, None], before_NN.T)
 
     def shortest_route(self, start: int, goal: int) -> list[int]:
-        route, first_hop_NN = [start], self.routes[1]
+        route = [start]
+        first_hop_NN = self.routes[1]
         while (hop := int(first_hop_NN[route[-1], goal])) != route[-1]:
             route.append(hop)
         return route

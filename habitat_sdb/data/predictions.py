@@ -60,7 +60,8 @@ class Prediction(msgspec.Struct):
 
     def answer(self) -> Answer:
         if isinstance(self.trajectory, _SoonTrajectory):
-            (x,), (y,) = self.trajectory.obj_heading, self.trajectory.obj_elevation
+            (x,) = self.trajectory.obj_heading
+            (y,) = self.trajectory.obj_elevation
             return Answer() if x is None or y is None else Answer(direction=(x * math.tau, y * math.tau - math.pi))
         named = self.pred_objid if self.predObjId is None else self.predObjId
         return Answer(None if named is None else str(named))
@@ -127,7 +128,8 @@ def _entry(layout: str, episode: Episode, house: House, trail: Sequence[int], an
 def write_predictions(
     file: Path, dataset: str, predictions: Predictions, episodes: Sequence[Episode], data: DataFolder
 ) -> None:
-    layout, (trails, answers) = layout_of(dataset), predictions
+    layout = layout_of(dataset)
+    (trails, answers) = predictions
     entries = [
         _entry(layout, e, data.house(e.scan), trails[e.instr_id], answers.get(e.instr_id, Answer())) for e in episodes
     ]

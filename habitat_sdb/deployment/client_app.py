@@ -55,19 +55,20 @@ def finish(message: Message, context: Context) -> Message:
 
 class Home:
     def __init__(self, folder: Path) -> None:
-        self.folder, self.house, self.finished = folder, read_card(folder, of_home=True).house, False
+        self.folder = folder
+        self.house = read_card(folder, of_home=True).house
+        self.finished = False
         self.own_settings: dict[str, Any] = {}
         self._opened_for: tuple | None = None
 
     def train(self, request: Request, weights: Weights) -> RecordDict:
         self._open(request)
-        model, run = self._learner.model, RunFolder(self.folder / "runs" / request.federation)
+        model = self._learner.model
+        run = RunFolder(self.folder / "runs" / request.federation)
         plan = plan_for(model.config.federated.method, model.policy)
         plan = plan._replace(keeps_own_model=plan.keeps_own_model or request.fine_tune)
-        states, weights = (
-            run.path / "states",
-            {name: t.to(self._learner.world.atlas.device) for name, t in weights.items()},
-        )
+        states = run.path / "states"
+        weights = {name: t.to(self._learner.world.atlas.device) for name, t in weights.items()}
         before = _state_as_of(states, request.accepted)
         state, message, report = client_update(
             self._learner, plan, weights, before, self._episodes, request.round, request.epochs
@@ -108,7 +109,8 @@ class Home:
 
     def _spend(self) -> None:
         """The ledger counts every update that ever left, whichever federation asked and whether it counted."""
-        settings, ledger = self._learner.model.config.privacy, self.folder / "releases.json"
+        settings = self._learner.model.config.privacy
+        ledger = self.folder / "releases.json"
         noises = [*(read_json(ledger, list[float]) if ledger.exists() else []), settings.noise]
         spent = privacy.epsilon(noises, settings.delta)
         if settings.max_epsilon is not None and spent > settings.max_epsilon:

@@ -67,7 +67,8 @@ def registered_houses(server: Path) -> dict[str, Path]:
 
 def make_credentials(folder: Path, address: str, houses: Sequence[str]) -> list[str]:
     """Keeps whatever is already there. Returns the houses that are new."""
-    server, (host, _) = folder / "server", split_address(address)
+    server = folder / "server"
+    (host, _) = split_address(address)
     new = [house for house in dict.fromkeys(map(plain_name, houses)) if house not in registered_houses(server)]
     if not (server / "federation.json").exists():
         if key_file := next(chain(folder.glob("homes/*/key"), server.glob("server.key")), None):
@@ -102,11 +103,9 @@ def _enrol(home: Path, server: Path, card: Card) -> None:
 
 def _make_certificates(server: Path, host: str) -> None:
     """The authority's key is thrown away, so that it can never sign anything else."""
-    authority, key, now = (
-        ec.generate_private_key(ec.SECP384R1()),
-        ec.generate_private_key(ec.SECP384R1()),
-        datetime.now(timezone.utc),
-    )
+    authority = ec.generate_private_key(ec.SECP384R1())
+    key = ec.generate_private_key(ec.SECP384R1())
+    now = datetime.now(timezone.utc)
 
     def signed(name: str, subject: ec.EllipticCurvePrivateKey, *extensions: Any) -> bytes:
         issuer, own = (x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, text)]) for text in ("authority", name))

@@ -21,7 +21,9 @@ from habitat_sdb.deployment.credentials import LOOPBACK, read_card, registered_h
 from habitat_sdb.deployment.processes import Child, flower_program, free_port, listens, workplace
 from habitat_sdb.deployment.tasks import Runtime
 
-_POLL_S, _RETRY_S, _RECONNECT_S = 0.2, 3, 10
+_POLL_S = 0.2
+_RETRY_S = 3
+_RECONNECT_S = 10
 # A SuperNode that has lost its SuperLink says so, but does not always exit.
 _LOST = "ERROR"
 # Flower refuses a stranger and a killed home alike, the latter until its heartbeat has run out.
@@ -82,7 +84,8 @@ def _app_folder(scratch: Path) -> Path:
 def join(folder: Path, settings: dict[str, Any]) -> None:
     """Until the server says that the rounds are over. A server that goes away is waited for."""
     folder = folder.resolve()
-    home, address = client_app.home_in(str(folder)), read_card(folder, of_home=True).address
+    home = client_app.home_in(str(folder))
+    address = read_card(folder, of_home=True).address
     home.own_settings = settings
     with workplace(folder) as scratch:
         (scratch / "node.toml").write_text(tomli_w.dumps({"home": str(folder)}))

@@ -18,7 +18,10 @@ from filelock import FileLock, Timeout
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.deployment.credentials import LOOPBACK
 
-_SET_PARENT_DEATH_SIGNAL, _START_S, _STOP_S, _TAIL_BYTES = 1, 120, 5, 1 << 16
+_SET_PARENT_DEATH_SIGNAL = 1
+_START_S = 120
+_STOP_S = 5
+_TAIL_BYTES = 1 << 16
 
 
 def free_port() -> int:

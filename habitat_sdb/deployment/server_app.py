@@ -26,7 +26,9 @@ from habitat_sdb.trainers.federated.trainer import FederatedTrainer
 from habitat_sdb.trainers.setup import open_splits
 from habitat_sdb.vision.encoders import build_encoder
 
-_POLL_S, _FAREWELL_S, _MOST_VOID_ROUNDS = 0.2, 20, 20
+_POLL_S = 0.2
+_FAREWELL_S = 20
+_MOST_VOID_ROUNDS = 20
 
 app = ServerApp()
 
@@ -45,7 +47,10 @@ class RemoteHomes(Homes):
     saves_every_round = True
 
     def __init__(self, grid: Grid, config: Config) -> None:
-        self._grid, self._config, self.houses, self.validation = grid, config, config.federated.clients, {}
+        self._grid = grid
+        self._config = config
+        self.houses = config.federated.clients
+        self.validation = {}
         if config.benchmark.validation_splits:
             _, self.validation, self.world = open_splits(config, trains=False)
             self.feature_width = self.world.stage.panoramas.width
@@ -55,10 +60,13 @@ class RemoteHomes(Homes):
             )
         else:
             encoder = build_encoder(config.vision, resolve_device(config.device))
-            self.feature_width, config.vision.checksum = encoder.width, encoder.checksum
+            self.feature_width = encoder.width
+            config.vision.checksum = encoder.checksum
 
     def start(self, model: Model, plan: Plan, run: RunFolder, progress: Mapping[str, Any]) -> None:
-        self._tokenizer, self._void_rounds, self._tuning = model.reader.definition, 0, False
+        self._tokenizer = model.reader.definition
+        self._void_rounds = 0
+        self._tuning = False
         self._record = progress.get("homes") or {"federation": secrets.token_hex(8), "accepted": {}}
         self._patience = time.monotonic() + self._config.federated.wait_s
 
@@ -68,9 +76,11 @@ class RemoteHomes(Homes):
             time.monotonic() < self._patience and online.keys() < {*online, *houses}
         ):
             self._pause()
-        settings, deadline = to_settings(self._config), time.monotonic() + self._config.federated.timeout_s
+        settings = to_settings(self._config)
+        deadline = time.monotonic() + self._config.federated.timeout_s
         del settings["data"], settings["federated"]["clients"]
-        waiting, asked = set(houses), dict[str, tuple[str, Any]]()
+        waiting = set(houses)
+        asked = dict[str, tuple[str, Any]]()
         while waiting:
             online = self._online()
             for house in sorted(waiting):

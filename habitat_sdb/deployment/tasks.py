@@ -29,7 +29,8 @@ class Runtime:
     """A SuperLink's or a SuperNode's Runtime API, on this machine."""
 
     def __init__(self, port: int, secret: Path, authority: bytes | None = None) -> None:
-        self._address, self._authority = f"{LOOPBACK}:{port}", authority
+        self._address = f"{LOOPBACK}:{port}"
+        self._authority = authority
         guarded = frozenset({"/flwr.proto.Runtime/AcquireTask"})
         self._client = self._connect(
             SuperExecAuthHttpInterceptor(master_secret=secret.read_bytes(), protected_methods=guarded)
@@ -46,7 +47,8 @@ class Runtime:
     def run_server(self, app: ServerApp, **run_config: str) -> None:
         with self._task(token := self._acquire(TaskType.SERVER_APP)) as client:
             given = client.PullTaskInput(PullTaskInputRequest())
-            TaskIdentity.task_id, TaskIdentity.run_id = given.task_id, given.run.run_id
+            TaskIdentity.task_id = given.task_id
+            TaskIdentity.run_id = given.run.run_id
             TaskIdentity.node_id = given.context.node_id
             with closing(HttpGrid(self._address, False, self._authority, token=token)) as grid:
                 grid.set_run(run_from_proto(given.run))

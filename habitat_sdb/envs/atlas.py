@@ -26,7 +26,8 @@ class Candidates(NamedTuple):
 
 class Atlas:
     def __init__(self, houses: Sequence[House], device: torch.device) -> None:
-        self.houses, self.device = houses, device
+        self.houses = houses
+        self.device = device
         self._pinned = False
         self.house_named = {house.scan: house for house in houses}
         sizes = np.array([len(house) for house in houses])

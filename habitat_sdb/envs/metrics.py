@@ -48,10 +48,12 @@ def _turns(atlas: Atlas, episodes: Sequence[Episode], trail_BT: Tensor) -> Tenso
     """How many 30-degree turns, always to the right, EnvDrop's agent makes at each place before it moves on."""
     trail = trail_BT.cpu().numpy()
     toward_BT = nearest_view(*direction_of(np.diff(atlas.position_N3.cpu().numpy()[trail], axis=1)))
-    facing_B, turns_BT = nearest_view(np.array([episode.heading for episode in episodes])), np.zeros_like(trail)
+    facing_B = nearest_view(np.array([episode.heading for episode in episodes]))
+    turns_BT = np.zeros_like(trail)
     for step, (toward_B, moves_B) in enumerate(zip(toward_BT.T, np.diff(trail).T != 0, strict=True)):
         turns_B = abs(toward_B // HEADINGS - facing_B // HEADINGS) + (toward_B - facing_B) % HEADINGS
-        turns_BT[:, step], facing_B = turns_B * moves_B, np.where(moves_B, toward_B, facing_B)
+        turns_BT[:, step] = turns_B * moves_B
+        facing_B = np.where(moves_B, toward_B, facing_B)
     return torch.from_numpy(turns_BT).to(trail_BT.device)
 
 
@@ -59,12 +61,14 @@ def score_episodes(
     atlas: Atlas, episodes: Sequence[Episode], trail_BT: Tensor, answers: Mapping[str, Answer], rules: Rules
 ) -> dict[str, Tensor]:
     """Trails are padded by repeating their last node. The episodes are all of one benchmark."""
-    scans, targets = [episode.scan for episode in episodes], [e.target for e in episodes if e.target]
+    scans = [episode.scan for episode in episodes]
+    targets = [e.target for e in episodes if e.target]
     reference_BR, length_B = atlas.nodes(scans, [episode.path for episode in episodes])
     cost_BTR = atlas.distance(trail_BT[:, :, None], reference_BR[:, None])
     walked, described = (atlas.distance(walk[:, :-1], walk[:, 1:]).sum(1) for walk in (trail_BT, reference_BR))
     to_goal_BT = cost_BTR[..., -1]
-    arrived_BT, by_described_path = to_goal_BT < SUCCESS_RADIUS_M, rules.spl_by_described_path
+    arrived_BT = to_goal_BT < SUCCESS_RADIUS_M
+    by_described_path = rules.spl_by_described_path
     oracle_B = arrived_BT.any(1)
     if targets:
         goals_BG, _ = atlas.nodes(scans, [e.target.viewpoints if e.target else e.path[-1:] for e in episodes])
@@ -73,11 +77,14 @@ def score_episodes(
     if targets and targets[0].outlines:
         # In SOON, whichever goal viewpoint the agent stops on becomes the goal.
         goal_B1 = torch.where(arrived_BT[:, -1:], trail_BT[:, -1:], reference_BR[:, -1:])
-        nearest_B, to_goal_BT = to_goal_BT.argmin(1), atlas.distance(trail_BT, goal_B1)
-        arrived_BT, by_described_path = to_goal_BT < SUCCESS_RADIUS_M, False
+        nearest_B = to_goal_BT.argmin(1)
+        to_goal_BT = atlas.distance(trail_BT, goal_B1)
+        arrived_BT = to_goal_BT < SUCCESS_RADIUS_M
+        by_described_path = False
         oracle_B = pick(arrived_BT, nearest_B) if rules.soon_as_published else arrived_BT.any(1)
 
-    best, success = described if by_described_path else to_goal_BT[:, 0], arrived_BT[:, -1].double()
+    best = described if by_described_path else to_goal_BT[:, 0]
+    success = arrived_BT[:, -1].double()
     efficiency = best / torch.maximum(best, walked).clamp_min(0.01)
     row_BR = align(cost_BTR, trail_BT, _turns(atlas, episodes, trail_BT) if rules.count_turns else None)
     ndtw = torch.exp(-pick(row_BR, length_B - 1) / (SUCCESS_RADIUS_M * length_B))
@@ -95,7 +102,8 @@ def score_episodes(
         "cls": coverage * (expected / (expected + (expected - walked).abs())).nan_to_num(1.0),
     }
     if targets:
-        ends, unwrap = atlas.viewpoint_N[trail_BT[:, -1]].tolist(), not rules.soon_as_published
+        ends = atlas.viewpoint_N[trail_BT[:, -1]].tolist()
+        unwrap = not rules.soon_as_published
         grounded = [
             e.target is not None and is_grounded(e.target, end, answers.get(e.instr_id, Answer()), unwrap)
             for e, end in zip(episodes, ends, strict=True)
@@ -114,10 +122,12 @@ def score_predictions(
     atlas = Atlas([data.house(scan) for scan in sorted({e.scan for e in episodes})], torch.device("cpu"))
     longest_reference = max(len(episode.path) for episode in episodes)
     # Longest first, in chunks, so that one very long trail does not pad all the others.
-    pending, scores = sorted(episodes, key=lambda episode: -len(trails[episode.instr_id])), {}
+    pending = sorted(episodes, key=lambda episode: -len(trails[episode.instr_id]))
+    scores = {}
     while pending:
         size = max(_CHUNK_CELLS // (len(trails[pending[0].instr_id]) * longest_reference), 1)
-        chunk, pending = pending[:size], pending[size:]
+        chunk = pending[:size]
+        pending = pending[size:]
         trail_BT, _ = atlas.nodes([e.scan for e in chunk], [trails[e.instr_id] for e in chunk])
         columns = score_episodes(atlas, chunk, trail_BT, answers, rules or Rules())
         for episode, row in zip(chunk, torch.stack(list(columns.values()), 1).tolist(), strict=True):

@@ -13,7 +13,8 @@ from habitat_sdb.common.transfer import upload
 NO_VIEWPOINT = -1
 # Sensors of a benchmark with objects: (B, O, D), and (B, O, 4) of heading, elevation, height and width.
 # With vision.object_names, a box ends in a fifth number: its category.
-OBJECT_FEATURES, OBJECT_BOXES = "object_features", "object_boxes"
+OBJECT_FEATURES = "object_features"
+OBJECT_BOXES = "object_boxes"
 
 
 class Observation(NamedTuple):

@@ -13,7 +13,9 @@ from habitat_sdb.data.predictions import Trails
 
 def random_trails(data: DataFolder, episodes: Sequence[Episode], seed: int = 0) -> Trails:
     """As many hops as the split's average path, each to a random neighbour, turning back only at dead ends."""
-    hops, rng, trails = round(statistics.fmean(len(e.path) - 1 for e in episodes)), random.Random(seed), {}
+    hops = round(statistics.fmean(len(e.path) - 1 for e in episodes))
+    rng = random.Random(seed)
+    trails = {}
     for episode in episodes:
         trail = [episode.path[0]]
         for _ in range(hops):

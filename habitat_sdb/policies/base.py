@@ -18,7 +18,8 @@ from habitat_sdb.policies.steps import Steps
 from habitat_sdb.policies.text import TextReader
 
 # Keys of a head's extras: a per-episode loss of its own, and a critic's estimate for the actor-critic objective.
-AUXILIARY_LOSS, VALUE = "auxiliary_loss", "value"
+AUXILIARY_LOSS = "auxiliary_loss"
+VALUE = "value"
 # And (B, objects) logits over the first objects of the observation, -inf where there is none.
 OBJECT_LOGITS = "object_logits"
 # And, from a wrapper around a policy that thinks, the instruction tokens that it acted on.

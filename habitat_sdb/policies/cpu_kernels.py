@@ -90,7 +90,8 @@ class _Use(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, ticket, weight), rows = ctx.saved_tensors, gradient.reshape(-1, gradient.size(-1))
+        (inputs, ticket, weight) = ctx.saved_tensors
+        rows = gradient.reshape(-1, gradient.size(-1))
         ctx.total.add(inputs.detach().reshape(len(rows), -1), rows)
         wants_inputs, wants_bias = ctx.needs_input_grad[:2]
         to_inputs = _product(gradient, weight.T) if wants_inputs else None
@@ -148,21 +149,25 @@ def packed_lstm(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[T
     """PyTorch's own packed LSTM takes time quadratic in the length to go backward on a CPU."""
     length_B, order_B = mask_BN.sum(1).sort(descending=True, stable=True)
     step, rank = mask_BN[order_B].T.nonzero().unbind(1)
-    first, live = order_B[rank] * mask_BN.size(1), step.bincount().tolist()
-    outputs, cells = [], []
+    first = order_B[rank] * mask_BN.size(1)
+    live = step.bincount().tolist()
+    outputs = []
+    cells = []
     # The backward direction is the forward one over each sequence reversed.
     for suffix, place in (("l0", first + step), ("l0_reverse", first + length_B[rank] - 1 - step)):
         names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
         input_weight, hidden_weight, *biases = (lstm.get_parameter(f"{name}_{suffix}") for name in names)
         gates = linear(inputs_BNH.flatten(0, 1).index_select(0, place), input_weight, biases[0] + biases[1])
         hidden = cell = hidden_weight.new_zeros(live[0], hidden_weight.size(1))
-        steps, finished = [], []
+        steps = []
+        finished = []
         for step_gates, remaining in zip(gates.split(live), [*live[1:], 0], strict=True):
             hidden, cell = lstm_update(step_gates + linear(hidden, hidden_weight), cell)
             steps.append(hidden)
             if remaining < len(cell):
                 finished.append(cell[remaining:])
-                hidden, cell = hidden[:remaining], cell[:remaining]
+                hidden = hidden[:remaining]
+                cell = cell[:remaining]
         outputs.append(hidden.new_zeros(mask_BN.numel(), hidden.size(1)).index_copy(0, place, torch.cat(steps)))
         cells.append(torch.cat(finished[::-1])[order_B.argsort()])
     return torch.cat(outputs, 1).unflatten(0, mask_BN.shape), torch.stack(cells)

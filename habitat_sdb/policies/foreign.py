@@ -36,7 +36,9 @@ def load_renamed(
     may_be_unused: Callable[[str], object],
 ) -> None:
     """`their_names` gives the tensors that, end to end, make one of ours; none leaves ours as it is."""
-    state, used, missing = module.state_dict(), set(), []
+    state = module.state_dict()
+    used = set()
+    missing = []
     for ours, own in state.items():
         used |= set(parts := their_names(ours))
         if absent := [part for part in parts if part not in weights]:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import full_precision, map_tensors, tensors_in, to_float32
 from habitat_sdb.policies.dropout import dropout_off
 
-_TOLERANCE, _BF16_TOLERANCE = 5e-3, 5e-2
+_TOLERANCE = 5e-3
+_BF16_TOLERANCE = 5e-2
 # Under bf16, a graph may be this many times as far from float32 as eager bf16 is.
 _ROUNDING_FACTOR = 3
 # A tensor that should be zero is held to this share of the largest one of its kind.

@@ -27,7 +27,8 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         inner = inner or width
-        self.heads, self.dropout = heads, Dropout(dropout)
+        self.heads = heads
+        self.dropout = Dropout(dropout)
         self.query = Linear(width, inner)
         self.key_value = Linear(source_width or width, 2 * inner)
         self.output = Linear(inner, width)
@@ -55,7 +56,9 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, width: int, inner: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.expand, self.dropout, self.output = Linear(width, inner), Dropout(dropout), Linear(inner, width)
+        self.expand = Linear(width, inner)
+        self.dropout = Dropout(dropout)
+        self.output = Linear(inner, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.output(self.dropout(F.gelu(self.expand(tokens))))
@@ -67,7 +70,8 @@ class PostNorm(nn.Module):
     def __init__(self, layer: Attention | FeedForward, width: int, dropout: float) -> None:
         super().__init__()
         self.layer: Any = layer
-        self.dropout, self.norm = Dropout(dropout), nn.LayerNorm(width, eps=BERT_EPS)
+        self.dropout = Dropout(dropout)
+        self.norm = nn.LayerNorm(width, eps=BERT_EPS)
 
     def forward(self, tokens: Tensor, *rest: Packing | Tensor) -> Tensor:
         return self.norm(self.dropout.onto(tokens, self.layer(tokens, *rest)))
@@ -95,15 +99,18 @@ class BertLayer(nn.Module):
         key_value_BKH = self.attention.layer.keys_and_values(tokens_TH, packing)
         if wanted:
             leading = wanted.mask_BN.size(1)
-            tokens_TH, bias = wanted.pack(packing.unpack(tokens_TH)[:, :leading]), bias[:, :, :leading]
+            tokens_TH = wanted.pack(packing.unpack(tokens_TH)[:, :leading])
+            bias = bias[:, :, :leading]
         return self.attention(tokens_TH, wanted or packing, key_value_BKH, bias)
 
 
 class PreNormLayer(nn.Module):
     def __init__(self, width: int, heads: int, inner: int, dropout: float) -> None:
         super().__init__()
-        self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width, heads, dropout)
-        self.feedforward_norm, self.feedforward = nn.LayerNorm(width), FeedForward(width, inner, dropout)
+        self.attention_norm = nn.LayerNorm(width)
+        self.attention = Attention(width, heads, dropout)
+        self.feedforward_norm = nn.LayerNorm(width)
+        self.feedforward = FeedForward(width, inner, dropout)
         self.dropout = Dropout(dropout)
 
     def forward(self, tokens_TH: Tensor, packing: Packing) -> Tensor:

@@ -15,7 +15,9 @@ class PersonalModels:
     ) -> None:
         """`network` must hold `global_weights` now."""
         self.houses = houses
-        self._network, self._global, self._weights_of = network, global_weights, weights_of
+        self._network = network
+        self._global = global_weights
+        self._weights_of = weights_of
         self._loaded: str | None = None
 
     def owner(self, scan: str) -> str | None:

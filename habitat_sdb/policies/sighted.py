@@ -34,11 +34,13 @@ class Sighted(Wrapper):
             raise UserError(f"vision.tune must be at most {len(blocks)} for {config.encoder}; -1 trains all of it.")
         names = [name for _, block in sorted(blocks.items())[-max(config.tune, 0) :] for name in block]
         tuned = {name.replace(".", ":"): encoder.network.get_parameter(name).requires_grad_() for name in names}
-        self.tuned, self._rate = nn.ParameterDict(tuned), config.tune_lr
+        self.tuned = nn.ParameterDict(tuned)
+        self._rate = config.tune_lr
         self._unregistered = (encoder,)
 
     def encode_evidence(self, observation: Observation, history: Any) -> tuple[Evidence, Any]:
-        pixels_BVHW3, encoder = observation.features_BVD, self._unregistered[0]
+        pixels_BVHW3 = observation.features_BVD
+        encoder = self._unregistered[0]
         if encoder.mean.device != pixels_BVHW3.device:
             encoder.to(pixels_BVHW3.device)
         with stopwatch.section("encode"):

@@ -14,7 +14,8 @@ class Wrapper(Policy):
     def __init__(self, host: Policy) -> None:
         super().__init__()
         self.host = host
-        self.instruction_width, self.evidence_width = host.instruction_width, host.evidence_width
+        self.instruction_width = host.instruction_width
+        self.evidence_width = host.evidence_width
         self.thinks = host.thinks
         self.replayable = host.replayable
         self.recurrent = host.recurrent

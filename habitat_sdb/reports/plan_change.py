@@ -12,7 +12,8 @@ _FIRST_STEPS = 9
 
 def change(before: str, after: str, boilerplate: Sequence[str] = ()) -> float:
     for phrase in boilerplate:
-        before, after = before.replace(phrase, " "), after.replace(phrase, " ")
+        before = before.replace(phrase, " ")
+        after = after.replace(phrase, " ")
     return Levenshtein.normalized_distance(before.split(), after.split())
 
 

@@ -123,7 +123,8 @@ def check_resumable(run: Path, checkpoint: Checkpoint, config: Config) -> None:
     if config.train.init and Path(config.train.init).resolve() == run.resolve():
         config.train.init = trained.train.init
         config.inputs.pop("train.init", None)
-    before, now = flatten(to_settings(trained)), flatten(to_settings(config))
+    before = flatten(to_settings(trained))
+    now = flatten(to_settings(config))
     idle = idle_in_training(trained).keys() & idle_in_training(config).keys()
     ignored = (*RESUME_KEYS, *PICTURE_KEYS, *DONOR_KEYS, *idle, "inputs")
     changed = changed_keys(before, now, ignored) + other_pictures(trained.vision, config.vision)

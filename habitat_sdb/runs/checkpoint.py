@@ -21,7 +21,8 @@ from habitat_sdb.runs.clients import clients_folder, read_client
 from habitat_sdb.runs.tensor_files import prefixed, read_metadata, read_tensors, stored_digest, write_tensors
 
 FORMAT_VERSION = 2
-POLICY, OPTIMISER = "policy/", "optimiser/"
+POLICY = "policy/"
+OPTIMISER = "optimiser/"
 NAMES = ("best", "latest", "previous")
 
 
@@ -63,7 +64,8 @@ class Checkpoint:
         try:
             if (version := int(metadata["habitat_sdb_format"])) > FORMAT_VERSION:
                 raise UserError(f"{path} has format {version}, newer than {FORMAT_VERSION}. Upgrade habitat-sdb.")
-            settings, progress = json.loads(metadata["config"]), json.loads(metadata["progress"])
+            settings = json.loads(metadata["config"])
+            progress = json.loads(metadata["progress"])
             refuse_interpolation(repr(settings), path)
             return cls(path, settings, metadata["tokenizer"], int(metadata["feature_width"]), progress)
         except (KeyError, ValueError, RecursionError) as error:
@@ -100,7 +102,8 @@ class Checkpoint:
         return read_tensors(self.path, prefix)
 
     def model(self, config: Config, device: torch.device) -> Model:
-        model, weights = build_model(config, self.feature_width, self.tokenizer), self.tensors(POLICY)
+        model = build_model(config, self.feature_width, self.tokenizer)
+        weights = self.tensors(POLICY)
         if not all_finite(weights):
             raise UserError(
                 f"{self.path} holds weights that are not finite. Use an earlier checkpoint, or train again."
@@ -132,10 +135,8 @@ def optimiser_tensors(optimiser: torch.optim.Optimizer, policy: torch.nn.Module)
 
 def load_optimiser(optimiser: torch.optim.Optimizer, policy: torch.nn.Module, tensors: Mapping[str, Tensor]) -> None:
     ordered = [parameter for group in optimiser.param_groups for parameter in group["params"]]
-    place, parameters = (
-        {parameter: index for index, parameter in enumerate(ordered)},
-        dict(policy.named_parameters()),
-    )
+    place = {parameter: index for index, parameter in enumerate(ordered)}
+    parameters = dict(policy.named_parameters())
     state: defaultdict[int, dict[str, Tensor]] = defaultdict(dict)
     for key, value in tensors.items():
         name, _, kind = key.rpartition("/")

@@ -57,9 +57,12 @@ class ClientStore:
 
     def __init__(self, folder: Path, files: Mapping[str, str], budget_bytes: float, kept: Iterable[str] = ()) -> None:
         """`files` is a checkpoint's list: each house's file name. `kept` are those of the checkpoint before it."""
-        self._folder, self._budget_bytes = folder, budget_bytes
+        self._folder = folder
+        self._budget_bytes = budget_bytes
         self.pending: dict[str, str] = {}
-        self._files, self._latest, self._previous = dict(files), set(files.values()), set(kept)
+        self._files = dict(files)
+        self._latest = set(files.values())
+        self._previous = set(kept)
         self._held: OrderedDict[str, ClientState] = OrderedDict()
         self._unwritten: set[str] = set()
         self._held_bytes = 0
@@ -85,7 +88,8 @@ class ClientStore:
                 self._release(old)
                 if old not in self._latest and old not in self._previous:
                     (self._folder / old).unlink(missing_ok=True)
-        self._files, self.pending = self._files | self.pending, {}
+        self._files = self._files | self.pending
+        self.pending = {}
 
     def write_all(self) -> dict[str, str]:
         """The committed states' list for a checkpoint, with every file in it on disk."""

@@ -187,11 +187,9 @@ class RunFolder:
 
     def _tidied(self, checkpoint: Checkpoint) -> Checkpoint:
         """Finishes whatever a kill between two renames left undone."""
-        latest, best, chosen = (
-            self.checkpoint_path("latest"),
-            self.checkpoint_path("best"),
-            checkpoint.progress.get("best"),
-        )
+        latest = self.checkpoint_path("latest")
+        best = self.checkpoint_path("best")
+        chosen = checkpoint.progress.get("best")
         if checkpoint.path != latest:
             if latest.exists():
                 latest.replace(self.checkpoint_path("damaged"))

@@ -23,7 +23,8 @@ _QUIET_S = 60
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
     """Without any line that a kill or a full disk cut short."""
-    path, rows = folder / "metrics.jsonl", []
+    path = folder / "metrics.jsonl"
+    rows = []
     for line in path.read_bytes().splitlines() if path.exists() else ():
         with suppress(ValueError):
             rows.append(json.loads(line))
@@ -43,7 +44,8 @@ class RunLog(ExitStack):
         if self._active:
             from torch.utils.tensorboard import SummaryWriter
 
-            path, kept = folder / "metrics.jsonl", [row for row in read_log(folder) if 0 < resumed_at >= row["step"]]
+            path = folder / "metrics.jsonl"
+            kept = [row for row in read_log(folder) if 0 < resumed_at >= row["step"]]
             write_bytes(path, "".join(json.dumps(row) + "\n" for row in kept).encode())
             self._file = self.enter_context(path.open("a", encoding="utf-8", buffering=1))
             self._text = self.enter_context((folder / "log.txt").open("a", encoding="utf-8", buffering=1))

@@ -33,7 +33,8 @@ class Origin(NamedTuple):
     @classmethod
     def of(cls, run: RunFolder, checkpoint: Checkpoint, config: Config, name: str = "best") -> "Origin":
         """`name` is what the checkpoint was asked for by."""
-        trained, weights = trained_config(checkpoint), checkpoint.weights_digest
+        trained = trained_config(checkpoint)
+        weights = checkpoint.weights_digest
         before, now = (flatten(to_settings(own)) for own in (trained, config))
         changes = {
             key: now.get(key) for key in changed_keys(before, now, (*MACHINE_KEYS, *PICTURE_KEYS, *_NOT_THE_AGENTS))

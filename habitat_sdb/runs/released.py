@@ -29,7 +29,9 @@ from habitat_sdb.vision.encoders import ColourEncoder
 from habitat_sdb.vision.sources.choice import PUBLISHED_FEATURES, PUBLISHED_OBJECTS
 
 COMPANION_FILES = ("image_dictionary", "text_dictionary", "front_dictionary", "qformer")
-_HEAD_WIDTH, _CLIP_WIDTH, _XXL_WIDTH = 64, 512, 4096
+_HEAD_WIDTH = 64
+_CLIP_WIDTH = 512
+_XXL_WIDTH = 4096
 
 
 @dataclass(frozen=True)
@@ -123,9 +125,11 @@ def _sizes(weights: Mapping[str, Tensor], cross_layers: str, feedforward: str) -
 
 
 def _goat(weights: Mapping[str, Tensor]) -> tuple[str, list[str], int]:
-    sizes, dataset = _sizes(weights, "local_encoder.encoder.crossattention", "intermediate"), "r2r"
+    sizes = _sizes(weights, "local_encoder.encoder.crossattention", "intermediate")
+    dataset = "r2r"
     if (own := weights.get("img_embeddings.obj_reverie_linear.weight")) is not None:
-        dataset, sizes["object_width"] = "reverie", own.size(1)
+        dataset = "reverie"
+        sizes["object_width"] = own.size(1)
         sizes["object_names"] = len(weights.get("img_embeddings.obj_name_linear.weight", ()))
     if "tim_txt_attn" in weights or "img_embeddings.do_img_before_linear.weight" not in weights:
         sizes["adjust"] = False
@@ -149,9 +153,11 @@ def _duet(weights: Mapping[str, Tensor]) -> tuple[str, list[str], int]:
     feature_width = weights["img_embeddings.img_linear.weight"].size(1)
     experiment = "duet_r2r"
     if (own := weights.get("img_embeddings.obj_linear.weight")) is not None:
-        experiment, sizes["object_width"] = "duet_soon", own.size(1)
+        experiment = "duet_soon"
+        sizes["object_width"] = own.size(1)
     elif "og_head.net.0.weight" in weights:
-        experiment, sizes["object_width"] = "duet_reverie", feature_width
+        experiment = "duet_reverie"
+        sizes["object_width"] = feature_width
     return experiment, [f"policy.{name}={value}" for name, value in sizes.items()], feature_width
 
 
@@ -159,7 +165,8 @@ def _envdrop(weights: Mapping[str, Tensor]) -> tuple[str, list[str], int]:
     action_width, angle_width = weights["decoder.embedding.0.weight"].shape
     evidence_width, width = weights["decoder.feat_att_layer.linear_in.weight"].shape
     sizes = {"width": width, "action_width": action_width, "angle_width": angle_width}
-    sizes["word_width"], feature_width = weights["encoder.embedding.weight"].size(1), evidence_width - angle_width
+    sizes["word_width"] = weights["encoder.embedding.weight"].size(1)
+    feature_width = evidence_width - angle_width
     vision = "clip_b32" if feature_width == _CLIP_WIDTH else "resnet152"
     return (
         "envdrop_r2r",

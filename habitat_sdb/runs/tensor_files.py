@@ -16,7 +16,8 @@ from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import Damaged, UserError
 from habitat_sdb.common.files import atomic_path
 
-_CHECKSUMS, _SEAL = "checksums", "seal"
+_CHECKSUMS = "checksums"
+_SEAL = "seal"
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -28,7 +29,8 @@ def copied_to_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
-    plain, storages = {}, set()
+    plain = {}
+    storages = set()
     for name, tensor in tensors.items():
         # safetensors refuses tensors that share memory, such as tied weights.
         tensor = tensor.detach().cpu().contiguous()

@@ -18,7 +18,9 @@ def run_side_by_side(commands: Sequence[list[str]], jobs: int) -> None:
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(jobs)))).split(",")[
         : torch.cuda.device_count()
     ]
-    waiting, running, failed = list(commands), dict[int, subprocess.Popen](), False
+    waiting = list(commands)
+    running = dict[int, subprocess.Popen]()
+    failed = False
     with preemption.deferred():
         while running or (waiting and not failed and not preemption.requested()):
             for slot in range(jobs):

@@ -12,7 +12,8 @@ from habitat_sdb.reports.tables import RATES
 from habitat_sdb.studies.design import Arm, Study
 from habitat_sdb.studies.trials import Outcome
 
-BY_HOUSE, TO_TARGET = ", mean of houses", "until the loss reaches its target"
+BY_HOUSE = ", mean of houses"
+TO_TARGET = "until the loss reaches its target"
 
 
 class Figure(NamedTuple):
@@ -40,7 +41,8 @@ def paired_interval(
     Each of the two has a t-interval, in which a path's instructions count as one draw. They add in quadrature
     (Banerjee's rule), which keeps the coverage with few seeds, where a bootstrap is far too narrow.
     """
-    share_N, path_N = weight_N / weight_N.sum(), np.unique(paths, return_inverse=True)[1]
+    share_N = weight_N / weight_N.sum()
+    path_N = np.unique(paths, return_inverse=True)[1]
     mean_S = difference_SN @ share_N
     residual_G = np.bincount(path_N, (difference_SN.mean(0) - mean_S.mean()) * share_N)
     if min(len(mean_S), len(residual_G)) < 2:
@@ -78,8 +80,10 @@ def _score(arm: Arm, own: Sequence[Outcome], baseline: Sequence[Outcome] | None,
         rows = [[episode.scores[metric] for episode in outcome.splits[split]] for outcome in outcomes]
         return np.array(rows) * (100 if metric in RATES else 1)
 
-    values_SN, episodes = values(own), own[0].splits[split]
-    sizes, paths = Counter(episode.house for episode in episodes), [episode.path for episode in episodes]
+    values_SN = values(own)
+    episodes = own[0].splits[split]
+    sizes = Counter(episode.house for episode in episodes)
+    paths = [episode.path for episode in episodes]
     weight_N = np.array([1 / sizes[episode.house] if label != split else 1 for episode in episodes])
     figure = Figure(arm.group, arm.name, label, metric, len(own), *_spread(np.average(values_SN, 1, weight_N).tolist()))
     # Scores on different episodes cannot be paired.

@@ -26,7 +26,8 @@ def table_slot(out: Path, name: str, made: Provenance) -> Slot:
 
 def write_tables(slot: Slot, about: str, figures: Sequence[Figure]) -> str:
     """Returns the Markdown."""
-    pages, sources = [markdown(about), _LEGEND], [f"% {latex(about)}", "% Needs the booktabs package."]
+    pages = [markdown(about), _LEGEND]
+    sources = [f"% {latex(about)}", "% Needs the booktabs package."]
     for split in dict.fromkeys(figure.split for figure in figures):
         head, *rows = _rows([figure for figure in figures if figure.split == split])
         lines = [list(map(markdown, head)), ["---"] * len(head), *(list(map(markdown, row)) for row in rows)]
@@ -53,7 +54,8 @@ def _rows(figures: Sequence[Figure]) -> Iterator[list[str]]:
     metrics = list(dict.fromkeys(figure.metric for figure in figures))
     yield [figures[0].split, *map(heading, metrics)]
     for start in range(0, len(figures), len(metrics)):
-        own, first = figures[start : start + len(metrics)], figures[start]
+        own = figures[start : start + len(metrics)]
+        first = figures[start]
         name = ": ".join(filter(None, [first.group, first.arm]))
         yield [name + f" ({first.seeds} seeds reached it)" * (first.split == TO_TARGET), *map(_spread, own)]
         if first.difference is not None:

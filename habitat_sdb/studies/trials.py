@@ -59,7 +59,9 @@ class Trial(NamedTuple):
 
     def run(self, scale: str) -> None:
         """Trains or resumes, and scores each validation split."""
-        config, run, splits = self.config, RunFolder(self.folder), {}
+        config = self.config
+        run = RunFolder(self.folder)
+        splits = {}
         named_after = dict(config.inputs)
         progress = TRAINERS[config.trainer](config, run).train()
         if not named_after.items() <= config.inputs.items():

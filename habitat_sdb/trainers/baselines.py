@@ -86,10 +86,12 @@ class VlnTrainer(BaseTrainer):
 
     def _own_config(self) -> Config:
         tree = cast(dict[str, Any], OmegaConf.to_container(self.config, resolve=True))
-        habitat, baselines = tree.pop("habitat"), tree.pop("habitat_baselines")
+        habitat = tree.pop("habitat")
+        baselines = tree.pop("habitat_baselines")
         _refuse_unheeded(baselines)
         import_plugins(tree["plugins"])
-        tree["seed"], tree["benchmark"]["train_split"] = habitat["seed"], habitat["dataset"]["split"]
+        tree["seed"] = habitat["seed"]
+        tree["benchmark"]["train_split"] = habitat["dataset"]["split"]
         tree["trainer"] = baselines["trainer_name"].removeprefix("vln_")
         loop, length = ("federated", "rounds") if tree["trainer"] == "federated" else ("train", "iterations")
         for theirs, section, ours in (
@@ -104,7 +106,8 @@ class VlnTrainer(BaseTrainer):
         with own_hydra(), initialize(version_base=None):
             defaults = compose(overrides=[f"+{group}={name}" for group, name in GROUPS.items()])
         stock = cast(dict, OmegaConf.to_container(defaults.habitat, resolve=True))
-        additions, values = OmegaConf.create(), flatten(habitat)
+        additions = OmegaConf.create()
+        values = flatten(habitat)
         for key in changed_keys(stock, habitat, _TRANSLATED):
             OmegaConf.update(additions, key, values.get(key))
         return from_settings(tree, {"habitat": OmegaConf.to_container(additions)})
@@ -119,10 +122,8 @@ def _overridden(config: Config) -> dict[str, Any]:
 
 def _refuse_unheeded(baselines: dict[str, Any]) -> None:
     """In Habitat, -1 switches a count off."""
-    stock, given = (
-        cast(dict, OmegaConf.to_container(OmegaConf.structured(HabitatBaselinesILConfig))),
-        flatten(baselines),
-    )
+    stock = cast(dict, OmegaConf.to_container(OmegaConf.structured(HabitatBaselinesILConfig)))
+    given = flatten(baselines)
     for key in changed_keys(stock, baselines, _HEEDED):
         if given.get(key) not in (None, -1):
             raise UserError(

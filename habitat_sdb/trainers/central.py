@@ -31,7 +31,8 @@ from habitat_sdb.trainers.speaker import BackTranslation, bleu, speaker_loss
 
 class CentralTrainer:
     def __init__(self, config: Config, run: RunFolder) -> None:
-        self.config, self.run = config, run
+        self.config = config
+        self.run = run
         self._metric = config.train.best_by
 
     def train(self) -> dict[str, Any]:
@@ -70,7 +71,8 @@ class CentralTrainer:
         save_validation(self._results, self.run, self.config, self._model.policy.state_dict(), self._progress)
 
     def _loop(self) -> None:
-        train, first = self.config.train, self._progress["step"]
+        train = self.config.train
+        first = self._progress["step"]
         if self._progress.get("unvalidated") or first == train.iterations:
             self._validate_and_save(first)
         self._restart_clock()
@@ -80,7 +82,8 @@ class CentralTrainer:
             # Real and augmented iterations alternate.
             turn, source = divmod(step, len(self._sources))
             self._learner.step(self._sources[source], self.config.seed + source, turn, rate_factor(train, step))
-            done, stops = step + 1, ranks.anyone(preemption.requested())
+            done = step + 1
+            stops = ranks.anyone(preemption.requested())
             validates = done % train.validate_every == 0 or done == train.iterations
             loss = None
             if stops or validates or done % train.log_every == 0:
@@ -105,7 +108,8 @@ class CentralTrainer:
 
     def _restart_clock(self) -> None:
         stopwatch.take()
-        self._since, self._learner.decisions = time.perf_counter(), 0
+        self._since = time.perf_counter()
+        self._learner.decisions = 0
 
     def _log_training(self, step: int) -> float:
         means = self._learner.take_means()
@@ -120,7 +124,8 @@ class CentralTrainer:
     def _validate_and_save(self, step: int) -> None:
         check_weights(self._model.policy.state_dict(), step)
         try:
-            scores, metric = self._validate(), self._metric
+            scores = self._validate()
+            metric = self._metric
         except preemption.Preempted:
             self._stop(step, unvalidated=True)
         for split, values in scores.items():
@@ -128,7 +133,8 @@ class CentralTrainer:
             self._log.say(f"Iteration {step:,}: {split} {metric.upper()} {values[metric]:.1%}")
 
         # The last validation split judges. With none, the latest is the best.
-        best, judge = self._progress["best"], next(reversed(scores), None)
+        best = self._progress["best"]
+        judge = next(reversed(scores), None)
         improved = not (judge and best) or scores[judge][metric] > best["value"]
         if judge and improved:
             best = {"step": step, "split": judge, "metric": metric, "value": scores[judge][metric]}
@@ -175,9 +181,12 @@ class Pretrainer(CentralTrainer):
 class ReasoningTrainer(CentralTrainer):
     def _open(self) -> None:
         super()._open()
-        self._metric, self._reasoning, files = "token_accuracy", Reasoning(self._world), self.config.reasoning
+        self._metric = "token_accuracy"
+        self._reasoning = Reasoning(self._world)
+        files = self.config.reasoning
         if files.train:
-            self._sources, self._validation = [self._reasoning.read(files.train)], {}
+            self._sources = [self._reasoning.read(files.train)]
+            self._validation = {}
         if files.validation:
             self._validation = {
                 "validation": spread_sample(self._reasoning.read(files.validation), self.config.eval.episodes)

@@ -24,7 +24,8 @@ def tend_dictionaries(model: Model, world: World, episodes: Sequence[Episode], s
     goat = innermost(model.policy)
     if not isinstance(goat, Goat) or not goat.config.adjust or step % goat.config.refresh_every:
         return
-    config, rng = goat.config, np.random.default_rng([model.config.seed, 4, step])
+    config = goat.config
+    rng = np.random.default_rng([model.config.seed, 4, step])
     episodes = sorted(spread_sample(episodes, config.dictionary_episodes), key=lambda episode: episode.scan)
     model.policy.eval()
     # A GOAT that is fine-tuned further keeps the dictionaries that its weights were fitted to.
@@ -52,7 +53,9 @@ def _fill_rooms(goat: Goat, world: World, episodes: Sequence[Episode], rng: np.r
 
 
 def _pooled(goat: Goat, model: Model, world: World, episodes: Sequence[Episode]) -> list[Tensor]:
-    size, device, parts = model.config.eval.batch_size, world.atlas.device, []
+    size = model.config.eval.batch_size
+    device = world.atlas.device
+    parts = []
     with goat.unadjusted():
         for batch in (episodes[start : start + size] for start in range(0, len(episodes), size)):
             seed_B = torch.zeros(len(batch), dtype=torch.long)

@@ -32,7 +32,9 @@ class Order:
     """One shuffled pass after another. With `houses_at_once`, a pass goes through that many houses at a time."""
 
     def __init__(self, episodes: Sequence[Episode], seed: int, houses_at_once: int | None = None) -> None:
-        self.episodes, self.seed, self._houses_at_once = episodes, seed, houses_at_once
+        self.episodes = episodes
+        self.seed = seed
+        self._houses_at_once = houses_at_once
         self._pass = lru_cache(2)(self._shuffled)
 
     def at(self, count: int, step: int) -> list[Episode]:
@@ -93,15 +95,15 @@ class Learner:
 
     def draw(self, episodes: Sequence[Episode], count: int, seed: int, step: int) -> tuple[list[Episode], Tensor]:
         """This rank's share of each of the step's batches, and each episode's seed on the CPU. Also seeds dropout."""
-        config, device = self.model.config, self.world.atlas.device
-        batch, seeds = (
-            self._order(episodes, seed).at(count, step),
-            np.random.default_rng([seed, 1, step]).integers(2**32, size=count),
-        )
+        config = self.model.config
+        device = self.world.atlas.device
+        batch = self._order(episodes, seed).at(count, step)
+        seeds = np.random.default_rng([seed, 1, step]).integers(2**32, size=count)
         # The reference EnvDrop's teacher takes the shortest route, whatever the instruction describes.
         shortest = config.protocol == "paper" and config.policy.name == "envdrop" and config.trainer != "speaker"
         if shortest or batch[0].target:
-            rng, houses = np.random.default_rng([seed, 3, step]), self.world.atlas.house_named
+            rng = np.random.default_rng([seed, 3, step])
+            houses = self.world.atlas.house_named
             batch = [redrawn(episode, houses[episode.scan], rng, shortest) for episode in batch]
         own = self._own(count)
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator

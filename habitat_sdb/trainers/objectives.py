@@ -52,7 +52,8 @@ def object_loss(logits_BO: Tensor, object_B: Tensor) -> Tensor:
 
 def cross_entropy(decisions: Decisions) -> Tensor:
     """Returns each decision's loss on its action and on its object."""
-    output, labels = decisions.output, decisions.labels
+    output = decisions.output
+    labels = decisions.labels
     loss_D = F.cross_entropy(output.logits_BA, labels.target_D, ignore_index=NO_TARGET, reduction="none")
     if OBJECT_LOGITS in output.extras:
         loss_D = loss_D + object_loss(output.extras[OBJECT_LOGITS], labels.target_object_D)

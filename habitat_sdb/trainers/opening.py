@@ -30,7 +30,8 @@ def is_finished(run: RunFolder, resumed: Checkpoint | None, setting: str, length
 
 def announce(log: RunLog, model: Model, resumed_at: int, amounts: Mapping[str, int]) -> None:
     """`amounts` counts what is trained on, by its noun."""
-    config, device = model.config, resolve_device(model.config.device)
+    config = model.config
+    device = resolve_device(model.config.device)
     if device.type == "cuda":
         where = f"{device} ({torch.cuda.get_device_name(device)})"
     else:

@@ -30,7 +30,9 @@ from habitat_sdb.trainers.path_rollout import Walks, final_evidence, map_paths
 from habitat_sdb.trainers.rollout import shapes_for
 
 _MAX_NODES = 21
-_MASKED_SHARE, _AT_GOAL_SHARE, _OFF_PATH_SHARE = 0.15, 0.2, 0.4
+_MASKED_SHARE = 0.15
+_AT_GOAL_SHARE = 0.2
+_OFF_PATH_SHARE = 0.4
 
 
 class Outcome(NamedTuple):
@@ -62,7 +64,8 @@ def pretraining_loss(model: Model, world: World, episodes: Sequence[Episode], se
 def validate(model: Model, world: World, episodes: Sequence[Episode]) -> dict[str, float]:
     """Each task's loss and accuracy, with the same masks and walks every time."""
     model.policy.eval()
-    size, scores = model.config.eval.batch_size, {}
+    size = model.config.eval.batch_size
+    scores = {}
     seed_N = torch.arange(len(episodes))
     starts = ranks.share(range(0, len(episodes), size))
     for task in tasks_of(model):
@@ -136,7 +139,8 @@ def _contrastive(text_BH: Tensor, *paths_BH: Tensor) -> Predictions:
 
 
 def _partial_walk(task: str, episode: Episode, world: World, rng: np.random.Generator) -> Sequence[int]:
-    draw, path = rng.random(), episode.path
+    draw = rng.random()
+    path = episode.path
     if task in ("mlm", "cfp", "og") or (task == "mrc" and episode.target) or draw < _AT_GOAL_SHARE or len(path) == 1:
         return path
     if episode.target and draw > 1 - _OFF_PATH_SHARE:

@@ -44,7 +44,8 @@ def fetch_models(config: Config) -> list[str]:
 class Readiness:
     def __init__(self, config: Config) -> None:
         self.problems: dict[str, None] = {}
-        benchmark, data = config.benchmark, open_data(config.data, config.benchmark.name)
+        benchmark = config.benchmark
+        data = open_data(config.data, config.benchmark.name)
         splits = [benchmark.train_split, *filter(None, [benchmark.augmented]), *benchmark.validation_splits]
         scans = {r.scan for split in splits for r in self._try(read_split_records, data, benchmark.name, split) or ()}
         self.houses = [house for scan in sorted(scans) if (house := self._try(data.house, scan))]

@@ -50,15 +50,18 @@ class Reasoning:
     """An objective. An episode that `read` did not make is taught a plain statement of one step of its path."""
 
     def __init__(self, world: World) -> None:
-        self._world, self._written = world, dict[str, Lesson]()
+        self._world = world
+        self._written = dict[str, Lesson]()
 
     def read(self, name: str) -> list[Episode]:
-        path, episodes = self._world.stage.data.beside_annotations("r2r", name), []
+        path = self._world.stage.data.beside_annotations("r2r", name)
+        episodes = []
         for number, record in enumerate(read_records(path, _Record), 1):
             house = self._world.atlas.house_named.get(record.scan)
             if house is None or record.viewpoint not in house.index:
                 raise UserError(f"{path}: record {number} is at no viewpoint of the benchmark's houses.")
-            here, seen = house.index[record.viewpoint], record.candidate.values()
+            here = house.index[record.viewpoint]
+            seen = record.candidate.values()
             episodes.append(Episode(f"{name} {number}", house.scan, " ".join(record.instruction.split()), 0, (here,)))
             lesson = Lesson(here, [c.viewID for c in seen], [c.heading for c in seen], record.llm_thought)
             self._written[episodes[-1].instr_id] = lesson
@@ -73,14 +76,16 @@ class Reasoning:
     @torch.no_grad()
     def validate(self, model: Model, episodes: Sequence[Episode]) -> dict[str, float]:
         model.policy.eval()
-        size, numbers = model.config.train.batch_size, range(len(episodes))
+        size = model.config.train.batch_size
+        numbers = range(len(episodes))
         own = ranks.share(numbers[::size])
         parts = [torch.stack(self._attempt(model, episodes[i : i + size], numbers[i : i + size])).cpu() for i in own]
         loss, accuracy = torch.cat([part for parts in ranks.gathered(parts) for part in parts], 1).mean(1).tolist()
         return {"token_loss": loss, "token_accuracy": accuracy}
 
     def _attempt(self, model: Model, episodes: Sequence[Episode], draws: Sequence[int]) -> tuple[Tensor, Tensor]:
-        world, houses = self._world, self._world.atlas.house_named
+        world = self._world
+        houses = self._world.atlas.house_named
         pairs = zip(episodes, draws, strict=True)
         lessons = [self._written.get(e.instr_id) or _from_path(houses[e.scan], e, draw) for e, draw in pairs]
         taught = list(zip(episodes, lessons, strict=True))
@@ -96,10 +101,12 @@ class Reasoning:
 
 
 def _from_path(house: House, episode: Episode, draw: int) -> Lesson:
-    step, edges = draw % len(episode.path), house.edges
+    step = draw % len(episode.path)
+    edges = house.edges
     own_E = edges.source_E == episode.path[step]
     facing = VIEW_HEADINGS[views_along(house, episode, episode.path)[step]]
-    headings_deg, thought = np.degrees(wrap(edges.heading_E[own_E] - facing)).tolist(), "Stop here."
+    headings_deg = np.degrees(wrap(edges.heading_E[own_E] - facing)).tolist()
+    thought = "Stop here."
     if step + 1 < len(episode.path):
         number = edges.target_E[own_E].tolist().index(episode.path[step + 1])
         thought = f"Go to the {direction_word(headings_deg[number])}, by way {number}."

@@ -133,7 +133,8 @@ def _provenance(origin: Origin, split: str, episodes: Sequence[Episode], data: D
 
 def _slot(run: RunFolder, origin: Origin, split: str, made: Provenance) -> Slot:
     """Only the run's own agent, on the whole of the data that it knows by that name, gets the split's bare name."""
-    config, inputs = origin.config, made.request["inputs"]
+    config = origin.config
+    inputs = made.request["inputs"]
     sampled = f"sample{config.eval.episodes}" if config.eval.episodes else ""
     words = [re.sub(r"(?i)\.jsonl?(\.gz)?$", "", Path(split).name), "_".join(config.benchmark.languages)]
     slot = run.predictions(".".join(filter(None, [*words, *origin.tags, sampled])))

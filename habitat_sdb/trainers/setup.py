@@ -94,8 +94,10 @@ def open_splits(
     training, validation, data = read_splits(config, house, trains)
     everything = [episode for episodes in (*training, *validation.values()) for episode in episodes]
     world = open_world(config, data, everything, config.train.runner)
-    stage, first = world.stage, torch.zeros(1, dtype=torch.long, device=world.atlas.device)
-    config.vision, config.policy.object_width = stage.vision, stage.objects.width if stage.objects else 0
+    stage = world.stage
+    first = torch.zeros(1, dtype=torch.long, device=world.atlas.device)
+    config.vision = stage.vision
+    config.policy.object_width = stage.objects.width if stage.objects else 0
     if isinstance(config.policy, GoatConfig):
         config.policy.object_names = _OBJECT_NAMES if stage.objects and config.vision.object_names else 0
     if config.trainer == "pretrain":
@@ -137,7 +139,8 @@ def _inherit(policy: torch.nn.Module, donor: torch.nn.Module) -> None:
 
 
 def starting_model(config: Config, feature_width: int, resumed: Checkpoint | None) -> Model:
-    device, source = resolve_device(config.device), config.train.init
+    device = resolve_device(config.device)
+    source = config.train.init
     if resumed:
         return resumed.model(config, device)._replace(personal=None)
     donor = open_trained("train.init", source, config, device) if source else None

@@ -67,7 +67,8 @@ def bleu(model: Model, world: World, episodes: Sequence[Episode]) -> float:
     references = defaultdict(list)
     for episode in episodes:
         references[msgspec.structs.replace(episode, instr_id="", instruction="")].append(episode.instruction)
-    paths, size = list(references), model.config.eval.batch_size
+    paths = list(references)
+    size = model.config.eval.batch_size
     own = [describe(model, world, paths[start : start + size]) for start in ranks.share(range(0, len(paths), size))]
     texts = [text for batches in ranks.gathered(own) for batch in batches for text in batch]
     most = max(map(len, references.values()))
@@ -85,11 +86,13 @@ class BackTranslation:
         self._held_out = {(episode.scan, episode.path) for episode in held_out}
 
     def __call__(self, model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
-        config, objective = model.config, OBJECTIVES[model.config.train.objective]
+        config = model.config
+        objective = OBJECTIVES[model.config.train.objective]
         # Each half goes backward at once, since a compiled backward pass reads the dropout rates that change below.
         real = backpropagated(objective(model, world, episodes, seed_B))
 
-        settings, seeds = config.back_translation, zip(episodes, seed_B.tolist(), strict=True)
+        settings = config.back_translation
+        seeds = zip(episodes, seed_B.tolist(), strict=True)
         paths = [self._unlabelled_path(world, episode, np.random.default_rng(seed)) for episode, seed in seeds]
         # Environmental dropout: one mask a rollout, the same for the speaker and the follower.
         rng = np.random.default_rng(int(ranks.total(seed_B.sum())))

@@ -42,6 +42,7 @@ def cube_taps(rays_P3: np.ndarray, face_size: int) -> np.ndarray:
     axes = CUBE_AXES.astype(np.float32)
     face_P = (rays_P3 @ axes[:, 2].T).argmax(1)
     right, down, forward = np.einsum("pij,pj->ip", np.take(axes, face_P, axis=0), rays_P3)
-    scale, centre = 256 * (face_size / 2 - 1) / forward, 256 * (face_size - 1) / 2
+    scale = 256 * (face_size / 2 - 1) / forward
+    centre = 256 * (face_size - 1) / 2
     x, y = ((along * scale + centre + 0.5).astype(np.int64) for along in (right, down))
     return ((face_P * face_size + (y >> 8)) * face_size + (x >> 8)) << 16 | (x & 255) << 8 | y & 255

@@ -23,9 +23,14 @@ from habitat_sdb.vision.sources.base import Lens, PictureSource, Shot
 from habitat_sdb.vision.sources.choice import PUBLISHED_FEATURES, finds, open_source
 from habitat_sdb.vision.stored import StoredFeatures
 
-_VIEWPOINTS, _VIEW_SIZE, _ENCODED_VIEWPOINTS = 4, 160, 2
-_BLANK_SHARE, _FLAT_LEVELS, _BLOCKED_SHARE = 0.5, 2.0, 0.25
-_LEAST_CORRELATION, _CLEARANCE_M = 0.3, 0.2
+_VIEWPOINTS = 4
+_VIEW_SIZE = 160
+_ENCODED_VIEWPOINTS = 2
+_BLANK_SHARE = 0.5
+_FLAT_LEVELS = 2.0
+_BLOCKED_SHARE = 0.25
+_LEAST_CORRELATION = 0.3
+_CLEARANCE_M = 0.2
 
 
 class Finding(NamedTuple):
@@ -35,7 +40,10 @@ class Finding(NamedTuple):
 
 class Checkup:
     def __init__(self, vision: VisionConfig, data: DataFolder, house: House, device: torch.device) -> None:
-        self._vision, self._data, self._house, self._device = vision, data, house, device
+        self._vision = vision
+        self._data = data
+        self._house = house
+        self._device = device
         self._plain = dataclasses.replace(vision, augment=False, tune=0, pixels=False, blank=False, checksum=None)
         self.viewpoints = np.unique(np.linspace(0, len(house) - 1, 2 * _VIEWPOINTS + 1)[1::2].astype(int))
         self.views: dict[str, Tensor] = {}  # by source, (N, V, H, W, 3)
@@ -57,7 +65,9 @@ class Checkup:
         yield from self._against_stored()
 
     def _sources(self) -> dict[str, VisionConfig]:
-        vision, scans, sources = self._plain, [self._house.scan], {}
+        vision = self._plain
+        scans = [self._house.scan]
+        sources = {}
         if finds(partial(self._data.scene, vision.houses), scans):
             is_glb = self._data.scene(vision.houses, scans[0]).suffix == ".glb"
             for renderer in ("builtin", "habitat_sim") if is_glb and find_spec("habitat_sim") else ("builtin",):
@@ -70,7 +80,8 @@ class Checkup:
 
     def _edges_are_clear(self, source: PictureSource) -> Finding:
         """Needs no second source: in a turned or shifted mesh, the graph's edges run into walls."""
-        house, edges = self._house, self._house.edges
+        house = self._house
+        edges = self._house.edges
         axes_E33 = camera_axes(edges.heading_E, edges.elevation_E)
         shots = [Shot(house, int(start), turn_33=axes) for start, axes in zip(edges.source_E, axes_E33, strict=True)]
         if not shots:
@@ -128,7 +139,8 @@ def _aligned(title: str, ours: Tensor, theirs: Tensor, pictures: bool = False) -
         for form, values in forms.items()
         for turn in range(HEADINGS)
     }
-    best, upright = max(correlation, key=correlation.__getitem__), next(iter(correlation))
+    best = max(correlation, key=correlation.__getitem__)
+    upright = next(iter(correlation))
     if correlation[best] < _LEAST_CORRELATION:
         return Finding(False, f"{title}: they are unrelated (correlation {correlation[upright]:.2f})")
     if best != upright:

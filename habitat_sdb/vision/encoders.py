@@ -72,7 +72,8 @@ class TimmEncoder(Encoder):
         if not config.projected:
             self.network.reset_classifier(0)
         self.width = self.network.num_classes or self.network.head_hidden_size
-        self._trained, self._crop = self.network.pretrained_cfg, config.centre_crop
+        self._trained = self.network.pretrained_cfg
+        self._crop = config.centre_crop
         self.mean = nn.Buffer(255 * torch.tensor(self._trained["mean"]).view(3, 1, 1))
         self.std = nn.Buffer(255 * torch.tensor(self._trained["std"]).view(3, 1, 1))
         weights = (tensor.contiguous().view(-1).numpy().data for tensor in self.state_dict().values())
@@ -88,7 +89,8 @@ class TimmEncoder(Encoder):
         return F.linear(features, weight.to(features), None if bias is None else bias.to(features))
 
     def prepare(self, pixels_NHW3: Tensor) -> Tensor:
-        images, size = pixels_NHW3.permute(0, 3, 1, 2), list(self._trained["input_size"][1:])
+        images = pixels_NHW3.permute(0, 3, 1, 2)
+        size = list(self._trained["input_size"][1:])
         if self._crop:
             from torchvision.transforms.v2 import InterpolationMode, functional
 

@@ -56,9 +56,12 @@ class _Tsv(FeatureFile):
         with path.open("rb") as file:
             self._content = content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._spans: dict[str, tuple[int, int]] = {}
-        start, line, newline = 0, 0, b"\n" if content.find(b"\n") >= 0 else b"\r"
+        start = 0
+        line = 0
+        newline = b"\n" if content.find(b"\n") >= 0 else b"\r"
         while start < len(content):
-            end, line = content.find(newline, start) + 1 or len(content), line + 1
+            end = content.find(newline, start) + 1 or len(content)
+            line = line + 1
             *fields, rest = (head := content[start : min(start + _ROW_START_BYTES, end)]).split(b"\t", 5)
             if head.strip() and rest.strip(b'"\r\n') != b"features":
                 if len(fields) != 5:

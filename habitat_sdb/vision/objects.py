@@ -30,7 +30,8 @@ from habitat_sdb.vision.stored import width_without_logits
 
 NO_OBJECT = -1
 _SOON_PICTURE = 600
-_LARGEST_CROP, _LEAST_PIXELS_PER_RADIAN = 224, 100
+_LARGEST_CROP = 224
+_LEAST_PIXELS_PER_RADIAN = 100
 
 
 def _categories(vision: VisionConfig, data: DataFolder, names: Iterable[str]) -> list[int] | None:
@@ -142,7 +143,8 @@ class CroppedObjects(Objects):
         panoramas: Panoramas,
         device: torch.device,
     ):
-        self._panoramas, self._size = panoramas, min(*vision.camera[:2], _LARGEST_CROP)
+        self._panoramas = panoramas
+        self._size = min(*vision.camera[:2], _LARGEST_CROP)
         self._pixels_per_radian = min(max(2 * focal_length(*vision.camera[1:]), _LEAST_PIXELS_PER_RADIAN), boxes.FOCAL)
         self._shots = [Shot(house, viewpoint) for house in houses for viewpoint in range(len(house))]
         self._boxes = [found for house in houses for found in data.boxes(str(vision.objects), house.scan)]
@@ -158,8 +160,10 @@ class CroppedObjects(Objects):
         return not target.outlines
 
     def _fetch(self, node: int) -> Tensor:
-        shot, found = self._shots[node], list(self._boxes[node].values())
-        key, name = self._panoramas.key(shot.house), digest(shot.viewpoint, found)
+        shot = self._shots[node]
+        found = list(self._boxes[node].values())
+        key = self._panoramas.key(shot.house)
+        name = digest(shot.viewpoint, found)
         features_OD = feature_cache.read(key + "-objects", name, self._features.values_XD[: len(found)])
         if features_OD is None:
             share = (np.arange(self._size) + 0.5) / self._size
@@ -171,7 +175,8 @@ class CroppedObjects(Objects):
 
 class StoredObjects(Objects):
     def __init__(self, vision: VisionConfig, data: DataFolder, houses: Sequence[House], device: torch.device):
-        self._path, self._blank = data.features(str(vision.objects)), vision.blank
+        self._path = data.features(str(vision.objects))
+        self._blank = vision.blank
         self._file, present = open_hdf5(self._path)
         self._keys = [f"{house.scan}_{viewpoint}" for house in houses for viewpoint in house.viewpoints]
         if present.isdisjoint(self._keys):
@@ -197,7 +202,8 @@ class StoredObjects(Objects):
     def _describe(self, key: str) -> list[Answer]:
         try:
             dataset = own_dataset(self._file, key)
-            (count, columns), attributes = dataset.shape, dataset.attrs
+            (count, columns) = dataset.shape
+            attributes = dataset.attrs
             if not count:
                 return []
             if count > boxes.MAX_OBJECTS or columns != (self._columns or columns):

@@ -34,7 +34,8 @@ _UNSAVED_LIMIT = {"cuda": 1024, "cpu": 1}
 
 class Panoramas(LazyFeatures):
     def __init__(self, config: VisionConfig, data: DataFolder, houses: Sequence[House], device: torch.device):
-        self._config, self.source = config, open_source(config, data, device)
+        self._config = config
+        self.source = open_source(config, data, device)
         for house in houses:
             self.source.files(house)
         # A policy with a vision model of its own needs none here, unless there are objects to encode.

@@ -15,7 +15,9 @@ from habitat_sdb.vision.cameras import cube_taps, focal_length, view_rays
 class Rays:
     def __init__(self, directions: np.ndarray, pixels_per_radian: float, device: torch.device) -> None:
         """`directions` is shaped (..., 3), which is also the shape of the RGB picture."""
-        self.shape, self.pixels_per_radian, self.device = directions.shape, pixels_per_radian, device
+        self.shape = directions.shape
+        self.pixels_per_radian = pixels_per_radian
+        self.device = device
         self.face_size = 2 * math.ceil(pixels_per_radian) + 2
         self._directions_P3 = directions.reshape(-1, 3)
 

@@ -48,7 +48,8 @@ def build_scene(mesh: Mesh, camerawork: Camerawork | None = None) -> Scene:
 
     order = _spatial_order(corners_T33)
     corners_T33 = corners_T33[order]
-    vertices, starts = corners_T33.reshape(-1, 3), np.arange(0, 3 * len(order), 3 * CLUSTER)
+    vertices = corners_T33.reshape(-1, 3)
+    starts = np.arange(0, 3 * len(order), 3 * CLUSTER)
     boxes_C6 = np.hstack([np.minimum.reduceat(vertices, starts), np.maximum.reduceat(vertices, starts)])
     skipped = [unusable_levels(surfaces, camerawork) if camerawork else 0 for surfaces in users.values()]
     mipmaps = _mipmaps([surfaces[0].texture for surfaces in users.values()], skipped)
@@ -82,7 +83,8 @@ def _halved(image: Image.Image) -> Image.Image:
 
 def _mipmaps(textures: list[Texture], skipped: list[int]) -> tuple[np.ndarray, np.ndarray]:
     sizes = [[max(side >> skip, 1) for side in t.image.size] for t, skip in zip(textures, skipped, strict=True)]
-    table, texel_count = np.zeros((len(textures), 5 + max(map(max, sizes)).bit_length()), np.int64), 0
+    table = np.zeros((len(textures), 5 + max(map(max, sizes)).bit_length()), np.int64)
+    texel_count = 0
     for row, (_, wrap_u, wrap_v), (width, height) in zip(table, textures, sizes, strict=True):
         count = max(width, height).bit_length()
         row[:5] = width, height, _WRAP_MODES.get(wrap_u, REPEAT), _WRAP_MODES.get(wrap_v, REPEAT), count - 1

@@ -38,7 +38,8 @@ class _ClassLogits(LazyFeatures):
 class StoredFeatures(LazyFeatures):
     def __init__(self, config: VisionConfig, data: DataFolder, houses: Sequence[House], device: torch.device):
         path = data.features(config.source)
-        self._file, self._blank = open_feature_file(path), config.blank
+        self._file = open_feature_file(path)
+        self._blank = config.blank
         made_in = self._file.provenance.get("houses", config.houses)
         if made_in != config.houses:
             raise UserError(f"{path} was made with vision.houses={made_in}. Set that, so that results say so.")

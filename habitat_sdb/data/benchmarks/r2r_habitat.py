@@ -12,7 +12,9 @@ from habitat_sdb.common.files import read_json
 from habitat_sdb.data.benchmarks.r2r import PathRecord
 from habitat_sdb.data.folder import DataFolder
 
-_CAMERA_HEIGHT_M, _HEIGHT_WEIGHT, _FARTHEST_M = 1.5, 0.3, 2.0
+_CAMERA_HEIGHT_M = 1.5
+_HEIGHT_WEIGHT = 0.3
+_FARTHEST_M = 2.0
 
 Point = Annotated[list[float], msgspec.Meta(min_length=3, max_length=3)]
 

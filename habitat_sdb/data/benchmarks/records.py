@@ -30,7 +30,8 @@ class Record(msgspec.Struct, omit_defaults=True, kw_only=True, gc=False):
         if not (texts := self.texts()):
             raise ValueError("has no `instructions`")
         house = data.house(self.scan)
-        path, target = tuple(house.walk(self.path)), self.target(data)
+        path = tuple(house.walk(self.path))
+        target = self.target(data)
         for instr_id, text in texts.items():
             if len(text.encode()) > MAX_INSTRUCTION_BYTES:
                 raise ValueError(f"has an instruction longer than the limit of {MAX_INSTRUCTION_BYTES:,} bytes")

@@ -45,7 +45,8 @@ def _is_level(house: House, viewpoint: int, neighbour: int) -> bool:
 
 class _Builder:
     def __init__(self, rng: np.random.Generator, looks: Mapping[str, decor.Decor]) -> None:
-        self._rng, self._looks = rng, looks
+        self._rng = rng
+        self._looks = looks
         # By (part, room): arrays of triangles whose corners are x, y, z, u, v.
         self._triangles: defaultdict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
 
@@ -75,10 +76,12 @@ class _Builder:
         """Outward faces below the floor and above the ceiling close the gaps between cells at other heights."""
         if side.neighbour < 0:
             return
-        ceiling_z, along = cell.floor_z + ROOM_HEIGHT_M, side.end - side.start
+        ceiling_z = cell.floor_z + ROOM_HEIGHT_M
+        along = side.end - side.start
         # Set back a little, or they would flicker against the neighbour's wall.
         inward = 0.01 * np.array([-along[1], along[0]]) / np.hypot(*along)
-        start, end = side.end + inward, side.start + inward
+        start = side.end + inward
+        end = side.start + inward
         if cell.has_floor:
             riser = _upright(start, end, cell.floor_z - 0.3, cell.floor_z)
             self._add(("floor", room), riser, riser[:, ::2] / _TEXTURE_M)
@@ -112,7 +115,8 @@ class _Builder:
     def add_furniture(self, boxes: list[decor.Box], walls: list[np.ndarray], cell: Cell) -> None:
         """Against the longest wall where it fits inside the cell and clear of every walkway."""
         extents = np.array([box[:4] for box in boxes])
-        half_width, depth = np.abs(extents[:, :2]).max(), extents[:, 3].max()
+        half_width = np.abs(extents[:, :2]).max()
+        depth = extents[:, 3].max()
         corners, ends = (np.array([side[end] for side in cell.sides]) for end in (0, 1))
         share = np.linspace(0, 1, 12)[:, None, None]
         walked = (cell.walkways_E22[:, 0] * share + cell.walkways_E22[:, 1] * (1 - share)).reshape(-1, 2)
@@ -120,11 +124,14 @@ class _Builder:
             length = np.hypot(*(end - start))
             if length < 1.6 * half_width:
                 return
-            along, scale = (end - start) / length, min(length / (2.05 * half_width), 1)
-            origin, inward = (start + end) / 2, np.array([-along[1], along[0]])
+            along = (end - start) / length
+            scale = min(length / (2.05 * half_width), 1)
+            origin = (start + end) / 2
+            inward = np.array([-along[1], along[0]])
             front = origin + scale * (np.outer([-half_width, half_width], along) + depth * inward)
             inside = (cross_2d(ends - corners, front[:, None] - corners) > 0).all()
-            across, out = np.abs((walked - origin) @ along), (walked - origin) @ inward
+            across = np.abs((walked - origin) @ along)
+            out = (walked - origin) @ inward
             if inside and cell.has_floor and not ((across < half_width + 0.3) & (abs(out) < depth + 0.3)).any():
                 self._add_boxes(boxes, origin + 0.03 * inward, along * scale, cell.floor_z)
                 return

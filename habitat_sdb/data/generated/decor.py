@@ -8,7 +8,10 @@ from PIL import Image, ImageColor, ImageDraw
 # Across, out from the wall and up, in metres: x0, x1, y0, y1, z0, z1, then a colour.
 Box = tuple[float, float, float, float, float, float, str]
 
-_WOOD, _DARK, _WHITE, _STEEL = "#8a5a33", "#26262b", "#f3f1ec", "#aab2ba"
+_WOOD = "#8a5a33"
+_DARK = "#26262b"
+_WHITE = "#f3f1ec"
+_STEEL = "#aab2ba"
 
 
 def _legs(half_width: float, y0: float, y1: float, height: float, colour: str) -> list[Box]:

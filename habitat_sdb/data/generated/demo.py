@@ -23,7 +23,9 @@ from habitat_sdb.data.generated.phrases import ROOM_NAMES, Speaker
 from habitat_sdb.data.generated.tiles import write_scenes
 from habitat_sdb.data.houses import House, connectivity_entries
 
-SEEN_HOUSES, UNSEEN_HOUSES, TEST_HOUSES = 24, 8, 2
+SEEN_HOUSES = 24
+UNSEEN_HOUSES = 8
+TEST_HOUSES = 2
 _GRIDS = ((3, 3), (3, 4), (4, 3), (2, 5), (2, 6))
 _VAL_SEEN_PATHS = 8
 
@@ -64,7 +66,8 @@ def write_demo(root: Path, seed: int = 0) -> None:
         write_json(root / "connectivity" / f"{house.scan}_connectivity.json", connectivity_entries(house))
         surfaces = build_house(house, rooms, rng, own_looks(rooms, rng))
         records = make_paths(house, rooms, rng, 1000 * number, instructions=3 if number < SEEN_HOUSES else 1)
-        objects, keys = place_objects(house, rng), [f"{house.scan}_{name}" for name in house.viewpoints]
+        objects = place_objects(house, rng)
+        keys = [f"{house.scan}_{name}" for name in house.viewpoints]
         boxes.update(zip(keys, objects, strict=True))
         room_of.update(zip(keys, rooms, strict=True))
         write_scenes(root, "demo", house, surfaces, objects)

@@ -45,7 +45,8 @@ def write_other_benchmarks(
     root: Path, splits: Mapping[str, Sequence[PathRecord]], boxes: BoxFile, room_of: Mapping[str, str]
 ) -> None:
     """`boxes` and `room_of` are keyed by `<scan>_<viewpoint>`."""
-    rng, folder = np.random.default_rng(0), root / "datasets"
+    rng = np.random.default_rng(0)
+    folder = root / "datasets"
     write_json(folder / "reverie" / "BBoxes.json", boxes)
     # A perfect detector's: every object, with no word on which is sought.
     write_json(folder / "soon" / "detections.json", boxes)
@@ -54,7 +55,8 @@ def write_other_benchmarks(
         for record in records:
             keys = [f"{record.scan}_{viewpoint}" for viewpoint in record.path]
             object_id = str(rng.choice(list(boxes[keys[-1]])))
-            box, shown = boxes[keys[-1]][object_id], split != "test"
+            box = boxes[keys[-1]][object_id]
+            shown = split != "test"
             texts = [f"{text} {FIND.format(box.name)}" for text in record.instructions]
             common = {"scan": record.scan, "path": record.path if shown else record.path[:1], "heading": record.heading}
             sought = {"id": f"{record.path_id}_{object_id}", "path_id": record.path_id, "objId": int(object_id)}

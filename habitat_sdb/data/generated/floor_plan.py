@@ -38,7 +38,8 @@ def plan_cells(house: House) -> list[Cell]:
 def _plan_cell(house: House, viewpoint: int, segments_E23: np.ndarray) -> Cell:
     corners, neighbours = _outline(house, viewpoint)
     floor_z = house.position_N3[viewpoint, 2] - CAMERA_HEIGHT_M
-    low, high = np.append(corners.min(0), floor_z), np.append(corners.max(0), floor_z + ROOM_HEIGHT_M)
+    low = np.append(corners.min(0), floor_z)
+    high = np.append(corners.max(0), floor_z + ROOM_HEIGHT_M)
     near_E23 = segments_E23[((segments_E23.max(1) > low - 0.6) & (segments_E23.min(1) < high + 0.6)).all(1)]
     ends = np.roll(corners, -1, 0)
     sides = [
@@ -53,9 +54,11 @@ def _plan_cell(house: House, viewpoint: int, segments_E23: np.ndarray) -> Cell:
 def _outline(house: House, viewpoint: int) -> tuple[np.ndarray, list[int]]:
     """The Voronoi cell among viewpoints of the same storey, and who lies beyond each of its sides."""
     offset_N3 = house.position_N3 - house.position_N3[viewpoint]
-    apart_N, joined_N = np.hypot(*offset_N3[:, :2].T), house.joined_NN[viewpoint]
+    apart_N = np.hypot(*offset_N3[:, :2].T)
+    joined_N = house.joined_NN[viewpoint]
     reach = np.vstack([offset_N3[joined_N, :2] / 2, [0, 0]])
-    (x0, y0), (x1, y1) = np.minimum(reach.min(0) - 1, -_REACH_M), np.maximum(reach.max(0) + 1, _REACH_M)
+    (x0, y0) = np.minimum(reach.min(0) - 1, -_REACH_M)
+    (x1, y1) = np.maximum(reach.max(0) + 1, _REACH_M)
     outline = [(x, y, _OUTSIDE) for x, y in ((x0, y0), (x1, y0), (x1, y1), (x0, y1))]
     rivals = np.flatnonzero(((np.abs(offset_N3[:, 2]) < 2) | joined_N) & (apart_N > 0.25))
     for rival in rivals[np.argsort(apart_N[rivals])][:24].tolist():
@@ -81,7 +84,8 @@ def cross_2d(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _level_crossings(level_E2: np.ndarray, segments_E23: np.ndarray) -> np.ndarray:
     """The points at which a quantity that is linear along each segment passes through zero."""
     crosses = (level_E2[:, 0] < 0) != (level_E2[:, 1] < 0)
-    (first, second), crossing = level_E2[crosses].T, segments_E23[crosses]
+    (first, second) = level_E2[crosses].T
+    crossing = segments_E23[crosses]
     return crossing[:, 0] + (first / (first - second))[:, None] * (crossing[:, 1] - crossing[:, 0])
 
 
@@ -92,7 +96,8 @@ def _openings(start: np.ndarray, end: np.ndarray, segments_E23: np.ndarray, floo
     points = points[(points[:, 2] > floor_z) & (points[:, 2] < floor_z + ROOM_HEIGHT_M)]
     openings: list[tuple[float, float]] = []
     for place in np.sort((points[:, :2] - start) @ along):
-        low, high = max(place - _DOOR_HALF_WIDTH_M, 0), min(place + _DOOR_HALF_WIDTH_M, length)
+        low = max(place - _DOOR_HALF_WIDTH_M, 0)
+        high = min(place + _DOOR_HALF_WIDTH_M, length)
         if openings and low <= openings[-1][1] + 0.3 and low < high:
             openings[-1] = openings[-1][0], high
         elif -0.3 < place < length + 0.3:

@@ -42,7 +42,8 @@ def write_stand_in(house: House, types: dict[str, str], boxes: list[dict[str, Bo
 
 def write_stand_ins(data: DataFolder, root: Path) -> tuple[int, bool]:
     """Returns the number of houses written, and whether REVERIE's boxes were there to give them objects."""
-    houses, types = [data.house(scan) for scan in data.scans()], room_types(data)
+    houses = [data.house(scan) for scan in data.scans()]
+    types = room_types(data)
     boxes = {house.scan: data.boxes("reverie", house.scan) for house in houses} if data.has_boxes("reverie") else {}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         jobs = [

@@ -15,14 +15,17 @@ from habitat_sdb.data.houses import House
 from habitat_sdb.data.mesh import Surface, Texture
 
 _COLOURS = [colour for colour in product(range(0, 256, 51), repeat=3) if max(colour) - min(colour) >= 153]
-_NEAREST_M, _FARTHEST_M = 0.25, 0.4
-_HALF_WIDTH, _HALF_HEIGHT = 0.16, 0.3
+_NEAREST_M = 0.25
+_FARTHEST_M = 0.4
+_HALF_WIDTH = 0.16
+_HALF_HEIGHT = 0.3
 _QUAD = np.array([[-1, 0], [-1, 1], [1, 1], [1, 0]])[[[0, 1, 2], [0, 2, 3]]]
 
 
 def object_tiles(house: House, boxes: Sequence[Mapping[str, Boxes]]) -> list[Surface]:
     """An object's colours follow from its name. Smaller tiles stand nearer, so that larger ones do not hide them."""
-    corners, colours = [], []
+    corners = []
+    colours = []
     for position, objects in zip(house.position_N3, boxes, strict=True):
         by_size = sorted(objects.values(), key=lambda box: box.size[0] * box.size[1])
         for box, distance in zip(by_size, np.linspace(_NEAREST_M, _FARTHEST_M, len(by_size)), strict=True):

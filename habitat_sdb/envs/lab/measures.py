@@ -12,7 +12,9 @@ REWARD_MEASURES = ("progress", "success")
 
 class GraphMeasure(habitat.Measure):
     def __init__(self, *args: Any, sim: GraphSimulator, task: Any, name: str, **kwargs: Any) -> None:
-        self._sim, self._task, self._name = sim, task, name
+        self._sim = sim
+        self._task = task
+        self._name = name
         super().__init__()
 
     def _get_uuid(self, *args: Any, **kwargs: Any) -> str:
@@ -46,8 +48,10 @@ class GraphProgress(GraphMeasure):
     """Metres by which the last action brought the goal nearer."""
 
     def reset_metric(self, *args: Any, **kwargs: Any) -> None:
-        self._distance, self._metric = self._sim.distance_to_goal(), 0.0
+        self._distance = self._sim.distance_to_goal()
+        self._metric = 0.0
 
     def update_metric(self, *args: Any, **kwargs: Any) -> None:
-        before, self._distance = self._distance, self._sim.distance_to_goal()
+        before = self._distance
+        self._distance = self._sim.distance_to_goal()
         self._metric = before - self._distance

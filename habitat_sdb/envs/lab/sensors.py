@@ -24,7 +24,8 @@ class GraphSensor(habitat.Sensor):
     kind = habitat.SensorTypes.TENSOR
 
     def __init__(self, *args: Any, sim: GraphSimulator, name: str, **kwargs: Any) -> None:
-        self._sim, self._name = sim, name
+        self._sim = sim
+        self._name = name
         super().__init__(*args, **kwargs)
 
     def _get_uuid(self, *args: Any, **kwargs: Any) -> str:

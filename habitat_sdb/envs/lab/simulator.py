@@ -136,7 +136,8 @@ class GraphSimulator(habitat.Simulator):
         return AgentState(np.array(to_habitat(self.readings["position"])), quaternion.quaternion(w, x, y, z))
 
     def _look(self) -> None:
-        self._scores, self._collided = None, False
+        self._scores = None
+        self._collided = False
         observation = self.world.observe(self.state)
         self.readings = {uuid: batched[0].cpu().numpy() for uuid, batched in observation.sensors.items()}
         for uuid, batched in zip(SENSOR_UUIDS, observation[:-1], strict=True):

@@ -29,7 +29,8 @@ class HabitatWorld(World):
 
     def __init__(self, stage: Stage, config: Config, episodes: Sequence[Episode]) -> None:
         super().__init__(stage)
-        self._config, self._envs = habitat_config(config), list[habitat.Env]()
+        self._config = habitat_config(config)
+        self._envs = list[habitat.Env]()
         # Each batch is assigned, so the dataset only has to tell the environments the houses and the longest text.
         self._dataset = GraphDataset()
         wordiest = {e.scan: e for e in sorted(episodes, key=lambda e: len(e.instruction.encode()))}

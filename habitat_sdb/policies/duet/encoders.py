@@ -26,14 +26,16 @@ from habitat_sdb.policies.packing import Packing
 
 
 class TextEncoder(nn.Module):
-    position_count, modality_count = 512, 2
+    position_count = 512
+    modality_count = 2
 
     def __init__(self, config: DuetConfig, vocabulary_size: int) -> None:
         super().__init__()
         self.words = nn.Embedding(vocabulary_size, config.width)
         self.positions = nn.Embedding(self.position_count, config.width)
         self.modalities = nn.Embedding(self.modality_count, config.width)
-        self.norm, self.dropout = nn.LayerNorm(config.width, eps=BERT_EPS), Dropout(config.dropout)
+        self.norm = nn.LayerNorm(config.width, eps=BERT_EPS)
+        self.dropout = Dropout(config.dropout)
         self.layers = nn.ModuleList(BertLayer(*config.layer_sizes) for _ in range(config.text_layers))
 
     def forward(self, ids_BL: Tensor, mask_BL: Tensor) -> Tensor:
@@ -47,7 +49,8 @@ class TextEncoder(nn.Module):
 
 def view_order(observation: Observation) -> tuple[Tensor, Tensor, Tensor]:
     """Each view token's place among the candidates and then the 36 views, the view that it shows, and its mask."""
-    candidate_BC, candidate_view_BC = observation.candidate_mask_BC, observation.candidate_view_BC
+    candidate_BC = observation.candidate_mask_BC
+    candidate_view_BC = observation.candidate_view_BC
     view_BV = torch.arange(VIEWS, device=candidate_BC.device).expand(len(candidate_BC), -1)
     used_BV = ((view_BV[..., None] == candidate_view_BC[:, None]) & candidate_BC[:, None]).any(2)
     present = torch.cat([candidate_BC, ~used_BV], 1)
@@ -60,11 +63,13 @@ def view_order(observation: Observation) -> tuple[Tensor, Tensor, Tensor]:
 class PanoramaEncoder(nn.Module):
     def __init__(self, config: DuetConfig, feature_width: int) -> None:
         super().__init__()
-        self.width, self.feature_dropout = config.width, FeatureDropout(config.feature_dropout)
+        self.width = config.width
+        self.feature_dropout = FeatureDropout(config.feature_dropout)
         self.picture = normed_projection(feature_width, config.width)
         self.location = normed_projection(7, config.width)
         self.kinds = nn.Embedding(3, config.width)  # view, candidate, object
-        self.norm, self.dropout = nn.LayerNorm(config.width, eps=BERT_EPS), Dropout(config.dropout)
+        self.norm = nn.LayerNorm(config.width, eps=BERT_EPS)
+        self.dropout = Dropout(config.dropout)
         self.layers = nn.ModuleList(PreNormLayer(*config.layer_sizes) for _ in range(config.panorama_layers))
         self.final_norm = nn.LayerNorm(config.width, eps=BERT_EPS) if self.layers else nn.Identity()
         self._object_limit = config.max_objects if config.object_width else 0
@@ -81,7 +86,8 @@ class PanoramaEncoder(nn.Module):
         kind_BP = (order_BP < observation.candidate_view_BC.size(1)).long()
         packing = Packing(mask_BP, self.width)
         features_TD = self.feature_dropout(packing.pack(gather_tokens(observation.features_BVD, view_BP)))
-        pictures_TH, object_BO = self.embed_views(features_TD), mask_BP[:, :0]
+        pictures_TH = self.embed_views(features_TD)
+        object_BO = mask_BP[:, :0]
         if self._object_limit:
             object_BO = observation.object_mask_BO[:, : self._object_limit if self.training else None]
             object_BO = object_BO[:, : max(largest(object_BO.sum(1), object_BO.size(1)), 1)]
@@ -93,8 +99,10 @@ class PanoramaEncoder(nn.Module):
             objects = Packing(F.pad(object_BO[:, 1:], (1, 0), value=True), self.width)
             objects_TH = self.embed_objects(self.feature_dropout(objects.pack(features_BOD)), objects.pack(box_BO4))
             pictures_BPH = torch.cat([packing.unpack(pictures_TH), objects.unpack(objects_TH)], 1)
-            location_BP7, mask_BP = torch.cat([location_BP7, location_BO7], 1), torch.cat([mask_BP, object_BO], 1)
-            kind_BP, packing = F.pad(kind_BP, (0, object_BO.size(1)), value=2), Packing(mask_BP, self.width)
+            location_BP7 = torch.cat([location_BP7, location_BO7], 1)
+            mask_BP = torch.cat([mask_BP, object_BO], 1)
+            kind_BP = F.pad(kind_BP, (0, object_BO.size(1)), value=2)
+            packing = Packing(mask_BP, self.width)
             pictures_TH = packing.pack(pictures_BPH)
 
         tokens_TH = pictures_TH + self.location(packing.pack(location_BP7))

@@ -182,7 +182,8 @@ def load_reference_duet(policy: nn.Module, weights: Mapping[str, Tensor], source
 def load_reference_goat(policy: nn.Module, weights: Mapping[str, Tensor], source: str = "The state dict") -> None:
     """A fine-tuned file lacks the pooling heads, and a pretraining file the adjustments and the memory."""
     weights = {name.replace("img_self_encoder", "pano_encoder"): value for name, value in _split(weights).items()}
-    with_objects, fine_tuned = "img_embeddings.obj_reverie_linear.weight" in weights, "tim_txt_attn" not in weights
+    with_objects = "img_embeddings.obj_reverie_linear.weight" in weights
+    fine_tuned = "tim_txt_attn" not in weights
     unused = [
         _UNUSED_BY_GOAT,
         _ONLY_IN_PRETRAINING,

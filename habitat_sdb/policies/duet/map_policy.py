@@ -31,9 +31,12 @@ class MapPolicy(Policy):
     def __init__(self, config: MapPolicyConfig, instruction_width: int) -> None:
         super().__init__()
         self.max_steps = config.max_steps
-        self.instruction_width, self.evidence_width = instruction_width, (width := config.width)
-        self.global_position, self.global_encoder = normed_projection(7, width), CrossEncoder(config, instruction_width)
-        self.global_steps, self.distance_bias = nn.Embedding(_MAX_STEPS, width), nn.Linear(1, 1)
+        self.instruction_width = instruction_width
+        self.evidence_width = (width := config.width)
+        self.global_position = normed_projection(7, width)
+        self.global_encoder = CrossEncoder(config, instruction_width)
+        self.global_steps = nn.Embedding(_MAX_STEPS, width)
+        self.distance_bias = nn.Linear(1, 1)
         self.global_head = scoring_head(width, width)
 
     @torch.no_grad()

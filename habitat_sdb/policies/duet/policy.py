@@ -59,7 +59,8 @@ class Duet(MapPolicy):
         self._runs = config.fusion != "global" or bool(config.object_width), config.fusion != "local"
         self.text = self.text_encoder(config, vocabulary_size)
         self.panorama = self.panorama_encoder(config, feature_width)
-        self.local_position, self.local_encoder = normed_projection(14, width), CrossEncoder(config, width)
+        self.local_position = normed_projection(14, width)
+        self.local_encoder = CrossEncoder(config, width)
         self.local_head = scoring_head(width, width)
         self.fusion_head = scoring_head(2 * width, width) if config.fusion == "dynamic" else None
         self.object_head = scoring_head(width, width) if config.object_width else None
@@ -146,25 +147,32 @@ class Duet(MapPolicy):
 
     def branches(self, instruction: Instruction, evidence: Evidence, every_local_token: bool = False) -> Branches:
         """Each branch's last layer works out only the tokens that are scored."""
-        layout, fusion, width = evidence.detail, self.config.fusion, self.config.width
+        layout = evidence.detail
+        fusion = self.config.fusion
+        width = self.config.width
         local_text, global_text = instruction.detail or self.prepare(instruction).detail
-        slots, text_bias = layout.fusion_BM1C.size(1), padding_bias(instruction.mask_BL)
+        slots = layout.fusion_BM1C.size(1)
+        text_bias = padding_bias(instruction.mask_BL)
         offered_BA = offered(evidence.option_BA)
-        nearby_B1C, object_BO = with_stop(F.pad(layout.candidate_slot_BC, (1, 0)) > 0), layout.object_mask_BO
+        nearby_B1C = with_stop(F.pad(layout.candidate_slot_BC, (1, 0)) > 0)
+        object_BO = layout.object_mask_BO
         local_BNH = places_BMH = evidence.tokens_BNH
         if self._runs[0]:
-            packing, wanted_BN = Packing(evidence.mask_BN[:, :-slots], width), nearby_B1C
+            packing = Packing(evidence.mask_BN[:, :-slots], width)
+            wanted_BN = nearby_B1C
             if every_local_token:
                 wanted_BN = packing.mask_BN
             elif self.object_head:
                 unwanted = packing.mask_BN.size(1) - nearby_B1C.size(1) - object_BO.size(1)
                 wanted_BN = torch.cat([F.pad(nearby_B1C, (0, unwanted)), object_BO], 1)
-            tokens_BNH, wanted = evidence.tokens_BNH[:, :-slots], Packing(wanted_BN, width)
+            tokens_BNH = evidence.tokens_BNH[:, :-slots]
+            wanted = Packing(wanted_BN, width)
             local_BNH = wanted.unpack(
                 self.local_encoder(tokens_BNH, packing, packing.bias, local_text, text_bias, wanted)
             )
         if self._runs[1]:
-            tokens_BMH, mask_BM = evidence.tokens_BNH[:, -slots:], evidence.mask_BN[:, -slots:]
+            tokens_BMH = evidence.tokens_BNH[:, -slots:]
+            mask_BM = evidence.mask_BN[:, -slots:]
             places = Places(tokens_BMH, mask_BM, layout.global_bias_B1MM, evidence.option_BA)
             places_BMH = self.read_map(places, global_text, text_bias)
 

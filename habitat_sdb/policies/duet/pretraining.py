@@ -22,7 +22,8 @@ class Pretraining(Wrapper):
 
     def __init__(self, host: Duet, config: PretrainConfig) -> None:
         super().__init__(host)
-        own, width = host.config, host.config.width
+        own = host.config
+        width = host.config.width
         self.heads = nn.ModuleDict()
         for branch in ("local", "global"):
             self.heads[f"{branch}_text"] = nn.ModuleList(BertLayer(*own.layer_sizes) for _ in range(own.cross_layers))
@@ -46,13 +47,16 @@ class Pretraining(Wrapper):
 
     def word_logits(self, instruction: Instruction, evidence: Evidence, asked_BL: Tensor) -> Tensor:
         """For the tokens asked about. Here the text reads each branch's inputs, through that branch's attention."""
-        duet, slots = self.duet, evidence.detail.fusion_BM1C.size(1)
-        text, outputs = Packing(instruction.mask_BL, duet.config.width), []
+        duet = self.duet
+        slots = evidence.detail.fusion_BM1C.size(1)
+        text = Packing(instruction.mask_BL, duet.config.width)
+        outputs = []
         for name, encoder, span in (
             ("local_text", duet.local_encoder, slice(-slots)),
             ("global_text", duet.global_encoder, slice(-slots, None)),
         ):
-            seen, text_TH = Packing(evidence.mask_BN[:, span], duet.config.width), text.pack(instruction.tokens_BLH)
+            seen = Packing(evidence.mask_BN[:, span], duet.config.width)
+            text_TH = text.pack(instruction.tokens_BLH)
             read = encoder.read(seen.pack(evidence.tokens_BNH[:, span]), seen)
             for reading, layer, key_value in zip(
                 encoder.reading, cast(nn.ModuleList, self.heads[name]), read, strict=True

@@ -16,7 +16,8 @@ from habitat_sdb.policies.bearings import angle_features, view_direction
 from habitat_sdb.policies.steps import Steps
 
 START_SLOT = 1
-_DISTANCE_SCALE_M, _HOP_SCALE = 30, 10
+_DISTANCE_SCALE_M = 30
+_HOP_SCALE = 10
 
 
 class Map(NamedTuple):
@@ -140,7 +141,9 @@ def _resized(old: Map, size: int) -> Map:
     extra = size - old.viewpoint_BM.size(1)
     if not extra:
         return old
-    slots, vectors, pairs = (0, extra), (0, 0, 0, extra), (0, extra, 0, extra)
+    slots = (0, extra)
+    vectors = (0, 0, 0, extra)
+    pairs = (0, extra, 0, extra)
     return Map(
         old.here_B,
         F.pad(old.viewpoint_BM, slots, value=NO_VIEWPOINT),
@@ -157,7 +160,8 @@ def _resized(old: Map, size: int) -> Map:
 
 def _relaxed(map: Map, is_here_BM: Tensor, adjacent_BM: Tensor) -> Map:
     """Adds the edges from here, then one Floyd-Warshall pass through here."""
-    here_B, slot_M = map.here_B, torch.arange(is_here_BM.size(1), device=is_here_BM.device)
+    here_B = map.here_B
+    slot_M = torch.arange(is_here_BM.size(1), device=is_here_BM.device)
     distance_BMM = map.distance_BMM.masked_fill(slot_M[:, None] == slot_M, 0)
     edge_BM = (map.position_BM3 - pick(map.position_BM3, here_B)[:, None]).norm(dim=2)
     from_here_BM = pick(distance_BMM, here_B)
@@ -193,7 +197,9 @@ def position_features(map: Map, view_B: Tensor) -> Tensor:
 
 def route_to(map: Map, slot_B: Tensor, most_hops: int) -> Tensor:
     """The viewpoints on the map's shortest route from here, (B, hops) padded with NO_VIEWPOINT."""
-    toward_BM, place_B, slots = pick(map.first_hop_BMM.mT, slot_B), map.here_B, [map.here_B]
+    toward_BM = pick(map.first_hop_BMM.mT, slot_B)
+    place_B = map.here_B
+    slots = [map.here_B]
     # A slot's first hop to itself is slot 0, whose viewpoint is the padding.
     for _ in range(largest(pick(pick(map.hops_BMM, map.here_B), slot_B), most_hops)):
         place_B = pick(toward_BM, place_B)

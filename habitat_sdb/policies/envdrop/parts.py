@@ -55,7 +55,8 @@ class Tokens(NamedTuple):
 
 def views_and_candidates(observation: Observation, angle_width: int, dropout: nn.Module) -> tuple[Tokens, Tokens]:
     """Headings are relative, elevations are not."""
-    features_BVD, view_B = observation.features_BVD, observation.view_B
+    features_BVD = observation.features_BVD
+    view_B = observation.view_B
     view_BV = torch.arange(VIEWS, device=view_B.device).expand(len(view_B), -1)
     direction_BN2 = torch.cat([view_direction(view_BV), observation.candidate_direction_BC2], 1)
     direction_BN2[..., 0] -= view_direction(view_B)[:, :1]

@@ -58,7 +58,8 @@ class EnvDrop(Policy):
         self.config = config
         self.instruction_width = width = config.width
         self.evidence_width = feature_width + config.angle_width
-        self.dropout, self.feature_dropout = Dropout(config.dropout), FeatureDropout(config.feature_dropout)
+        self.dropout = Dropout(config.dropout)
+        self.feature_dropout = FeatureDropout(config.feature_dropout)
         words = nn.Embedding(vocabulary_size, config.word_width, padding_idx=0)
         lstm = nn.LSTM(config.word_width, width // 2, batch_first=True, bidirectional=True)
         self.text = nn.ModuleDict({"words": words, "lstm": lstm})
@@ -120,7 +121,8 @@ class EnvDrop(Policy):
         return torch.cat([views.joined(), evidence.detail.candidates.joined()], 1)
 
     def head(self, instruction: Instruction, evidence: Evidence, memory: Memory) -> HeadOutput:
-        drop, lstm = self.dropout, self.recurrence
+        drop = self.dropout
+        lstm = self.recurrence
         view_angles_BVA, candidates, pose_BA = evidence.detail
         action = drop(self.action_embedding(pose_BA).tanh())
         views = Tokens(evidence.tokens_BNH, view_angles_BVA)

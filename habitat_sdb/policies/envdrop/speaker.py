@@ -28,8 +28,11 @@ class Speaker(Trainable):
 
     def __init__(self, config: SpeakerConfig, vocabulary_size: int, feature_width: int) -> None:
         super().__init__()
-        self.config, width, evidence_width = config, config.width, feature_width + config.angle_width
-        self.dropout, self.feature_dropout = Dropout(config.dropout), FeatureDropout(config.feature_dropout)
+        self.config = config
+        width = config.width
+        evidence_width = feature_width + config.angle_width
+        self.dropout = Dropout(config.dropout)
+        self.feature_dropout = FeatureDropout(config.feature_dropout)
         self.path_lstm = nn.LSTM(evidence_width, width // 2, batch_first=True, bidirectional=True)
         self.view_attention = DotAttention(width, evidence_width)
         self.post_lstm = nn.LSTM(width, width // 2, batch_first=True, bidirectional=True)
@@ -58,7 +61,8 @@ class Speaker(Trainable):
     @torch.no_grad()
     def describe(self, journey: Journey, reader: TextReader) -> list[str]:
         """Greedy, and never the unknown token."""
-        path_BTH, state = self._encode(journey), None
+        path_BTH = self._encode(journey)
+        state = None
         first, last, unknown = reader.special_ids()
         words = [torch.full((len(path_BTH), 1), first, device=path_BTH.device)]
         ended_B1 = torch.zeros_like(words[0], dtype=torch.bool)

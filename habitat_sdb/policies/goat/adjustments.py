@@ -37,7 +37,8 @@ class Dictionary(nn.Module):
 class Gate(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.adjusted, self.original = nn.Linear(width, 1), nn.Linear(width, 1)
+        self.adjusted = nn.Linear(width, 1)
+        self.original = nn.Linear(width, 1)
 
     def forward(self, adjusted_TH: Tensor, original_TH: Tensor) -> Tensor:
         share_T1 = (self.adjusted(adjusted_TH) + self.original(original_TH)).sigmoid()
@@ -49,7 +50,8 @@ class TextDoor(nn.Module):
         super().__init__()
         self.dictionary = Dictionary(capacity, config.width) if capacity else None
         self.attention = attention_block(config.width, config.heads, config.dropout)
-        self.projection, self.norm = Linear(config.width, config.width), nn.LayerNorm(config.width, eps=ROBERTA_EPS)
+        self.projection = Linear(config.width, config.width)
+        self.norm = nn.LayerNorm(config.width, eps=ROBERTA_EPS)
 
     def forward(self, tokens_TH: Tensor, packing: Packing) -> Tensor:
         consult = self.dictionary.consult if self.dictionary else self_attention
@@ -57,17 +59,20 @@ class TextDoor(nn.Module):
 
 
 class AdjustedText(TextEncoder):
-    position_count, modality_count = 514, 1
+    position_count = 514
+    modality_count = 1
 
     def __init__(self, config: GoatConfig, vocabulary_size: int) -> None:
         super().__init__(config, vocabulary_size)
-        self.adjusting, self.norm.eps = config.adjust, ROBERTA_EPS
+        self.adjusting = config.adjust
+        self.norm.eps = ROBERTA_EPS
         sizes = {"direction": _MOST_WORDS, "landmark": _MOST_WORDS, "front": config.clusters}
         if config.object_width:
             # As in the reference's REVERIE agent: no dictionary of directions, and no front door for the text.
             sizes = {"direction": 0, "landmark": _MOST_WORDS}
         self.doors = nn.ModuleDict({kind: TextDoor(config, size) for kind, size in sizes.items()})
-        self.gate, self.adjusted_norm = Gate(config.width), nn.LayerNorm(config.width, eps=ROBERTA_EPS)
+        self.gate = Gate(config.width)
+        self.adjusted_norm = nn.LayerNorm(config.width, eps=ROBERTA_EPS)
 
     def forward(self, ids_BL: Tensor, mask_BL: Tensor) -> Tensor:
         tokens_BLH = super().forward(ids_BL, mask_BL)
@@ -82,13 +87,14 @@ class AdjustedText(TextEncoder):
 class AdjustedPanorama(PanoramaEncoder):
     def __init__(self, config: GoatConfig, feature_width: int) -> None:
         super().__init__(config, feature_width)
-        width, self.adjusting = config.width, config.adjust
-        self.dictionary, self.room = (
-            Dictionary(config.room_types, feature_width),
-            normed_projection(feature_width, width),
-        )
-        self.after_room, self.after_view = Linear(width, width), Linear(width, width)
-        self.adjusted_norm, self.salience = nn.LayerNorm(width, eps=BERT_EPS), nn.Linear(width, 1)
+        width = config.width
+        self.adjusting = config.adjust
+        self.dictionary = Dictionary(config.room_types, feature_width)
+        self.room = normed_projection(feature_width, width)
+        self.after_room = Linear(width, width)
+        self.after_view = Linear(width, width)
+        self.adjusted_norm = nn.LayerNorm(width, eps=BERT_EPS)
+        self.salience = nn.Linear(width, 1)
         self.names = nn.Embedding(config.object_names, width) if config.object_names else None
         if config.object_width:
             self.object_picture = normed_projection(config.object_width, width)
@@ -122,7 +128,8 @@ class FrontDoor(nn.Module):
         super().__init__()
         self.dictionary = Dictionary(config.clusters, config.width)
         self.own, self.across = (attention_block(config.width, config.heads, config.dropout) for _ in range(2))
-        self.norm, self.gate = nn.LayerNorm(config.width, eps=BERT_EPS), Gate(config.width)
+        self.norm = nn.LayerNorm(config.width, eps=BERT_EPS)
+        self.gate = Gate(config.width)
 
     def forward(self, tokens_BNH: Tensor, mask_BN: Tensor) -> Tensor:
         packing = Packing(mask_BN, tokens_BNH.size(2))

@@ -32,24 +32,29 @@ _WORDS = {
         "piano|vase|clock|statue|sculpture"
     ),
 }
-_BATCH, _ITERATIONS = 128, 20
+_BATCH = 128
+_ITERATIONS = 20
 
 
 @torch.no_grad()
 def fill_words(goat: Goat, reader: TextReader, texts: Sequence[str]) -> None:
     """Each entry becomes the mean, over its occurrences, of the state at its word's first token."""
-    device, kinds = goat.dictionary_members.device, [kind for kind in _WORDS if kind in goat.dictionaries]
+    device = goat.dictionary_members.device
+    kinds = [kind for kind in _WORDS if kind in goat.dictionaries]
     entries = [(kind, entry) for kind in kinds for entry in _WORDS[kind].split()]
     row_of = {word: row for row, (_, entry) in enumerate(entries) for word in entry.split("|")}
     row_of |= {word + end: row for word, row in row_of.items() if entries[row][0] == "landmark" for end in ("s", "es")}
-    sums_ZH, count_Z = torch.zeros(len(entries), goat.evidence_width, device=device), torch.zeros(len(entries))
+    sums_ZH = torch.zeros(len(entries), goat.evidence_width, device=device)
+    count_Z = torch.zeros(len(entries))
     ordered = sorted(texts, key=len)
     for batch in (ordered[start : start + _BATCH] for start in range(0, len(ordered), _BATCH)):
-        tokens_BLH, found = goat.text(*reader(batch, device)), []
+        tokens_BLH = goat.text(*reader(batch, device))
+        found = []
         for episode, text in enumerate(batch):
             token_at = reader.encode(text).char_to_token
             for word in re.finditer(r"\w+", text):
-                row, token = row_of.get(word[0].lower()), token_at(word.start())
+                row = row_of.get(word[0].lower())
+                token = token_at(word.start())
                 if row is not None and token is not None and token < tokens_BLH.size(1):
                     found.append((row, episode, token))
         row_N, episode_N, token_N = torch.tensor(found, dtype=torch.long, device=device).view(-1, 3).T
@@ -92,7 +97,8 @@ def redraw_members(goat: Goat, rng: np.random.Generator) -> None:
 
 def read_published(goat: Goat, data: DataFolder, rng: np.random.Generator) -> None:
     """Whichever of the reference's three files the settings name."""
-    config, dictionaries = goat.config, goat.dictionaries
+    config = goat.config
+    dictionaries = goat.dictionaries
 
     def fill(kind: str, path: Path, rows: list[list[str]]) -> None:
         capacity, width = dictionaries[kind].entries.shape

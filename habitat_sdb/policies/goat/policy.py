@@ -50,7 +50,8 @@ class Pooler(nn.Module):
 
 class Goat(Duet):
     recurrent = True
-    text_encoder, panorama_encoder = AdjustedText, AdjustedPanorama
+    text_encoder = AdjustedText
+    panorama_encoder = AdjustedPanorama
     config: GoatConfig
     text: AdjustedText
     panorama: AdjustedPanorama
@@ -59,7 +60,8 @@ class Goat(Duet):
         super().__init__(config, vocabulary_size, feature_width)
         width = config.width
         self.local_encoder.reads_first = self.global_encoder.reads_first = False
-        self.local_door, self.global_door = FrontDoor(config), FrontDoor(config)
+        self.local_door = FrontDoor(config)
+        self.global_door = FrontDoor(config)
         self.poolers = nn.ModuleList(Linear(width, width) for _ in STREAMS)
         self.memory = nn.Sequential(Linear(3 * width, width), nn.LayerNorm(width, eps=ROBERTA_EPS))
         self.pooling = nn.ModuleDict({stream: Pooler(config, stream != "text") for stream in STREAMS})
@@ -118,7 +120,8 @@ class Goat(Duet):
 
     def _with_global_memory(self, evidence: Evidence, memory_BH: Tensor) -> Evidence:
         """One more slot, which lies where stop does and cannot be chosen."""
-        layout, slots = evidence.detail, evidence.option_BA.size(1)
+        layout = evidence.detail
+        slots = evidence.option_BA.size(1)
         slot_M = torch.arange(slots + 1, device=memory_BH.device) % slots
         return Evidence(
             torch.cat([evidence.tokens_BNH, (evidence.tokens_BNH[:, -slots] + memory_BH)[:, None]], 1),
@@ -135,7 +138,9 @@ class Goat(Duet):
         actions = evidence.option_BA.size(1)
         if self.object_head:
             evidence = self._through_global_door(self._with_global_memory(evidence, memory))
-        tokens_BNH, mask_BN, slots = evidence.tokens_BNH, evidence.mask_BN, evidence.option_BA.size(1)
+        tokens_BNH = evidence.tokens_BNH
+        mask_BN = evidence.mask_BN
+        slots = evidence.option_BA.size(1)
         views = mask_BN.size(1) - slots - evidence.detail.object_mask_BO.size(1)
         remembered_B1H = tokens_BNH[:, :1] + memory[:, None]
         local_BNH = torch.cat([tokens_BNH[:, :views], remembered_B1H, tokens_BNH[:, views:-slots]], 1)

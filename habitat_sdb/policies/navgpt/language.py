@@ -17,8 +17,10 @@ from habitat_sdb.policies.navgpt.prompt import IMAGE, MARKER, Prompt, Prompter
 from habitat_sdb.policies.text import TextReader
 from habitat_sdb.vision.encoders import feature_dtype
 
-_CLIP_MEAN, _CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-_TOKENS_PER_PASS, _PICTURES_PER_PASS = 8192, 64
+_CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+_CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+_TOKENS_PER_PASS = 8192
+_PICTURES_PER_PASS = 64
 
 
 class Sight(NamedTuple):
@@ -44,11 +46,14 @@ class LanguageModel(nn.Module):
 
     def __init__(self, config: NavGptConfig, vocabulary_size: int, feature_width: int) -> None:
         super().__init__()
-        self.config, self._parts = config, build_parts(config, vocabulary_size, feature_width)
+        self.config = config
+        self._parts = build_parts(config, vocabulary_size, feature_width)
         self.bridge = self._parts.bridge
         self.untrained = None if config.blip or config.language_model else self._parts.t5
-        self.width, self.queries = self._parts.t5.config.d_model, self.bridge.queries.size(1)
-        self._vocabulary_size, self._learning = vocabulary_size, False
+        self.width = self._parts.t5.config.d_model
+        self.queries = self.bridge.queries.size(1)
+        self._vocabulary_size = vocabulary_size
+        self._learning = False
         self._cache: LRUCache[Hashable, Tensor] = LRUCache(config.cache_gb * 2**30, lambda tensor: tensor.nbytes)
         self._weights_cached_for: list[float] | None = None
         self._marker_W: Tensor | None = None
@@ -56,7 +61,8 @@ class LanguageModel(nn.Module):
         self.requires_grad_(False).eval()
 
     def read_with(self, reader: TextReader) -> None:
-        self.reader, self._prompter = reader, Prompter(self.config, reader, self.queries)
+        self.reader = reader
+        self._prompter = Prompter(self.config, reader, self.queries)
         own = self._parts.qformer_tokenizer
         self._qformer_reader = TextReader(dataclasses.replace(self.config, max_tokens=512), own) if own else reader
 
@@ -96,7 +102,8 @@ class LanguageModel(nn.Module):
     def decode(self, states_BPW: Tensor, mask_BP: Tensor) -> list[str]:
         from transformers.modeling_outputs import BaseModelOutput
 
-        t5, config = self._placed(self._parts.t5), self.config
+        t5 = self._placed(self._parts.t5)
+        config = self.config
         states: Any = states_BPW.to(t5.dtype)
 
         def generate(rows: list[int]) -> Tensor:
@@ -122,7 +129,8 @@ class LanguageModel(nn.Module):
         target_BL, real_BL = _padded([torch.tensor(row, device=mask_BP.device) for row in rows])
         previous_BL = F.pad(target_BL, (1, -1))
         logits = self._parts.t5(inputs_embeds=inputs_BPW, attention_mask=mask_BP, decoder_input_ids=previous_BL).logits
-        logits_TV, target_T = logits[real_BL].float(), target_BL[real_BL]
+        logits_TV = logits[real_BL].float()
+        target_T = target_BL[real_BL]
         return F.cross_entropy(logits_TV, target_T, reduction="none"), logits_TV.argmax(1) == target_T
 
     def _inputs(self, sights: Sequence[Sight], prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor]:
@@ -157,7 +165,8 @@ class LanguageModel(nn.Module):
 
     @torch.no_grad()
     def _look(self, pixels_XHW3: Tensor) -> Tensor:
-        vision, images = self._placed(self._parts.vision), pixels_XHW3.permute(0, 3, 1, 2) / 255
+        vision = self._placed(self._parts.vision)
+        images = pixels_XHW3.permute(0, 3, 1, 2) / 255
         if images.shape[2:] != (size := (vision.config.image_size,) * 2):
             images = F.interpolate(images, size, mode="bicubic", antialias=True)
         mean, std = (images.new_tensor(values)[:, None, None] for values in (_CLIP_MEAN, _CLIP_STD))

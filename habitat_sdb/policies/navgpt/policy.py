@@ -39,10 +39,13 @@ class CandidateEncoder(nn.Module):
     def __init__(self, config: NavGptConfig, language_width: int, queries: int) -> None:
         super().__init__()
         width = config.width
-        self.per_token, self.merge = normed_projection(language_width, width), nn.Conv1d(queries, 1, 1)
-        self.picture, self.location = normed_projection(width, width), normed_projection(14, width)
+        self.per_token = normed_projection(language_width, width)
+        self.merge = nn.Conv1d(queries, 1, 1)
+        self.picture = normed_projection(width, width)
+        self.location = normed_projection(14, width)
         self.modalities = nn.Embedding(2, width)
-        self.norm, self.dropout = nn.LayerNorm(width, eps=BERT_EPS), Dropout(config.dropout)
+        self.norm = nn.LayerNorm(width, eps=BERT_EPS)
+        self.dropout = Dropout(config.dropout)
         self.layers = nn.ModuleList(PreNormLayer(*config.layer_sizes) for _ in range(config.panorama_layers))
         self.final_norm = nn.LayerNorm(width, eps=BERT_EPS) if self.layers else nn.Identity()
         nn.init.constant_(self.merge.weight, 1 / queries)
@@ -65,7 +68,8 @@ class NavGpt(MapPolicy):
     def __init__(self, config: NavGptConfig, vocabulary_size: int, feature_width: int) -> None:
         language = LanguageModel(config, vocabulary_size, feature_width)
         super().__init__(config, language.width)
-        self.config, self.candidates = config, CandidateEncoder(config, language.width, language.queries)
+        self.config = config
+        self.candidates = CandidateEncoder(config, language.width, language.queries)
         self.initialise(config.init)
         self.language = language
 
@@ -94,7 +98,8 @@ class NavGpt(MapPolicy):
         return History(self.empty_map(seed_B, self.evidence_width), instruction.detail), ()
 
     def sights(self, observation: Observation, ids_BL: Tensor) -> list[Sight]:
-        heading_BC, facing_B1 = observation.candidate_direction_BC2[..., 0], view_direction(observation.view_B)[:, :1]
+        heading_BC = observation.candidate_direction_BC2[..., 0]
+        facing_B1 = view_direction(observation.view_B)[:, :1]
         if self.config.wrap_headings:
             heading_BC = (heading_BC - facing_B1 + math.pi) % math.tau - math.pi
         else:
@@ -109,7 +114,8 @@ class NavGpt(MapPolicy):
 
     def encode_evidence(self, observation: Observation, history: History) -> tuple[Evidence, History]:
         prompts, states_BPW, mask_BP = self.language.states(self.sights(observation, history.ids_BL))
-        length, device = mask_BP.size(1), mask_BP.device
+        length = mask_BP.size(1)
+        device = mask_BP.device
         ids_BP = torch.tensor([[*prompt.ids, *[0] * (length - len(prompt.ids))] for prompt in prompts], device=device)
         start_B1, end_B1 = torch.tensor([prompt[1:] for prompt in prompts], device=device).split(1, 1)
         place_BL = start_B1 + torch.arange(max(prompt.end - prompt.start for prompt in prompts), device=device)
@@ -134,8 +140,10 @@ class NavGpt(MapPolicy):
         return evidence, history._replace(map=map)
 
     def head(self, instruction: Instruction, evidence: Evidence, memory: tuple) -> HeadOutput:
-        text, slots = Packing(instruction.mask_BL, self.evidence_width), evidence.option_BA.size(1)
-        tokens_BMH, mask_BM = evidence.tokens_BNH[:, :slots], evidence.mask_BN[:, :slots]
+        text = Packing(instruction.mask_BL, self.evidence_width)
+        slots = evidence.option_BA.size(1)
+        tokens_BMH = evidence.tokens_BNH[:, :slots]
+        mask_BM = evidence.mask_BN[:, :slots]
         read = self.global_encoder.read(text.pack(instruction.tokens_BLH), text)
         places_BMH = self.read_map(
             Places(tokens_BMH, mask_BM, evidence.detail.bias_B1MM, evidence.option_BA), read, text.bias

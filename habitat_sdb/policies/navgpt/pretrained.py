@@ -31,12 +31,10 @@ class Bridge(nn.Module):
 
     def __init__(self, queries: torch.Tensor, picture_norm: nn.Module, qformer: Any, projection: nn.Module) -> None:
         super().__init__()
-        self.queries, self.picture_norm, self.qformer, self.projection = (
-            nn.Parameter(queries),
-            picture_norm,
-            qformer,
-            projection,
-        )
+        self.queries = nn.Parameter(queries)
+        self.picture_norm = picture_norm
+        self.qformer = qformer
+        self.projection = projection
 
     def forward(self, pictures_XPD: torch.Tensor, ids_XL: torch.Tensor, mask_XL: torch.Tensor) -> torch.Tensor:
         queries_XQH = self.queries.expand(len(ids_XL), -1, -1)
@@ -110,7 +108,8 @@ def build_parts(config: NavGptConfig, vocabulary_size: int, feature_width: int) 
 def _without_last_norm(blip: Any) -> nn.Module:
     """The vision model's last norm is trained in the first stage, so it belongs to the bridge."""
     if not hasattr(blip, "last_norm"):
-        blip.last_norm, blip.vision_model.post_layernorm = blip.vision_model.post_layernorm, nn.Identity()
+        blip.last_norm = blip.vision_model.post_layernorm
+        blip.vision_model.post_layernorm = nn.Identity()
     return blip.vision_model
 
 

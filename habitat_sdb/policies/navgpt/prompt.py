@@ -14,7 +14,8 @@ from habitat_sdb.configs.policies import NavGptConfig
 from habitat_sdb.policies.text import TextReader
 
 # In place of ids. All of the reference's added tokens have one embedding, so one marker serves for them.
-MARKER, IMAGE = -1, -2
+MARKER = -1
+IMAGE = -2
 
 
 class Prompt(NamedTuple):
@@ -50,7 +51,8 @@ class Prompter:
         )
         if any(self._parts.count(field) != 1 for field in ("{instruction}", "{candidate}")):
             raise UserError("policy.prompt must hold {instruction} and {candidate} once each.")
-        self._key, self._picture = config.candidate, [MARKER, *[IMAGE] * queries, MARKER]
+        self._key = config.candidate
+        self._picture = [MARKER, *[IMAGE] * queries, MARKER]
         self._ids = lru_cache(1 << 16)(lambda text: reader.pieces(text).ids)
         self.end_id = reader.encode("").ids[-1]
 
@@ -60,7 +62,8 @@ class Prompter:
         own = [MARKER, *self._ids(instruction), MARKER]
         for part in filter(None, self._parts):
             items += {"{instruction}": [own], "{candidate}": self._listed(headings_deg)}.get(part, [part])
-        ids, start = list[int](), 0
+        ids = list[int]()
+        start = 0
         for is_text, run in groupby(items, lambda item: isinstance(item, str)):
             for piece in [self._ids("".join(map(str, run)))] if is_text else run:
                 start = len(ids) + 1 if piece is own else start

@@ -86,10 +86,8 @@ class Expansion(nn.Module):
         shifted = config.hypotheses > 1
         self.text_norm = nn.LayerNorm(width) if shifted else nn.Identity()
         self.shifts = ShiftGenerator(config, width, evidence_width) if shifted and config.expansion == "shift" else None
-        self.attention_norm, self.attention = (
-            nn.LayerNorm(width),
-            _evidence_attention(config, width, evidence_width),
-        )
+        self.attention_norm = nn.LayerNorm(width)
+        self.attention = _evidence_attention(config, width, evidence_width)
         self.feedforward_norm = nn.LayerNorm(width)
         self.feedforward = FeedForward(width, config.feedforward_ratio * min(width, evidence_width))
         # 0.02 at the paper's width. Unscaled, a narrow host's offsets are too faint ever to part the slots.
@@ -109,7 +107,9 @@ class Expansion(nn.Module):
         self, instruction: Instruction, evidence: Evidence, step_B: Tensor, seed_B: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         """Eq. 7: the K instructions, (B, K, L, H), and any query offsets, (B, K, 1, H)."""
-        anchor_B1LH, prepared, offset_BK1H = instruction.tokens_BLH[:, None], instruction.detail, None
+        anchor_B1LH = instruction.tokens_BLH[:, None]
+        prepared = instruction.detail
+        offset_BK1H = None
         if self.config.hypotheses == 1:
             return anchor_B1LH, None
         if self.shifts:

@@ -21,7 +21,8 @@ from habitat_sdb.policies.steps import Steps
 from habitat_sdb.policies.wrapper import Wrapper
 
 # Extras: the weights that decided the step (the moving average, when one slot is chosen) and Eq. 10's cues.
-WEIGHTS, CUES = "hypothesis_weights", "hypothesis_cues"
+WEIGHTS = "hypothesis_weights"
+CUES = "hypothesis_cues"
 _LOSS_SCALES = "sdb_loss_scales"
 
 
@@ -84,7 +85,8 @@ class Sdb(Wrapper):
         return history, Memory(host_memory, seed_B, torch.zeros_like(seed_B), previous_BH, average_BK)
 
     def head(self, instruction: Instruction, evidence: Evidence, memory: Memory) -> HeadOutput:
-        config, instruction = self.config, instruction._replace(detail=instruction.detail[1])
+        config = self.config
+        instruction = instruction._replace(detail=instruction.detail[1])
         if config.confident is not None and self._adapts:
             return self._adapt(instruction, evidence, memory, config.confident)
         bank_BKLH, trials = self._expand(instruction, evidence, memory)
@@ -135,7 +137,8 @@ class Sdb(Wrapper):
 
     def _adapt(self, instruction: Instruction, evidence: Evidence, memory: Memory, confident: float) -> HeadOutput:
         """Adaptive K: the anchor decides alone where its likeliest action has at least that probability."""
-        mask_BL, read = instruction.mask_BL, self._readable(evidence)
+        mask_BL = instruction.mask_BL
+        read = self._readable(evidence)
         anchor_B1LH = self.expansion.contexts(instruction.tokens_BLH[:, None], None, mask_BL, read).float()
         anchor = self.host.head(Instruction(anchor_B1LH[:, 0], mask_BL), evidence, memory.host)
         extras = {WEIGHTS: F.one_hot(torch.zeros_like(memory.step_B), self.config.hypotheses).float()}
@@ -153,7 +156,8 @@ class Sdb(Wrapper):
         shifted = map_tensors(
             lambda slots: slots[:, 1:], self.expansion.hypotheses(instruction, read, memory.step_B, memory.seed_B)
         )
-        others_BSLH, trials = self.expansion.contexts(*shifted, instruction.mask_BL, read).float(), None
+        others_BSLH = self.expansion.contexts(*shifted, instruction.mask_BL, read).float()
+        trials = None
         if self._needs_trials:
             trials = zip_tensors(
                 lambda first, rest: torch.cat([first[:, None], rest.unflatten(0, (len(rows), -1))], 1).flatten(0, 1),
@@ -166,7 +170,9 @@ class Sdb(Wrapper):
     def _select(
         self, bank_BKLH: Tensor, mask_BL: Tensor, evidence: Evidence, memory: Memory, trials: HeadOutput | None
     ) -> HeadOutput:
-        config, first_B, extras = self.config, memory.step_B == 0, {}
+        config = self.config
+        first_B = memory.step_B == 0
+        extras = {}
         descriptor_BKH = masked_mean(bank_BKLH, mask_BL[:, None])
         if self.controller:
             logits_BKA = trials.logits_BA.unflatten(0, bank_BKLH.shape[:2]) if trials else None

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from habitat_sdb.configs.schema import SdbConfig
 
-_INITIAL_FLOOR, _INITIAL_OMEGA = 0.01, 0.1
+_INITIAL_FLOOR = 0.01
+_INITIAL_OMEGA = 0.1
 
 
 def terms(descriptor_BKH: Tensor, weight_BK: Tensor, floor: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -45,7 +45,8 @@ class Controller(nn.Module):
 
     def __init__(self, cue_count: int = 3) -> None:
         super().__init__()
-        self.hidden, self.score = nn.Linear(cue_count, _HIDDEN), nn.Linear(_HIDDEN, 1)
+        self.hidden = nn.Linear(cue_count, _HIDDEN)
+        self.score = nn.Linear(_HIDDEN, 1)
         initialise(self)
         nn.init.zeros_(self.score.weight)
 

@@ -34,7 +34,8 @@ def read_agent(
     traces = read_json(slot.files[1], dict[str, list[Decision]]) if slot and slot.files[1].exists() else {}
     stories = {}
     for episode in (episode for episode in episodes if episode.instr_id in trails):
-        trail, answer = trails[episode.instr_id], answers[episode.instr_id]
+        trail = trails[episode.instr_id]
+        answer = answers[episode.instr_id]
         traced = Story(name, episode, traces.get(episode.instr_id, []), answer)
         fits = traced.decisions and traced.trail == trail
         stories[episode.instr_id] = traced if fits else story_of_trail(name, episode, trail, answer)

@@ -119,7 +119,8 @@ def heterogeneity(episodes: Sequence[Episode], data: DataFolder) -> Figure:
         "viewpoints": [len(house) for house in houses],
     }
     with suppress(UserError):
-        types, rows["rooms"] = room_types(data), []
+        types = room_types(data)
+        rows["rooms"] = []
         for house in houses:
             # Labels give only types, so a room is a connected set of viewpoints of one type.
             kind_N = np.array([types.get(house.scan, {}).get(viewpoint, "") for viewpoint in house.viewpoints])

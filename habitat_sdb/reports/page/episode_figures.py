@@ -15,12 +15,15 @@ from habitat_sdb.data.houses import House
 from habitat_sdb.reports.page.agents import Agent
 from habitat_sdb.reports.page.charts import COLOURS, legend, panels
 
-_STOREY_M, _REFERENCE, _MOST_STEPS = 2.0, "#16a34a", 7
+_STOREY_M = 2.0
+_REFERENCE = "#16a34a"
+_MOST_STEPS = 7
 
 
 def storeys(house: House) -> np.ndarray:
     """Each viewpoint's floor, from 0. Floors are the commonest heights that lie a storey apart."""
-    height_N, levels = house.position_N3[:, 2], list[float]()
+    height_N = house.position_N3[:, 2]
+    levels = list[float]()
     company_N = (np.abs(height_N[:, None] - height_N) < 0.25).sum(1)
     for height in height_N[np.argsort(-company_N, kind="stable")]:
         levels += [height] * all(abs(height - level) > _STOREY_M for level in levels)
@@ -33,7 +36,8 @@ def routes(agents: Sequence[Agent], episode: Episode, house: House) -> Figure:
     for number, (agent, colour) in enumerate(zip(agents, COLOURS, strict=False)):
         if story := agent.stories.get(episode.instr_id):
             walks.append((story.trail, colour, max(3.6 - 1.6 * number, 1)))
-    floor_N, place_N2 = storeys(house), house.position_N3[:, :2]
+    floor_N = storeys(house)
+    place_N2 = house.position_N3[:, :2]
     floors = np.unique(floor_N[np.concatenate([walk for walk, *_ in walks])])
     figure, axes = panels(len(floors), 4.2)
     for panel, floor in zip(axes, floors, strict=True):
@@ -71,11 +75,10 @@ def views_and_thoughts(
         ):
             if decision.route:
                 heading = float(direction_of(house.position_N3[decision.route[0]] - house.position_N3[here])[0])
-            strip, panel = strips[here], figure.add_subplot(len(stories), columns, row * columns + step + 1)
-            turned, left = (
-                ImageChops.offset(strip, -round(heading / math.tau * strip.width), 0),
-                (strip.width - strip.height) // 2,
-            )
+            strip = strips[here]
+            panel = figure.add_subplot(len(stories), columns, row * columns + step + 1)
+            turned = ImageChops.offset(strip, -round(heading / math.tau * strip.width), 0)
+            left = (strip.width - strip.height) // 2
             panel.imshow(turned.crop((left, 0, left + strip.height, strip.height)))
             panel.set(xticks=[], yticks=[], ylabel="" if step else story.title)
             panel.set_title(f"step {step + 1}" + ": stop" * (not decision.route), fontsize=9)

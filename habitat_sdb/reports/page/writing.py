@@ -36,7 +36,9 @@ from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.base import Shot
 from habitat_sdb.vision.sources.choice import for_filming, open_source
 
-_FOLDER, _STRIP, _STRIPS_AT_ONCE = Path(__file__).parent, (640, 160), 16
+_FOLDER = Path(__file__).parent
+_STRIP = (640, 160)
+_STRIPS_AT_ONCE = 16
 _FIGURES = ("learning", "spcr", "routes", "steps", "clients", "layers", "houses")
 _TABLE = "episodes.csv"
 _MARK = b"default-src 'none'; img-src data:; font-src data:; style-src 'unsafe-inline'; script-src 'sha256-"
@@ -73,7 +75,10 @@ class Report:
         pictures: str | None = None,
         featured: str | None = None,
     ) -> None:
-        self._agents, self._split, self._config, self._data = agents, split, config, data
+        self._agents = agents
+        self._split = split
+        self._config = config
+        self._data = data
         self._episodes = [episode for episode in episodes if any(episode.instr_id in agent.stories for agent in agents)]
         self._houses = {scan: data.house(scan) for scan in sorted({episode.scan for episode in self._episodes})}
         self._vision = for_filming(config.vision, data, self._episodes[0].scan, pictures)
@@ -108,11 +113,10 @@ class Report:
                         figure.savefig(scratch, dpi=200, bbox_inches="tight")
 
         # No "<" is left in the data, so no text can end its element.
-        data, script = (
-            msgspec.json.encode(self._viewer_data()).decode().replace("<", "\\u003c"),
-            (_FOLDER / "viewer.js").read_text("utf-8"),
-        )
-        config, pictures = self._config, tables.picture_label(self._config.vision)
+        data = msgspec.json.encode(self._viewer_data()).decode().replace("<", "\\u003c")
+        script = (_FOLDER / "viewer.js").read_text("utf-8")
+        config = self._config
+        pictures = tables.picture_label(self._config.vision)
         page = jinja2.Template((_FOLDER / "page.html").read_text("utf-8"), autoescape=True).render(
             agents=list(zip(self._agents, charts.COLOURS, strict=False)),
             about=f"{config.benchmark.name} {self._split}; {pictures}; protocol={config.protocol}",
@@ -138,7 +142,8 @@ class Report:
         for story in (story for agent in self._agents for story in agent.stories.values()):
             stood[story.episode.scan].update(story.trail)
         device = resolve_device(self._config.device)
-        source, rays = open_source(self._vision, self._data, device, finest=True), Rays.of_strip(*_STRIP, device)
+        source = open_source(self._vision, self._data, device, finest=True)
+        rays = Rays.of_strip(*_STRIP, device)
         for scan, house in tqdm(self._houses.items(), "Panoramas", unit="house", disable=None):
             viewpoints = sorted(stood[scan])
             for few in (
@@ -152,7 +157,9 @@ class Report:
             source.release(house)
 
     def _figures(self) -> Iterator[tuple[str, str, Figure | None]]:
-        agents, episode, house = self._agents, self._featured, self._houses[self._featured.scan]
+        agents = self._agents
+        episode = self._featured
+        house = self._houses[self._featured.scan]
         yield "learning", "Learning", charts.learning_curves(agents, self._split)
         yield (
             "spcr",
@@ -169,21 +176,18 @@ class Report:
         )
         yield "clients", "Mean and standard deviation over clients", charts.client_bands(agents)
         yield "layers", "Which layers each client personalised", charts.personalised_layers(agents)
-        split, episodes = self._split, self._episodes
+        split = self._split
+        episodes = self._episodes
         with suppress(UserError):
-            split, episodes = (
-                (name := self._config.benchmark.train_split),
-                load_split(self._data, self._config.benchmark, name),
-            )
+            split = (name := self._config.benchmark.train_split)
+            episodes = load_split(self._data, self._config.benchmark, name)
         yield "houses", f"How the houses of {split} differ", charts.heterogeneity(episodes, self._data)
 
     def _score_table(self) -> list[list[str]]:
         rows = []
         for agent in (agent for agent in self._agents if agent.scores):
-            episodes, means = (
-                [story.episode for story in agent.stories.values()],
-                mean_scores(list(agent.scores.values())),
-            )
+            episodes = [story.episode for story in agent.stories.values()]
+            means = mean_scores(list(agent.scores.values()))
             for name, scores in tables.split_rows(
                 agent.name, means, summarise_by_house(episodes, agent.scores)
             ).items():

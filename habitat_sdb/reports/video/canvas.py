@@ -8,8 +8,14 @@ from PIL import Image, ImageDraw, ImageFont
 
 from habitat_sdb.reports.lettering import shaped, shaped_width
 
-BACKGROUND, CARD, TEXT, MUTED = "#0f1319", "#1b222c", "#f2f5f9", "#97a3b4"
-AGENT, REFERENCE, FAILURE, SHADOW = "#ffb020", "#3ddc97", "#ff5d5d", "#0b0e13d8"
+BACKGROUND = "#0f1319"
+CARD = "#1b222c"
+TEXT = "#f2f5f9"
+MUTED = "#97a3b4"
+AGENT = "#ffb020"
+REFERENCE = "#3ddc97"
+FAILURE = "#ff5d5d"
+SHADOW = "#0b0e13d8"
 
 Point = Sequence[float]
 
@@ -31,7 +37,8 @@ def _font(pixels: int) -> Any:
 
 class Canvas:
     def __init__(self, image: Image.Image, scale: float) -> None:
-        self.image, self.scale = image, scale
+        self.image = image
+        self.scale = scale
         self._draw = ImageDraw.Draw(image, "RGBA")
 
     def copy(self) -> "Canvas":
@@ -58,7 +65,9 @@ class Canvas:
         self._draw.polygon(self._scaled(points), colour)
 
     def text(self, at: Point, text: str, size: float, colour: str = TEXT, anchor: str = "lm") -> None:
-        text, pixels, (x, y) = " ".join(text.split()), max(round(size * self.scale), 1), self._scaled([at])[0]
+        text = " ".join(text.split())
+        pixels = max(round(size * self.scale), 1)
+        (x, y) = self._scaled([at])[0]
         if text.isascii():
             self._draw.text((x, y), text, colour, _font(pixels), anchor)
         else:

@@ -74,7 +74,11 @@ class Painter:
         device: torch.device,
     ):
         """`scores` is empty on a test split; `label` says where the pictures come from."""
-        self._story, self._house, self._source, self._scores, self._size = story, house, source, scores, size
+        self._story = story
+        self._house = house
+        self._source = source
+        self._scores = scores
+        self._size = size
         self._trail = story.trail
         self._layout = layout = _WIDE if size[0] > 1.25 * size[1] else _TALL
         # Drawing at twice the size and shrinking smooths every edge.
@@ -124,7 +128,8 @@ class Painter:
         return frame if frame.size == self._size else ImageOps.pad(frame, self._size, color=BACKGROUND)
 
     def _draw_view(self, canvas: Canvas, moment: Moment) -> None:
-        box, decision = self._layout.view, self._story.decisions[moment.decision]
+        box = self._layout.view
+        decision = self._story.decisions[moment.decision]
         width, height = canvas.pixels(box)
         axes = camera_axes(moment.heading, moment.elevation)
         ends = self._trail[moment.reached : moment.reached + 2]
@@ -150,7 +155,8 @@ class Painter:
 
     def _draw_answer(self, canvas: Canvas, view: Box) -> None:
         """The camera has turned to the named object, so its box is in the middle."""
-        answer, zoom = self._story.answer, focal_length(round(view.height), _VIEW_VFOV_DEG) / boxes.FOCAL
+        answer = self._story.answer
+        zoom = focal_length(round(view.height), _VIEW_VFOV_DEG) / boxes.FOCAL
         height, width = np.minimum(
             np.multiply(answer.size or (0.1, 0.075), (boxes.HEIGHT, boxes.WIDTH)) * zoom, view.height - 120
         )
@@ -162,7 +168,9 @@ class Painter:
 
     def _draw_panorama(self, canvas: Canvas, moment: Moment) -> None:
         """All round the last viewpoint reached, with the agent's heading in the middle."""
-        box, here, position_N3 = self._layout.panorama, self._trail[moment.reached], self._house.position_N3
+        box = self._layout.panorama
+        here = self._trail[moment.reached]
+        position_N3 = self._house.position_N3
         if self._strip is None or self._strip[0] != here:
             strip = self._source.look([Shot(self._house, here)], self._strip_rays)[0]
             self._strip = here, Image.fromarray(strip.cpu().numpy())
@@ -184,10 +192,12 @@ class Painter:
                 canvas.label((x, y + 25), f"{probabilities[neighbour]:.0%}", 13, AGENT if chosen else TEXT)
 
     def _draw_weights(self, canvas: Canvas, moment: Moment) -> None:
-        box, weights = self._layout.weights, list(self._story.decisions[moment.decision].hypothesis_weights)
+        box = self._layout.weights
+        weights = list(self._story.decisions[moment.decision].hypothesis_weights)
         for slot, weight in enumerate(weights):
             pitch = (box.height - 40) / len(weights)
-            size, middle = min(14, 0.7 * pitch), 32 + pitch * (slot + 0.5)
+            size = min(14, 0.7 * pitch)
+            middle = 32 + pitch * (slot + 0.5)
             colour = AGENT if slot == weights.index(max(weights)) else MUTED
             canvas.text(box.at(14, middle), f"shift {slot}" if slot else "anchor", size, colour)
             track = Box(*box.at(72, middle - size / 2), box.width - 136, size)

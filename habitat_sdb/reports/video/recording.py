@@ -29,7 +29,8 @@ from habitat_sdb.runs.inputs import split_digests
 from habitat_sdb.runs.origin import Origin, titled
 from habitat_sdb.vision.sources.choice import for_filming, open_source
 
-DEFAULT_SIZE, DEFAULT_FPS = (1280, 720), 24
+DEFAULT_SIZE = (1280, 720)
+DEFAULT_FPS = 24
 _GIF_FILTER = "fps=10,scale='min(720,iw)':-1:flags=area,split[a][b];[a]palettegen=128[p];[b][p]paletteuse=dither=none"
 
 
@@ -60,7 +61,8 @@ def record(
     check_writable("--out", [folder])
     stories = [take.story for take in takes]
     episode = stories[0].episode
-    vision, device = for_filming(config.vision, data, episode.scan, pictures), resolve_device(config.device)
+    vision = for_filming(config.vision, data, episode.scan, pictures)
+    device = resolve_device(config.device)
     request = {"takes": [take.request for take in takes], "size": list(size), "fps": fps, "pictures": vision.source}
     request |= {"protocol": config.protocol, "inputs": split_digests(episode.instr_id, [episode], vision, data)}
     made = Provenance(request=request, source={"takes": [take.source for take in takes]})

@@ -16,8 +16,10 @@ from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.evaluation import open_world
 from habitat_sdb.trainers.prediction import predict
 
-_PAUSE_S, _ENDING_S = 0.7, 2.0
-_WALK_M_PER_S, _TURN_RAD_PER_S = 3.5, 2.8
+_PAUSE_S = 0.7
+_ENDING_S = 2.0
+_WALK_M_PER_S = 3.5
+_TURN_RAD_PER_S = 2.8
 _GAZE_RAD = math.radians(-8)
 
 
@@ -36,7 +38,8 @@ class Story(NamedTuple):
 
     def stands(self, house: House) -> list[tuple[int, float]]:
         """The viewpoint and heading at each decision."""
-        trail, hops = self.trail, np.cumsum([0, *(len(decision.route) for decision in self.decisions[:-1])])
+        trail = self.trail
+        hops = np.cumsum([0, *(len(decision.route) for decision in self.decisions[:-1])])
         views = views_along(house, self.episode, trail)
         return [(trail[hop], float(VIEW_HEADINGS[views[hop]])) for hop in hops]
 
@@ -67,18 +70,18 @@ def moments(story: Story, house: House, fps: int) -> Iterator[Moment]:
         share = np.linspace(0, 1, max(round(seconds * fps), 1) + 1)[1:]
         return share * share * (3 - 2 * share)
 
-    start, heading = (
-        house.position_N3[story.episode.path[0]],
-        VIEW_HEADINGS[nearest_view(story.episode.heading)],
-    )
+    start = house.position_N3[story.episode.path[0]]
+    heading = VIEW_HEADINGS[nearest_view(story.episode.heading)]
     now = Moment(0, 0, tuple(start), float(heading), _GAZE_RAD)
     for index, decision in enumerate(story.decisions):
         now = now._replace(decision=index)
         yield from [now] * len(eased(_PAUSE_S))
         for viewpoint in decision.route:
-            origin, offset = now, house.position_N3[viewpoint] - now.position
+            origin = now
+            offset = house.position_N3[viewpoint] - now.position
             toward, climb = direction_of(offset)
-            turn, tilt = float(wrap(toward - now.heading)), float(climb) / 2 + _GAZE_RAD - now.elevation
+            turn = float(wrap(toward - now.heading))
+            tilt = float(climb) / 2 + _GAZE_RAD - now.elevation
             for share in eased(max(abs(turn), abs(tilt)) / _TURN_RAD_PER_S):
                 now = now._replace(heading=origin.heading + share * turn, elevation=origin.elevation + share * tilt)
                 yield now
@@ -87,8 +90,10 @@ def moments(story: Story, house: House, fps: int) -> Iterator[Moment]:
                 yield now
             now = now._replace(reached=now.reached + 1)
     if story.answer.direction:
-        origin, direction = now, story.answer.direction
-        turn, tilt = float(wrap(direction[0] - now.heading)), direction[1] - now.elevation
+        origin = now
+        direction = story.answer.direction
+        turn = float(wrap(direction[0] - now.heading))
+        tilt = direction[1] - now.elevation
         for share in eased(0.2 + max(abs(turn), abs(tilt)) / _TURN_RAD_PER_S):
             now = now._replace(heading=origin.heading + share * turn, elevation=origin.elevation + share * tilt)
             yield now

@@ -14,14 +14,19 @@ from habitat_sdb.vision.sources.base import Lens, PictureSource, Shot
 
 _MARGIN_M = 3.5
 _ALTITUDE_M = 30.0
-_CUT_ABOVE_CAMERA_M, _FLOOR_BELOW_CAMERA_M = 0.6, 1.5
+_CUT_ABOVE_CAMERA_M = 0.6
+_FLOOR_BELOW_CAMERA_M = 1.5
 
 
 class TopDownMap:
     def __init__(self, box: Box, house: House, reference: Sequence[int], trail: Sequence[int]) -> None:
-        self._box, self._house, self._reference, self._trail = box, house, list(reference), list(trail)
+        self._box = box
+        self._house = house
+        self._reference = list(reference)
+        self._trail = list(trail)
         points = house.position_N3[[*reference, *trail]]
-        low, high = points.min(0), points.max(0)
+        low = points.min(0)
+        high = points.max(0)
         self._centre = np.append((low + high)[:2] / 2, high[2])
         self._lowest = low[2]
         self._units_per_metre = min(np.array([box.width, box.height]) / ((high - low)[:2] + 2 * _MARGIN_M))
@@ -29,7 +34,8 @@ class TopDownMap:
     def _draw_floor_plan(self, canvas: Canvas, source: PictureSource) -> None:
         """The near plane cuts away everything above the route's highest storey."""
         focal = self._units_per_metre * canvas.scale * (_ALTITUDE_M + _FLOOR_BELOW_CAMERA_M)
-        eye, down = self._centre + np.array([0, 0, _ALTITUDE_M]), camera_axes(0.0, -math.pi / 2)
+        eye = self._centre + np.array([0, 0, _ALTITUDE_M])
+        down = camera_axes(0.0, -math.pi / 2)
         lens = Lens(*canvas.pixels(self._box), focal, near_m=_ALTITUDE_M - _CUT_ABOVE_CAMERA_M)
         picture = source.picture(Shot(self._house, 0, eye - self._house.position_N3[0], down), lens)
         canvas.paste(Image.blend(picture, Image.new("RGB", picture.size, CARD), 0.4), self._box)
@@ -39,7 +45,8 @@ class TopDownMap:
         if source.has_geometry:
             self._draw_floor_plan(canvas, source)
 
-        position_N3, box = self._house.position_N3, self._box
+        position_N3 = self._house.position_N3
+        box = self._box
         place_N2 = self._place(position_N3)
         shown_N = (np.abs(place_N2 - box.at(box.width / 2, box.height / 2)) < (box.width / 2, box.height / 2)).all(1)
         shown_N &= (position_N3[:, 2] > self._lowest - 1) & (position_N3[:, 2] < self._centre[2] + 1)

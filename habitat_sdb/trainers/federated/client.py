@@ -49,10 +49,14 @@ def client_update(
     epochs: float,
 ) -> Update:
     """Depends on its arguments alone: `learner` is a workspace, whose weights and optimiser are replaced."""
-    model, device, clock = learner.model, learner.world.atlas.device, Stopwatch("alpha", "fusion", "train")
-    config, policy = model.config, model.policy
+    model = learner.model
+    device = learner.world.atlas.device
+    clock = Stopwatch("alpha", "fusion", "train")
+    config = model.config
+    policy = model.policy
     seed = zlib.crc32(f"{config.seed} {episodes[0].scan} {round}".encode())
-    parameters, own = dict(policy.named_parameters()), {name: t.to(device) for name, t in state.weights.items()}
+    parameters = dict(policy.named_parameters())
+    own = {name: t.to(device) for name, t in state.weights.items()}
     report: dict[str, Any] = {"house": episodes[0].scan, "examples": len(episodes)}
 
     def batch_loss(number: int) -> Tensor:
@@ -70,7 +74,8 @@ def client_update(
         chosen = [group for group, alpha in report["alpha"].items() if alpha >= config.federated.alpha_threshold]
         fused = plan.always_fused | {group: plan.selectable[group] for group in chosen}
         with dropout_off(policy), clock.section("fusion"):
-            names, long_fit = [name for group in fused.values() for name in group], state.participations == 1
+            names = [name for group in fused.values() for name in group]
+            long_fit = state.participations == 1
             fusion, report["fusion_steps"] = fit_fusion(
                 parameters, names, global_weights, own, state.fusion, batch_loss, config.federated, long_fit
             )

@@ -90,7 +90,9 @@ class SimulatedHomes(Homes):
 
     def __init__(self, config: Config) -> None:
         (training,), self.validation, self.world = open_splits(config)
-        self._config, self.feature_width, by_house = config, self.world.stage.panoramas.width, defaultdict(list)
+        self._config = config
+        self.feature_width = self.world.stage.panoramas.width
+        by_house = defaultdict(list)
         for episode in training:
             by_house[episode.scan].append(episode)
         seen = self.validation.get("val_seen", [])
@@ -141,7 +143,8 @@ class SimulatedHomes(Homes):
 
     def fine_tune(self, weights: Weights, round: int, epochs: float) -> Iterator[Reply]:
         def visit(scan: str) -> Reply:
-            state, plan = self._store.get(scan), self._plan._replace(keeps_own_model=True)
+            state = self._store.get(scan)
+            plan = self._plan._replace(keeps_own_model=True)
             update = client_update(self._learner, plan, weights, state, self._episodes[scan], round + 1, epochs)
             if update.message:
                 self._store.put(scan, state._replace(weights=update.state.weights), f"{round}-tuned")
@@ -155,11 +158,13 @@ class SimulatedHomes(Homes):
             yield from map(visit, houses)
             return
         # The largest first, each to the rank with least to do.
-        loads, owner = [0] * ranks.count(), {}
+        loads = [0] * ranks.count()
+        owner = {}
         for scan in sorted(houses, key=lambda scan: -len(self._episodes[scan])):
             owner[scan] = loads.index(min(loads))
             loads[owner[scan]] += len(self._episodes[scan])
-        own, replies = [scan for scan in houses if owner[scan] == ranks.rank()], {}
+        own = [scan for scan in houses if owner[scan] == ranks.rank()]
+        replies = {}
         with ranks.alone(), suppress(preemption.Preempted):
             replies = {scan: _on_cpu(visit(scan)) for scan in own}
         if ranks.anyone(preemption.requested()):

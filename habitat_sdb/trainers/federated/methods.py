@@ -21,7 +21,8 @@ class Plan(NamedTuple):
 
 
 def plan_for(method: str, policy: Trainable) -> Plan:
-    name_of, roles = {parameter: name for name, parameter in policy.named_parameters()}, policy.federated_roles()
+    name_of = {parameter: name for name, parameter in policy.named_parameters()}
+    roles = policy.federated_roles()
     groups = {group: [name_of[p] for p in parameters] for group, parameters in policy.parameter_groups().items()}
     if sorted(name for names in groups.values() for name in names) != sorted(name_of.values()):
         raise UserError("The policy's parameter_groups must hold each of its parameters exactly once.")

@@ -16,7 +16,8 @@ from habitat_sdb.runs.clients import Weights
 # The imitation loss of the network as it stands, on the batch of a given number.
 BatchLoss = Callable[[int], Tensor]
 
-_WINDOW, _IMPROVEMENT = 5, 0.01
+_WINDOW = 5
+_IMPROVEMENT = 0.01
 
 
 def _gradients(loss: Tensor, parameters: Mapping[str, nn.Parameter]) -> Weights:

@@ -63,7 +63,8 @@ def epsilon(noises: Iterable[float], delta: float) -> float:
     """
     import flwr.serverapp as flower
 
-    relation, sampling = flower.NeighboringRelation.ADD_OR_REMOVE_ONE, flower.SamplingMethod.NO_AMPLIFICATION
+    relation = flower.NeighboringRelation.ADD_OR_REMOVE_ONE
+    sampling = flower.SamplingMethod.NO_AMPLIFICATION
     accountant = flower.RdpAccountant(flower.PrivacyConfig(delta, 1, relation, sampling))
     for noise, count in Counter(noises).items():
         accountant.compose(flower.GaussianPrivacyEvent(noise / 2, 1, 1), count)

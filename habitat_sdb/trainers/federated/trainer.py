@@ -35,7 +35,10 @@ def draw_clients(houses: list[str], participation: float, seed: int, round: int)
 
 class FederatedTrainer:
     def __init__(self, config: Config, run: RunFolder, open_homes: Callable[[Config], Homes] = SimulatedHomes) -> None:
-        self.config, self.run, self._settings, self._open_homes = config, run, config.federated, open_homes
+        self.config = config
+        self.run = run
+        self._settings = config.federated
+        self._open_homes = open_homes
 
     def train(self) -> dict[str, Any]:
         """Trains, or resumes, up to `federated.rounds`. Returns the checkpoint's progress record."""
@@ -69,7 +72,8 @@ class FederatedTrainer:
         return draw_clients(self._homes.houses, participation, self.config.seed, round)
 
     def _loop(self) -> None:
-        done, rounds = self._progress["step"], self._settings.rounds
+        done = self._progress["step"]
+        rounds = self._settings.rounds
         for problem, houses in self._homes.notes.items() if done == 0 else ():
             self._note(0, houses, problem)
         concluded = not self._progress.get("unvalidated") and done < rounds
@@ -82,7 +86,8 @@ class FederatedTrainer:
             for round in bar:
                 bar.set_postfix(loss=(loss := self._round(round)))
                 self._log.progress("Round", round, rounds, loss, always=True)
-                done, concluded = round, False
+                done = round
+                concluded = False
                 concluded = self._conclude(round)
         except preemption.Preempted:
             if done > self._progress["step"]:
@@ -92,7 +97,8 @@ class FederatedTrainer:
             ) from None
 
     def _conclude(self, round: int) -> bool:
-        settings, last = self._settings, round == self._settings.rounds
+        settings = self._settings
+        last = round == self._settings.rounds
         if last and not self._progress["learned"]:
             raise UserError("Every update was dropped, so nothing has been learned. Mend what the lines above name.")
         if last and settings.method == "fedvln_finetune":
@@ -116,21 +122,21 @@ class FederatedTrainer:
             self._log.say(f"{name_a_few(houses, 8)}: {problem}.")
 
     def _round(self, round: int) -> float | None:
-        settings, private, drawn, shared = (
-            self._settings,
-            self.config.privacy,
-            self._drawn(round),
-            self._plan.sent(self._global),
-        )
+        settings = self._settings
+        private = self.config.privacy
+        drawn = self._drawn(round)
+        shared = self._plan.sent(self._global)
         # A house that trains alone gets the steps that it could expect in a federation.
         epochs = settings.local_epochs * (settings.participation if settings.method == "alone" else 1)
-        reports, sent = [], dict[str, int]()
+        reports = []
+        sent = dict[str, int]()
 
         def messages() -> Iterator[Message]:
             for house, message, report, problem in self._homes.train(drawn, self._global, round, epochs):
                 reports.append(report)
                 if message and (fault := fault_in(message, shared, settings.max_examples)):
-                    message, problem = None, fault
+                    message = None
+                    problem = fault
                 if message:
                     sent[house] = message.bytes
                 else:
@@ -185,7 +191,8 @@ class FederatedTrainer:
 
     def _validate(self, round: int) -> dict[str, Evaluation]:
         self._model.policy.load_state_dict(self._global)
-        homes, model = self._homes, self._model._replace(personal=self._homes.personal_models(self._global))
+        homes = self._homes
+        model = self._model._replace(personal=self._homes.personal_models(self._global))
         results = {split: evaluate(model, homes.world, episodes) for split, episodes in homes.validation.items()}
         for split, result in results.items():
             self._log.write(round, split, {**result.scores, **result.by_house, "houses": self.config.vision.houses})

@@ -84,7 +84,8 @@ def _on_threads(work: Callable[[int], object], count: int) -> None:
 def draw(scenes: Sequence[Scene], cameras_F12: Tensor, height: int, width: int, shaded: bool = True) -> Tensor:
     """(F, H, W) int32: colours or, if not `shaded`, nearness."""
     # NumPy asks the kernel for huge pages, which makes fresh memory several times quicker to fill than PyTorch's.
-    cameras, colours = cameras_F12.numpy(), np.empty((len(scenes), height, width), np.int32)
+    cameras = cameras_F12.numpy()
+    colours = np.empty((len(scenes), height, width), np.int32)
     arrays = {id(scene): tuple(part.numpy() for part in scene) for scene in scenes}
 
     def draw_one(frame: int) -> None:
@@ -106,7 +107,8 @@ def _resample(cubes: Sequence[Tensor], pixels: int, taps_of: Callable[[int, slic
 
     def resample_chunk(task: int) -> None:
         chunk, cube = divmod(task, len(cubes))
-        span, faces = slice(chunk * _RESAMPLE_CHUNK, (chunk + 1) * _RESAMPLE_CHUNK), cubes[cube].numpy()
+        span = slice(chunk * _RESAMPLE_CHUNK, (chunk + 1) * _RESAMPLE_CHUNK)
+        faces = cubes[cube].numpy()
         _resample_range(
             faces.ravel(), faces.shape[-1], taps_of(cube, span), rgb_NP3[cube, span].ravel(), cpu_rows.scratch()[1]
         )

@@ -34,8 +34,10 @@ def _at(field: Any, place: Any) -> Any:
 @shared
 def _fetch(ints: Array, level: Any, place: Any, texels: Array, first: Any, stride: Any) -> None:
     four = shading.four_texels(texels, first, stride)
-    ints[_at(level + _TEXELS, place)], ints[_at(level + _TEXELS + 1, place)] = four[0], four[1]
-    ints[_at(level + _TEXELS + 2, place)], ints[_at(level + _TEXELS + 3, place)] = four[2], four[3]
+    ints[_at(level + _TEXELS, place)] = four[0]
+    ints[_at(level + _TEXELS + 1, place)] = four[1]
+    ints[_at(level + _TEXELS + 2, place)] = four[2]
+    ints[_at(level + _TEXELS + 3, place)] = four[3]
 
 
 @shared
@@ -52,32 +54,44 @@ def _locate_runs(scene: Any, camera: Array, keys: Array, y: Any, left: Any, real
     start = 0
     while start < len(keys):
         # An empty pixel passes as triangle 0, and is blanked at the end.
-        triangle, end = keys[index(start)] & 0xFFFFFFFF, start + 1
+        triangle = keys[index(start)] & 0xFFFFFFFF
+        end = start + 1
         while end < len(keys) and keys[index(end)] & 0xFFFFFFFF == triangle:
             end += 1
-        planes, number = shading.texture_planes(corners, uvs, triangle, camera), texture_of[index(triangle)]
+        planes = shading.texture_planes(corners, uvs, triangle, camera)
+        number = texture_of[index(triangle)]
         texture = textures[index(number)]
-        width, height, last = i32(texture[WIDTH]), i32(texture[HEIGHT]), i32(texture[LAST_LEVEL])
-        wraps, size = (i32(texture[WRAP_U]), i32(texture[WRAP_V])), (f32(width), f32(height))
+        width = i32(texture[WIDTH])
+        height = i32(texture[HEIGHT])
+        last = i32(texture[LAST_LEVEL])
+        wraps = (i32(texture[WRAP_U]), i32(texture[WRAP_V]))
+        size = (f32(width), f32(height))
         for first in range(start, end, _LANES):
             for lane in range(_LANES):
                 place = first + lane
                 u, v, footprint = shading.locate(planes, size, wraps, f32(i32(left + place)), f32(y))
-                reals[_at(_U, place)], reals[_at(_V, place)], reals[_at(_FOOTPRINT, place)] = u, v, footprint
+                reals[_at(_U, place)] = u
+                reals[_at(_V, place)] = v
+                reals[_at(_FOOTPRINT, place)] = footprint
             for lane in range(_LANES):
                 place = first + lane
-                ints[_at(_TEXTURE, place)], ints[_at(_LAST, place)] = number, last
-                ints[_at(_WIDTH, place)], ints[_at(_HEIGHT, place)] = width, height
+                ints[_at(_TEXTURE, place)] = number
+                ints[_at(_LAST, place)] = last
+                ints[_at(_WIDTH, place)] = width
+                ints[_at(_HEIGHT, place)] = height
         start = end
 
 
 @shared
 def _place_tap(reals: Array, ints: Array, field: Any, place: Any, level: Any) -> None:
-    u, v = reals[_at(_U, place)], reals[_at(_V, place)]
+    u = reals[_at(_U, place)]
+    v = reals[_at(_V, place)]
     first, stride, across, down = shading.tap(u, v, ints[_at(_WIDTH, place)], ints[_at(_HEIGHT, place)], level)
     ints[_at(field + _LEVEL, place)] = level
-    ints[_at(field + _FIRST, place)], ints[_at(field + _STRIDE, place)] = first, stride
-    ints[_at(field + _ACROSS, place)], ints[_at(field + _DOWN, place)] = across, down
+    ints[_at(field + _FIRST, place)] = first
+    ints[_at(field + _STRIDE, place)] = stride
+    ints[_at(field + _ACROSS, place)] = across
+    ints[_at(field + _DOWN, place)] = down
 
 
 @shared

@@ -14,8 +14,13 @@ import numpy as np
 from numba.extending import overload, register_jitable
 
 # Numba widens a bare literal to float64, which is slow on a GPU, and checks signed indices for wrapping.
-f32, i64, index = np.float32, np.int64, np.uint64
-ZERO, HALF, ONE, TWO = f32(0), f32(0.5), f32(1), f32(2)
+f32 = np.float32
+i64 = np.int64
+index = np.uint64
+ZERO = f32(0)
+HALF = f32(0.5)
+ONE = f32(1)
+TWO = f32(2)
 HUGE = f32(1e30)
 
 CLUSTER = 64
@@ -105,18 +110,28 @@ def cluster_is_visible(box: Array, camera: Array, tiles: Array, shell: Any, widt
     if not SHELLS[shell] < f32(math.sqrt(squared)) <= SHELLS[shell + 1]:
         return False
     outside = 31
-    left, right, top, bottom, nearest = HUGE, -HUGE, HUGE, -HUGE, HUGE
+    left = HUGE
+    right = -HUGE
+    top = HUGE
+    bottom = -HUGE
+    nearest = HUGE
     for corner in range(8):
         world = box[(corner & 1) * 3], box[1 + (corner >> 1 & 1) * 3], box[2 + (corner >> 2) * 3]
         point = _project(camera, world)
         outside &= _sides_outside(point, width, height)
         nearness = ONE / max(point[2], ONE)
-        left, right = min(left, point[0] * nearness), max(right, point[0] * nearness)
-        top, bottom = min(top, point[1] * nearness), max(bottom, point[1] * nearness)
+        left = min(left, point[0] * nearness)
+        right = max(right, point[0] * nearness)
+        top = min(top, point[1] * nearness)
+        bottom = max(bottom, point[1] * nearness)
         nearest = min(nearest, point[2])
     if outside:
         return False
-    x0, x1, y0, y1, key = 0, width, 0, height, i64(1) << 62
+    x0 = 0
+    x1 = width
+    y0 = 0
+    y1 = height
+    key = i64(1) << 62
     if nearest > ONE:
         x0, x1 = _pixel_range(left, right, width)
         y0, y1 = _pixel_range(top, bottom, height)
@@ -162,17 +177,25 @@ def draw_triangle(corners: Array, triangle: Any, camera: Array, keys: Array, lan
     """
     height, width = keys.shape
     a, b, c = corners_of(corners, triangle, camera)
-    ab, ac = minus(b, a), minus(c, a)
+    ab = minus(b, a)
+    ac = minus(c, a)
     normal = cross(ab, ac)
     volume = dot(a, normal)
     if volume <= ZERO:
         return True
     if _sides_outside(a, width, height) & _sides_outside(b, width, height) & _sides_outside(c, width, height):
         return True
-    x0, x1, y0, y1 = 0, width, 0, height
+    x0 = 0
+    x1 = width
+    y0 = 0
+    y1 = height
     if min(a[2], b[2], c[2]) > HALF:
-        xa, xb, xc = a[0] / a[2], b[0] / b[2], c[0] / c[2]
-        ya, yb, yc = a[1] / a[2], b[1] / b[2], c[1] / c[2]
+        xa = a[0] / a[2]
+        xb = b[0] / b[2]
+        xc = c[0] / c[2]
+        ya = a[1] / a[2]
+        yb = b[1] / b[2]
+        yc = c[1] / c[2]
         x0, x1 = _pixel_range(min(xa, xb, xc), max(xa, xb, xc), width)
         y0, y1 = _pixel_range(min(ya, yb, yc), max(ya, yb, yc), height)
     if x0 >= x1 or y0 >= y1:
@@ -181,7 +204,8 @@ def draw_triangle(corners: Array, triangle: Any, camera: Array, keys: Array, lan
         return False
 
     # Crossing a corner with an edge, rather than with another corner, keeps small triangles precise.
-    first, second = _edge_bound(cross(a, ab)), _edge_bound(cross(ac, a))
+    first = _edge_bound(cross(a, ab))
+    second = _edge_bound(cross(ac, a))
     third = _edge_bound(cross(b, minus(c, b)))
     scale = NEARNESS_SCALE / volume
     nearness_per_x = normal[0] * scale

@@ -28,12 +28,16 @@ from habitat_sdb.vision.raster.kernels import (
     three,
 )
 
-i32, u32 = np.int32, np.uint32
-REPEAT, CLAMP, MIRROR = 0, 1, 2
+i32 = np.int32
+u32 = np.uint32
+REPEAT = 0
+CLAMP = 1
+MIRROR = 2
 # A texture's row holds these, and then where each level starts.
 WIDTH, HEIGHT, WRAP_U, WRAP_V, LAST_LEVEL, LEVELS = range(6)
 
-_TWO_CHANNELS, _ROUNDING = u32(0x00FF00FF), u32(0x00800080)
+_TWO_CHANNELS = u32(0x00FF00FF)
+_ROUNDING = u32(0x00800080)
 
 
 @shared
@@ -45,7 +49,8 @@ def _mix(a: Vector, weight_a: Any, b: Vector, weight_b: Any) -> Vector:
 def _weight_planes(corners: Array, triangle: Any, camera: Array) -> tuple[Vector, Vector, Vector]:
     """A ray dotted with each gives 1 / z, and the second and third corners' weights over z."""
     a, b, c = corners_of(corners, triangle, camera)
-    ab, ac = minus(b, a), minus(c, a)
+    ab = minus(b, a)
+    ac = minus(c, a)
     total = cross(ab, ac)
     scale = ONE / dot(a, total)
     return _mix(total, scale, total, ZERO), _mix(cross(a, ab), scale, a, ZERO), _mix(cross(ac, a), scale, a, ZERO)
@@ -84,9 +89,14 @@ def locate(planes: Any, size: Any, wraps: Any, x: Any, y: Any) -> Any:
     total, u_plane, v_plane, first_u, first_v = planes
     ray = x, y, ONE
     z = ONE / dot(total, ray)
-    du, dv, across, down = dot(u_plane, ray) * z, dot(v_plane, ray) * z, size[0] * z, size[1] * z
-    u_per_x, u_per_y = (u_plane[0] - du * total[0]) * across, (u_plane[1] - du * total[1]) * across
-    v_per_x, v_per_y = (v_plane[0] - dv * total[0]) * down, (v_plane[1] - dv * total[1]) * down
+    du = dot(u_plane, ray) * z
+    dv = dot(v_plane, ray) * z
+    across = size[0] * z
+    down = size[1] * z
+    u_per_x = (u_plane[0] - du * total[0]) * across
+    u_per_y = (u_plane[1] - du * total[1]) * across
+    v_per_x = (v_plane[0] - dv * total[0]) * down
+    v_per_y = (v_plane[1] - dv * total[1]) * down
     footprint = max(u_per_x * u_per_x + v_per_x * v_per_x, u_per_y * u_per_y + v_per_y * v_per_y)
     return _wrapped(first_u + du, wraps[0]), _wrapped(first_v + dv, wraps[1]), footprint
 
@@ -107,8 +117,11 @@ def _fixed_point(coordinate: Any, size: Any) -> Any:
 @shared
 def tap(u: Any, v: Any, width: Any, height: Any, level: Any) -> Any:
     """Within a level: the upper-left texel, the length of a row, and the weights across and down."""
-    width, height = max(i32(u32(width) >> u32(level & 31)), i32(1)), max(i32(u32(height) >> u32(level & 31)), i32(1))
-    x, y, stride = _fixed_point(u, width), _fixed_point(v, height), i32(width + 2)
+    width = max(i32(u32(width) >> u32(level & 31)), i32(1))
+    height = max(i32(u32(height) >> u32(level & 31)), i32(1))
+    x = _fixed_point(u, width)
+    y = _fixed_point(v, height)
+    stride = i32(width + 2)
     return i32(i32(y >> 8) * stride + i32(x >> 8)), stride, i32(x & 255), i32(y & 255)
 
 
@@ -126,8 +139,10 @@ def _lerp(a: Any, b: Any, weight: Any) -> Any:
 
 @shared
 def _bilinear_channels(four: Any, shift: Any, across: Any, down: Any) -> Any:
-    a, b = u32(u32(four[0]) >> shift & _TWO_CHANNELS), u32(u32(four[1]) >> shift & _TWO_CHANNELS)
-    c, d = u32(u32(four[2]) >> shift & _TWO_CHANNELS), u32(u32(four[3]) >> shift & _TWO_CHANNELS)
+    a = u32(u32(four[0]) >> shift & _TWO_CHANNELS)
+    b = u32(u32(four[1]) >> shift & _TWO_CHANNELS)
+    c = u32(u32(four[2]) >> shift & _TWO_CHANNELS)
+    d = u32(u32(four[3]) >> shift & _TWO_CHANNELS)
     return _lerp(_lerp(a, b, across), _lerp(c, d, across), down)
 
 
@@ -146,8 +161,11 @@ def trilinear(fine: Any, coarse: Any, share: Any) -> Any:
 def tinted(colour: Any, corners: Array, uvs: Array, triangle: Any, camera: Array, x: Any, y: Any) -> Any:
     """Times the corners' colours, which follow their texture coordinates."""
     total, second, third = _weight_planes(corners, triangle, camera)
-    ray, uv, product = (f32(x), f32(y), ONE), uvs[index(triangle)], i64(0)
-    b, c = dot(second, ray) / dot(total, ray), dot(third, ray) / dot(total, ray)
+    ray = (f32(x), f32(y), ONE)
+    uv = uvs[index(triangle)]
+    product = i64(0)
+    b = dot(second, ray) / dot(total, ray)
+    c = dot(third, ray) / dot(total, ray)
     for shift in range(0, 24, 8):
         own = f32(i32(uv[6]) >> shift & 255), f32(i32(uv[7]) >> shift & 255), f32(i32(uv[8]) >> shift & 255)
         tint = min(max(dot(own, (ONE - b - c, b, c)) / f32(255), ZERO), ONE)
@@ -168,13 +186,24 @@ def skybox_tap(turn: Array, rays: Array, pixel: Any, size: Any) -> Any:
     `turn` takes a ray to the skybox's right, down and forward.
     """
     ray = three(rays, 3 * pixel)
-    x, y, z = dot(three(turn, 0), ray), dot(three(turn, 3), ray), dot(three(turn, 6), ray)
+    x = dot(three(turn, 0), ray)
+    y = dot(three(turn, 3), ray)
+    z = dot(three(turn, 6), ray)
     if abs(y) >= max(abs(x), abs(z)):
-        face, s, t, reach = (0 if y < ZERO else 5), -x, (-z if y < ZERO else z), abs(y)
+        face = 0 if y < ZERO else 5
+        s = -x
+        t = -z if y < ZERO else z
+        reach = abs(y)
     elif abs(x) >= abs(z):
-        face, s, t, reach = (2 if x < ZERO else 4), (z if x < ZERO else -z), y, abs(x)
+        face = 2 if x < ZERO else 4
+        s = z if x < ZERO else -z
+        t = y
+        reach = abs(x)
     else:
-        face, s, t, reach = (1 if z < ZERO else 3), (-x if z < ZERO else x), y, abs(z)
+        face = 1 if z < ZERO else 3
+        s = -x if z < ZERO else x
+        t = y
+        reach = abs(z)
     first, _, across, down = tap(HALF + HALF * s / reach, HALF + HALF * t / reach, size - 2, size - 2, 0)
     return (face * size * size + first) << 16 | across << 8 | down
 

@@ -43,7 +43,8 @@ class BuiltinRenderer(MeshSource):
         if len(scenes) > 1:
             return self._rasterise(scenes, pinhole(position_F3, axes_F33, *lens), lens.height, lens.width)
         # A lone picture is drawn as bands, since on a CPU each frame has one thread.
-        rows, cameras_F12 = -(-lens.height // _BANDS), pinhole(position_F3, axes_F33, *lens).repeat(_BANDS, 0)
+        rows = -(-lens.height // _BANDS)
+        cameras_F12 = pinhole(position_F3, axes_F33, *lens).repeat(_BANDS, 0)
         cameras_F12[:, 6:9] -= rows * np.arange(_BANDS)[:, None] * cameras_F12[:, 9:12]
         bands = self._rasterise([scenes[0]] * _BANDS, cameras_F12, rows, lens.width)
         return bands.view(1, -1, lens.width)[:, : lens.height]

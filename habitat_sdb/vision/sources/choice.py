@@ -37,7 +37,8 @@ def finds(locate: Callable[[str], Path], names: Iterable[str]) -> bool:
 
 def settled(vision: VisionConfig, data: DataFolder, scans: Iterable[str]) -> VisionConfig:
     """With nothing left to choose. `auto` takes the papers' pictures where they are to be had."""
-    source, published = vision.source, PUBLISHED_FEATURES.get(vision.encoder)
+    source = vision.source
+    published = PUBLISHED_FEATURES.get(vision.encoder)
     if source == "auto":
         source = "mesh"
         if vision.houses == "matterport3d" and vision.renderer == "builtin":
@@ -45,7 +46,8 @@ def settled(vision: VisionConfig, data: DataFolder, scans: Iterable[str]) -> Vis
                 source = "skybox"
             elif published and not (vision.augment or vision.gives_pixels) and finds(data.features, [published]):
                 source = published
-    asked, vision = vision, dataclasses.replace(vision, source=source)
+    asked = vision
+    vision = dataclasses.replace(vision, source=source)
     if objects := PUBLISHED_OBJECTS.get(str(vision.objects)):
         # REVERIE's stored objects share the views' projection, so they must come from the same network.
         suits = asked.source == "auto" and vision.houses == "matterport3d" and vision.objects == "soon"

@@ -42,7 +42,8 @@ _HARMLESS_ERRORS = "/dev/null/unlit", "SSD Load Failure"
 # Z-up to Habitat's Y-up, and a camera's right, down and forward to OpenGL's right, up and back.
 _TO_HABITAT = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
 _TO_OPENGL = np.diag([1, -1, -1])
-_BYTES_PER_TRIANGLE, _BYTES_PER_TEXEL = 100, 4 * 4 / 3
+_BYTES_PER_TRIANGLE = 100
+_BYTES_PER_TEXEL = 4 * 4 / 3
 
 
 @contextmanager

@@ -26,7 +26,8 @@ class Holding(Generic[T]):
     """A house's size is known only once it has loaded, so room is made for the largest so far."""
 
     def __init__(self, budget: float) -> None:
-        self.budget, self.crowded = budget, False
+        self.budget = budget
+        self.crowded = False
         self._held: OrderedDict[Hashable, Future[T]] = OrderedDict()
         self._largest = 0
         self._loader = ThreadPoolExecutor(1, "habitat-sdb-loader")

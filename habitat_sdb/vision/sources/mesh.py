@@ -37,7 +37,9 @@ class MeshSource(PictureSource):
         pixels_per_radian: float | None = None,
     ) -> None:
         """`locate` gives a scan's scene file. `pixels_per_radian` promises that no finer picture will be asked for."""
-        self._locate, self._device, self._pixels_per_radian = locate, device, pixels_per_radian
+        self._locate = locate
+        self._device = device
+        self._pixels_per_radian = pixels_per_radian
         self._keys: dict[House, Hashable] = {}
         self.holding = _holdings.setdefault((type(self), device, budget_gb), Holding(_budget(budget_gb, device)))
 

@@ -29,7 +29,9 @@ _MAX_FACE = 4096
 class Skyboxes(PictureSource):
     def __init__(self, locate: Callable[[str], Path], device: torch.device, finest: int = _MAX_FACE) -> None:
         """`locate` gives a scan's folder of photographs. Faces are shrunk to at most `finest` pixels."""
-        self._locate, self._device, self._finest = locate, device, finest
+        self._locate = locate
+        self._device = device
+        self._finest = finest
         self._paths: dict[House, list[list[Path]]] = {}
         # A video asks for one viewpoint through one lens many times over.
         self._latest_faces = lru_cache(2)(self._faces)
@@ -56,9 +58,11 @@ class Skyboxes(PictureSource):
         """Each viewpoint's strip where the simulator's script has made one, and otherwise its six faces."""
         if house not in self._paths:
             folder = self._locate(house.scan)
-            present, chosen = set(os.listdir(folder)), []
+            present = set(os.listdir(folder))
+            chosen = []
             for viewpoint in house.viewpoints:
-                strip, faces = [f"{viewpoint}_skybox_small.jpg"], [f"{viewpoint}_skybox{n}_sami.jpg" for n in range(6)]
+                strip = [f"{viewpoint}_skybox_small.jpg"]
+                faces = [f"{viewpoint}_skybox{n}_sami.jpg" for n in range(6)]
                 finer = self._finest > SIMULATOR_FACE and present.issuperset(faces)
                 chosen.append(strip if strip[0] in present and not finer else faces)
             if missing := [name for names in chosen for name in names if name not in present]:
