@@ -16,7 +16,7 @@ _EXPORTS = {
     **dict.fromkeys(("Evidence", "HeadOutput", "Instruction", "Policy"), "policies.base"),
     "PolicyConfig": "configs.policies",
     "UserError": "common.errors",
-    "habitat_config": "envs.lab.schemas",
+    "habitat_config": "envs.habitat.schemas",
     "load_config": "configs.loading",
     "register_aggregator": "common.plugins",
     "register_cue": "common.plugins",
@@ -33,5 +33,5 @@ def __getattr__(name: str) -> Any:
 
 
 habitat_import.install(
-    {"habitat": f"{__name__}.envs.lab.registration", "habitat_baselines": f"{__name__}.trainers.baselines"}
+    {"habitat": f"{__name__}.envs.habitat.registration", "habitat_baselines": f"{__name__}.trainers.baselines"}
 )

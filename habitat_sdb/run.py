@@ -36,11 +36,11 @@ def main(config: DictConfig) -> None:
     from habitat.config.default import patch_config
     from habitat_baselines.run import execute_exp
 
-    from habitat_sdb.common import ranks
+    from habitat_sdb.common import distributed
 
     config.habitat_baselines.checkpoint_folder += _sweep_suffix()
     try:
-        with ranks.joined():
+        with distributed.process_group():
             execute_exp(patch_config(config), "eval" if config.habitat_baselines.evaluate else "train")
     except preemption.Preempted as stop:
         print(stop, file=sys.stderr)

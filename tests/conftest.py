@@ -9,7 +9,7 @@ from hypothesis import settings
 from habitat_sdb.cli.main import main
 from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.folder import DataFolder
-from tests.helpers import make_world, random_episodes, random_house
+from tests.helpers import make_env, random_episodes, random_house
 from tests.small_runs import BRIEF, write_data
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
@@ -40,8 +40,8 @@ def houses():
 
 
 @pytest.fixture
-def world(houses):
-    return make_world(houses)
+def env(houses):
+    return make_env(houses)
 
 
 @pytest.fixture

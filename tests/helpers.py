@@ -17,9 +17,9 @@ from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
-from habitat_sdb.envs.atlas import Atlas
-from habitat_sdb.envs.stage import Stage
-from habitat_sdb.envs.world import World
+from habitat_sdb.envs.batched_env import BatchedEnv
+from habitat_sdb.envs.nav_graphs import NavGraphs
+from habitat_sdb.envs.scene_assets import SceneAssets
 from habitat_sdb.policies.model import build_model
 from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.trainers.feedback import argmax
@@ -60,9 +60,9 @@ def random_episodes(houses, count=6):
     return episodes
 
 
-def make_world(houses, width=FEATURES):
+def make_env(houses, width=FEATURES):
     features = torch.cat([seeded(house.scan, (len(house), 36, width)) for house in houses])
-    return World(Stage(DataFolder(DataConfig()), Atlas(houses, CPU), FeatureSource(features)))
+    return BatchedEnv(SceneAssets(DataFolder(DataConfig()), NavGraphs(houses, CPU), FeatureSource(features)))
 
 
 def tiny_model(*overrides, seed=0, scramble=True, feature_width=FEATURES):
@@ -75,45 +75,47 @@ def tiny_model(*overrides, seed=0, scramble=True, feature_width=FEATURES):
     if scramble:
         with torch.no_grad():
             for name, parameter in model.policy.named_parameters():
-                parameter += seeded(f"{seed}{name.removeprefix('host.')}", parameter.shape, 0.25)
+                parameter += seeded(f"{seed}{name.removeprefix('backbone.')}", parameter.shape, 0.25)
     model.policy.eval()
     return model
 
 
 class Step(NamedTuple):
     rows: torch.Tensor
-    option_BA: torch.Tensor
+    action_viewpoint_BA: torch.Tensor
     logits_BA: torch.Tensor
     extras: dict
 
 
 class Played(list):
-    """The live episodes' outputs at each step. It also has their `trails`, named `objects` and `thoughts`."""
+    """The live episodes' outputs at each step. It also has their `trajectories`, named `objects` and `thoughts`."""
 
 
-def play(model, world, episodes, feedback=argmax, seeds=None, **options):
+def play(model, env, episodes, feedback=argmax, seeds=None, **options):
     seeds = seeds_from_texts([episode.instruction for episode in episodes], 0) if seeds is None else seeds
-    with shapes_for(model, world):
-        recorded = rollout(model, world, episodes, seeds, Options(feedback, model.config.policy.max_steps, **options))
+    with shapes_for(model, env):
+        recorded = rollout(model, env, episodes, seeds, Options(feedback, model.config.policy.max_steps, **options))
     trajectory, played = recorded.trajectory, Played()
-    columns = Step(trajectory.episode_D, trajectory.offer.option_BA, *trajectory.output[:2])
+    columns = Step(trajectory.episode_D, trajectory.offer.action_viewpoint_BA, *trajectory.output[:2])
     for step in range(int(trajectory.step_D[trajectory.live_D].max()) + 1):
         played.append(select_rows(columns, (trajectory.live_D & (trajectory.step_D == step)).nonzero()[:, 0]))
     traces = Traces(episodes, recorded, CPU)
-    played.trails = [[episode.path[0], *hops] for episode, hops in zip(episodes, traces.hops(), strict=True)]
+    played.trajectories = [[episode.path[0], *hops] for episode, hops in zip(episodes, traces.hops(), strict=True)]
     played.objects, played.thoughts = traces.named_objects(), recorded.thoughts
     return played
 
 
-def start(world, episodes):
-    return world.reset(episodes, torch.arange(len(episodes)))
+def start(env, episodes):
+    return env.reset(episodes, torch.arange(len(episodes)))
 
 
 def logits_by_episode(choices, count):
     """For each episode and step, the logit of each viewpoint on offer; -1 is stop."""
     steps = [[] for _ in range(count)]
     for choice in choices:
-        for row, options, logits in zip(choice.rows, choice.option_BA.tolist(), choice.logits_BA.tolist(), strict=True):
+        for row, options, logits in zip(
+            choice.rows, choice.action_viewpoint_BA.tolist(), choice.logits_BA.tolist(), strict=True
+        ):
             steps[row].append({o: logit for o, logit in zip(options, logits, strict=True) if logit > -np.inf})
     return steps
 
@@ -138,11 +140,11 @@ def reference_weights(reference):
     return {name: seeded(name, shape, 0.3) + (len(shape) == 1 and name.endswith("weight")) for name, shape in shapes}
 
 
-def assert_walks_like(reference, model, world, episodes):
+def assert_walks_like(reference, model, env, episodes):
     with torch.no_grad():
-        played = play(model, world, episodes)
+        played = play(model, env, episodes)
     walked = logits_by_episode(played, len(episodes))
-    assert played.trails == [episode["trail"] for episode in reference["episodes"]]
+    assert played.trajectories == [episode["trail"] for episode in reference["episodes"]]
     ours = [[{str(viewpoint): logit for viewpoint, logit in step.items()} for step in steps] for steps in walked]
     torch.testing.assert_close(ours, [episode["logits"] for episode in reference["episodes"]], atol=1e-4, rtol=0)
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import torch
 
 from habitat_sdb.bench.simulated_gpu import GPU, Interface, Placement, on_gpu, placed, simulated_gpu, tensors_in, waits
-from habitat_sdb.policies import sighted
-from habitat_sdb.vision.raster import choice, cpu
-from habitat_sdb.vision.sources import holding
+from habitat_sdb.policies import trainable_encoder
+from habitat_sdb.vision.raster import cpu, factory
+from habitat_sdb.vision.sources import scene_lru
 
 __all__ = ["GPU", "pretend_gpu"]
 
@@ -39,9 +39,9 @@ def as_kernel(function):
 @contextmanager
 def pretend_gpu(monkeypatch):
     driver = SimpleNamespace(**{name: as_kernel(getattr(cpu, name)) for name in ("draw", "resample", "look_up")})
-    monkeypatch.setattr(choice, "_cuda_driver", lambda device: driver)
-    monkeypatch.setattr(holding, "ThreadPoolExecutor", Loader)
+    monkeypatch.setattr(factory, "_cuda_driver", lambda device: driver)
+    monkeypatch.setattr(scene_lru, "ThreadPoolExecutor", Loader)
     # The backward pass would work the encoder out again beyond the reach of this autocast.
-    monkeypatch.setattr(sighted, "checkpoint", lambda function, pixels, use_reentrant: function(pixels))
+    monkeypatch.setattr(trainable_encoder, "checkpoint", lambda function, pixels, use_reentrant: function(pixels))
     with simulated_gpu():
         yield waits

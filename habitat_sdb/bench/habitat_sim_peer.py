@@ -12,7 +12,7 @@ from habitat_sdb.bench.measuring import median_rate
 from habitat_sdb.bench.rooms import mixed_shots
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.data.angles import VIEW_ELEVATIONS, VIEW_HEADINGS
-from habitat_sdb.vision.raster.choice import rasteriser_for
+from habitat_sdb.vision.raster.factory import rasteriser_for
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.habitat_sim import gpu_transfer, open_context
 

@@ -11,9 +11,9 @@ from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
-from habitat_sdb.envs.atlas import Atlas
-from habitat_sdb.envs.stage import Stage
-from habitat_sdb.envs.world import World
+from habitat_sdb.envs.batched_env import BatchedEnv
+from habitat_sdb.envs.nav_graphs import NavGraphs
+from habitat_sdb.envs.scene_assets import SceneAssets
 from habitat_sdb.policies.model import Model, build_model
 from habitat_sdb.runs.clients import NEW_CLIENT
 from habitat_sdb.trainers.evaluation import evaluate
@@ -21,7 +21,7 @@ from habitat_sdb.trainers.federated.client import client_update
 from habitat_sdb.trainers.federated.methods import plan_for
 from habitat_sdb.trainers.federated.server import Message, aggregate
 from habitat_sdb.trainers.feedback import teacher
-from habitat_sdb.trainers.learner import Learner, Order
+from habitat_sdb.trainers.learner import EpisodeSampler, Learner
 from habitat_sdb.trainers.rollout import enable_compiling, runs_statically
 from habitat_sdb.vision.features import FeatureSource
 
@@ -37,16 +37,16 @@ _LOCAL_EPOCHS = 1
 
 def _setting(
     config: Config, device: torch.device, width: int, split: str = "val_unseen"
-) -> tuple[Model, World, list[Episode]]:
+) -> tuple[Model, BatchedEnv, list[Episode]]:
     """Weights and features are random, so that no download or scene is needed."""
     torch.manual_seed(0)
     data = DataFolder(config.data)
     episodes = read_episodes(data, "r2r", split)
-    atlas = Atlas([data.house(scan) for scan in sorted({episode.scan for episode in episodes})], device)
-    features = FeatureSource(torch.randn(len(atlas.viewpoint_N), 36, width, device=device))
+    graphs = NavGraphs([data.house(scan) for scan in sorted({episode.scan for episode in episodes})], device)
+    features = FeatureSource(torch.randn(len(graphs.viewpoint_N), 36, width, device=device))
     model = build_model(config, width)
     model.policy.to(device)
-    return model, World(Stage(data, atlas, features)), episodes
+    return model, BatchedEnv(SceneAssets(data, graphs, features)), episodes
 
 
 def _experiment(config: Config, name: str, overrides: Sequence[str]) -> Config:
@@ -63,8 +63,8 @@ class Workload(NamedTuple):
 
 def training(config: Config, device: torch.device, experiment: str, overrides: Sequence[str], width: int) -> Workload:
     """A round is one iteration."""
-    model, world, episodes = _setting(_experiment(config, experiment, overrides), device, width)
-    learner = Learner(model, world)
+    model, env, episodes = _setting(_experiment(config, experiment, overrides), device, width)
+    learner = Learner(model, env)
 
     def work(round: int) -> int:
         learner.decisions = 0
@@ -86,13 +86,13 @@ def evaluating(
 
     The network runs at every step but the teacher moves, so that the work does not depend on the weights.
     """
-    model, world, episodes = _setting(_experiment(config, experiment, overrides), device, width)
-    enable_compiling(model, world, repays=True)
-    count = model.config.eval.batch_size * (STATIC_BATCHES if runs_statically(model, world) else 1)
+    model, env, episodes = _setting(_experiment(config, experiment, overrides), device, width)
+    enable_compiling(model, env, repays=True)
+    count = model.config.eval.batch_size * (STATIC_BATCHES if runs_statically(model, env) else 1)
 
     def work(round: int) -> int:
-        chosen = list(dict.fromkeys(Order(episodes, 0).at(count, 0 if repeat else round)))
-        evaluate(model, world, chosen, teacher)
+        chosen = list(dict.fromkeys(EpisodeSampler(episodes, 0).at(count, 0 if repeat else round)))
+        evaluate(model, env, chosen, teacher)
         return sum(min(len(episode.path), model.config.policy.max_steps) for episode in chosen)
 
     return Workload(model, work)
@@ -107,12 +107,12 @@ def decision_rate(config: Config, device: torch.device, workload: Callable[[Conf
 
 def federated_round(config: Config, device: torch.device, method: str) -> Result:
     """A steady round of 12 training houses: each already has a model, W and optimiser state, as on a third visit."""
-    model, world, episodes = _setting(_experiment(config, "pfednavi_r2r", []), device, 2048, "train")
-    learner = Learner(model, world)
+    model, env, episodes = _setting(_experiment(config, "pfednavi_r2r", []), device, 2048, "train")
+    learner = Learner(model, env)
     plan = plan_for(method, model.policy)
     settings = model.config.federated
     global_weights = {name: tensor.clone() for name, tensor in model.policy.state_dict().items()}
-    by_house = sorted(([e for e in episodes if e.scan == house.scan] for house in world.atlas.houses), key=len)
+    by_house = sorted(([e for e in episodes if e.scan == house.scan] for house in env.graphs.houses), key=len)
     # Evenly through the range of sizes, so that the round is as long as an average one.
     clients = [by_house[(2 * index + 1) * len(by_house) // (2 * _CLIENTS)] for index in range(_CLIENTS)]
     state = NEW_CLIENT

@@ -8,7 +8,7 @@ from habitat_sdb.common.files import cache_folder
 from habitat_sdb.data.glb_writer import write_glb
 from habitat_sdb.data.houses import unconnected_house
 from habitat_sdb.vision.rooms import camera_positions, rooms_mesh
-from habitat_sdb.vision.sources.base import Shot
+from habitat_sdb.vision.sources.base import CameraPose
 
 
 def rooms_file(triangles: int = 1_000_000, texture_size: int = 2048, seed: int = 0) -> Path:
@@ -38,6 +38,6 @@ def _written(path: Path, triangles: int, texture_size: int, seed: int) -> Path:
 HOUSES = [unconnected_house(str(seed), camera_positions(1000, seed)) for seed in range(2)]
 
 
-def mixed_shots(count: int, round: int) -> list[Shot]:
+def mixed_shots(count: int, round: int) -> list[CameraPose]:
     """New positions each round, in one house and the other by turns."""
-    return [Shot(HOUSES[shot % len(HOUSES)], (round * count + shot) % 1000) for shot in range(count)]
+    return [CameraPose(HOUSES[shot % len(HOUSES)], (round * count + shot) % 1000) for shot in range(count)]

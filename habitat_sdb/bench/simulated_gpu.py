@@ -219,12 +219,24 @@ def _as_graph(function: Callable, **options: Any) -> Callable:
 @contextmanager
 def simulated_gpu() -> Iterator[None]:
     """Within the block, this thread sees one GPU. The counters start from zero."""
-    answers: dict[str, Any] = {"is_available": True, "device_count": 1, "current_device": 0, "is_bf16_supported": True}
-    answers |= {"mem_get_info": (2**33, 2**33), "get_device_name": "simulated", "is_current_stream_capturing": False}
-    answers |= {"get_rng_state": None, "set_rng_state": None}
-    answers |= {"current_stream": _Stream(), "stream": nullcontext()}
+    predicted_objects: dict[str, Any] = {
+        "is_available": True,
+        "device_count": 1,
+        "current_device": 0,
+        "is_bf16_supported": True,
+    }
+    predicted_objects |= {
+        "mem_get_info": (2**33, 2**33),
+        "get_device_name": "simulated",
+        "is_current_stream_capturing": False,
+    }
+    predicted_objects |= {"get_rng_state": None, "set_rng_state": None}
+    predicted_objects |= {"current_stream": _Stream(), "stream": nullcontext()}
     patches: list[tuple[Any, str, Any]] = [
-        *((torch.cuda, name, lambda *args, answer=answer, **kwargs: answer) for name, answer in answers.items()),
+        *(
+            (torch.cuda, name, lambda *args, predicted_object=predicted_object, **kwargs: predicted_object)
+            for name, predicted_object in predicted_objects.items()
+        ),
         (torch.cuda, "Stream", _Stream),
         (torch.cuda, "synchronize", lambda device=None: wait()),
         (torch.cuda, "default_generators", (torch.default_generator,)),

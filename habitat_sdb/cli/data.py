@@ -54,7 +54,7 @@ def _fetch(arguments: Namespace) -> None:
         if collection.by_hand:
             print(f"{name}: {collection.by_hand.format(root=root)}")
     for config in configs:
-        from habitat_sdb.trainers.readiness import fetch_models
+        from habitat_sdb.trainers.data_check import fetch_models
 
         print(f"Models in the Hugging Face cache: {', '.join(fetch_models(config)) or 'none are needed'}")
     if problems:
@@ -64,9 +64,9 @@ def _fetch(arguments: Namespace) -> None:
 def _check(arguments: Namespace) -> None:
     config = experiment_config(leading_experiment(arguments), arguments)
     from habitat_sdb.reports.tables import picture_label
-    from habitat_sdb.trainers.readiness import Readiness
+    from habitat_sdb.trainers.data_check import DataCheck
 
-    found = Readiness(config)
+    found = DataCheck(config)
     print(*found.problems, sep="\n", end="\n" * bool(found.problems))
     if found.problems:
         raise UserError(f"Problems found: {len(found.problems)}. `habitat-sdb data fetch` downloads the public files.")

@@ -6,12 +6,12 @@ from habitat_sdb.cli.eval import describe
 from habitat_sdb.cli.options import training_config
 from habitat_sdb.data.predictions import Predictions
 from habitat_sdb.envs.metrics import mean_scores, score_predictions
-from habitat_sdb.envs.random_walk import random_trails
+from habitat_sdb.envs.random_walk import random_trajectories
 from habitat_sdb.reports.tables import print_scores
 from habitat_sdb.reports.video.recording import record_model
 from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.trainers.choice import TRAINERS
 from habitat_sdb.trainers.results import EvaluationJob, evaluate_run
+from habitat_sdb.trainers.table import TRAINERS
 
 _CONTROLS = {
     "  instructions shuffled": {"benchmark": {"shuffle_instructions": True}},
@@ -28,7 +28,9 @@ def run(arguments: Namespace) -> None:
     rows = {"trained agent": result.scores}
     for name, changes in _CONTROLS.items():
         rows[name] = evaluate_run(folder, None, changes=changes)[2].scores
-    walks = score_predictions(result.data, result.episodes, Predictions(random_trails(result.data, result.episodes)))
+    walks = score_predictions(
+        result.data, result.episodes, Predictions(random_trajectories(result.data, result.episodes))
+    )
     rows["random walk"] = mean_scores(list(walks.values()))
     longest = max(result.episodes, key=lambda episode: len(episode.path))
     video = record_model(model, job.origin, result.data, longest, folder)

@@ -20,8 +20,8 @@ from habitat_sdb.data.angles import camera_axes
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.data.mesh import Mesh, Surface, plain_texture
 from habitat_sdb.vision.cameras import pinhole
-from habitat_sdb.vision.checkup import Checkup
-from habitat_sdb.vision.raster.choice import rasteriser_for
+from habitat_sdb.vision.checkup import PictureCheck
+from habitat_sdb.vision.raster.factory import rasteriser_for
 from habitat_sdb.vision.scene import build_scene
 from habitat_sdb.vision.sources.habitat_sim import open_context
 
@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> None:
     check_output("--out", out, lambda earlier: Image.open(earlier).getexif().get(_SOFTWARE) == "habitat-sdb")
     data = open_data(config.data, config.benchmark.name)
     house = data.house(arguments.scan)
-    checkup = Checkup(config.vision, data, house, device)
+    checkup = PictureCheck(config.vision, data, house, device)
     failures = _print_findings(checkup.findings())
     if checkup.views:
         _write_sheet(out, checkup.views, [house.viewpoints[index] for index in checkup.viewpoints])

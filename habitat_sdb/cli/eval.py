@@ -6,7 +6,7 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 
 from habitat_sdb.cli.options import evaluation_changes
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import counted
 from habitat_sdb.data.episodes import spread_sample
 from habitat_sdb.reports.plan_change import plan_change
@@ -17,7 +17,7 @@ from habitat_sdb.trainers.results import EvaluationJob
 
 
 def run(arguments: Namespace) -> None:
-    with ranks.joined():
+    with distributed.process_group():
         _evaluate(arguments)
 
 
@@ -56,7 +56,7 @@ def _evaluate(arguments: Namespace) -> None:
                 f"SPCR {spcr.get('mean', 0):.2f} (std {spcr.get('std', 0):.2f}); by step:",
                 *(f"{x:.2f}" for x in spcr["by_step"]),
             )
-        if arguments.videos and ranks.leads():
+        if arguments.videos and distributed.is_main():
             from habitat_sdb.reports.video.recording import record_model
 
             for episode in spread_sample(result.episodes, arguments.videos):

@@ -7,7 +7,7 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.schema import FEATURE_SUFFIXES, DataConfig
 from habitat_sdb.data.folder import open_data
-from habitat_sdb.envs.stage import open_stage
+from habitat_sdb.envs.scene_assets import open_assets
 from habitat_sdb.reports.tables import picture_label
 from habitat_sdb.vision.extraction import extract
 
@@ -22,9 +22,9 @@ def run(arguments: Namespace) -> None:
     device = resolve_device(config.device)
     # The demo has pictures of its own houses only.
     own = open_data(DataConfig(), "demo") if config.vision.houses == "demo" else data
-    stage = open_stage(config.vision, data, arguments.scan or own.scans(), device)
-    wrote = extract(arguments.out, stage.vision, stage.atlas.houses, stage.panoramas, device)
-    contents = f"{len(stage.atlas.viewpoint_N):,} viewpoints, 36 x {stage.panoramas.width} each"
+    assets = open_assets(config.vision, data, arguments.scan or own.scans(), device)
+    wrote = extract(arguments.out, assets.vision, assets.graphs.houses, assets.panoramas, device)
+    contents = f"{len(assets.graphs.viewpoint_N):,} viewpoints, 36 x {assets.panoramas.width} each"
     print(
-        f"{'Wrote' if wrote else 'Already complete:'} {arguments.out}: {contents}, from {picture_label(stage.vision)}"
+        f"{'Wrote' if wrote else 'Already complete:'} {arguments.out}: {contents}, from {picture_label(assets.vision)}"
     )

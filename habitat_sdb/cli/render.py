@@ -14,8 +14,8 @@ from habitat_sdb.configs.schema import VisionConfig
 from habitat_sdb.data.angles import HEADINGS, VIEWS
 from habitat_sdb.data.houses import unconnected_house
 from habitat_sdb.vision.rays import Rays
-from habitat_sdb.vision.sources.base import Shot
-from habitat_sdb.vision.sources.choice import open_renderer
+from habitat_sdb.vision.sources.base import CameraPose
+from habitat_sdb.vision.sources.factory import open_renderer
 
 
 def _holds_views(path: Path) -> bool:
@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> None:
         raise UserError("--at must be three finite numbers.")
     check_output("--out", out, _holds_views)
     renderer = open_renderer(arguments.renderer, lambda scan: arguments.scene, device)
-    shot = Shot(unconnected_house(arguments.scene.stem, np.array([arguments.at])), 0)
+    shot = CameraPose(unconnected_house(arguments.scene.stem, np.array([arguments.at])), 0)
     views = renderer.look([shot], Rays.of_views(size, size, VisionConfig().vfov_deg, device))[0].cpu().numpy()
     with atomic_path(out) as scratch:
         if out.suffix == ".npy":

@@ -57,7 +57,7 @@ def run(arguments: Namespace) -> None:
             file = source
             caveats = caveats_of(file)
         check_fits(file, episodes, data, config.benchmark.shuffle_instructions)
-        agents.append(read_agent(titled(title, caveats), file, home, episodes, data, config.rules))
+        agents.append(read_agent(titled(title, caveats), file, home, episodes, data, config.metric_options))
     report = Report(agents, episodes, split, config, data, arguments.pictures, arguments.episode)
     report.write(arguments.out, arguments.figures)
     print(f"Wrote {arguments.out}" + (f" and {arguments.figures}" if arguments.figures else ""))

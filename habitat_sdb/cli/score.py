@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
     episodes = read_episodes(data, arguments.dataset, arguments.split, arguments.language or ())
     if output and not has_goals(episodes):
         raise UserError(f"{arguments.split} has no public goals, so --per-episode would have no scores. Leave it out.")
-    trails, _ = predictions = read_predictions(arguments.predictions, episodes, data, arguments.partial)
+    trajectories, _ = predictions = read_predictions(arguments.predictions, episodes, data, arguments.partial)
     if (Path(arguments.predictions).resolve().parent.parent / "provenance").is_dir():
         from habitat_sdb.cli.sources import check_fits
 
@@ -50,9 +50,11 @@ def run(arguments: Namespace) -> None:
             write_json(output, [{"instr_id": instr_id, **row} for instr_id, row in rows.items()])
 
     if arguments.json:
-        print(json.dumps({**scores, "split": arguments.split, "episodes": len(trails)}))
+        print(json.dumps({**scores, "split": arguments.split, "episodes": len(trajectories)}))
     elif scores:
-        print(f"{len(trails):,} of {len(episodes):,} episodes")
+        print(f"{len(trajectories):,} of {len(episodes):,} episodes")
         print_scores({arguments.split: scores})
     else:
-        print(f"{len(trails):,} predictions are valid. {arguments.split} has no public goals, so there are no scores.")
+        print(
+            f"{len(trajectories):,} predictions are valid. {arguments.split} has no public goals, so there are no scores."
+        )

@@ -14,12 +14,12 @@ from habitat_sdb.reports.tables import picture_label, print_scores, split_rows
 def run(arguments: Namespace) -> None:
     config = training_config(arguments.experiment, arguments)
     # Imported after the settings are checked, so that a mistake in them is reported at once.
-    from habitat_sdb.common import ranks
+    from habitat_sdb.common import distributed
     from habitat_sdb.runs.folder import RunFolder
-    from habitat_sdb.trainers.choice import TRAINERS
+    from habitat_sdb.trainers.table import TRAINERS
 
     folder = RunFolder(arguments.out or Path("runs", Path(arguments.experiment).stem))
-    with ranks.joined():
+    with distributed.process_group():
         print_progress(config, folder.path, TRAINERS[config.trainer](config, folder).train())
 
 

@@ -23,7 +23,7 @@ from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Prediction, read_predictions
 from habitat_sdb.reports.video.recording import Take, record, take_of_model
-from habitat_sdb.reports.video.story import story_of_trail
+from habitat_sdb.reports.video.trace import trace_of_trajectory
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.origin import Origin, titled
 
@@ -50,21 +50,25 @@ def _teller(
     source: Path, arguments: Namespace, config: Config, data: DataFolder, split: list[Episode]
 ) -> Callable[[Episode], Take]:
     if is_predictions(source):
-        trails, answers = read_predictions(source, split, data, partial=True)
+        trajectories, predicted_objects = read_predictions(source, split, data, partial=True)
         check_fits(source, split, data, config.benchmark.shuffle_instructions)
         title = titled(source.name, caveats_of(source))
         # A run's file has the tags of the agent that made it between its split and its suffix.
         tags = source.name.split(".")[1:-1] if run_of(source) else []
 
         def retell(episode: Episode) -> Take:
-            if episode.instr_id not in trails:
+            if episode.instr_id not in trajectories:
                 raise UserError(f"{source} has no prediction for episode {episode.instr_id}.")
-            trail = trails[episode.instr_id]
-            answer = answers[episode.instr_id]
-            if answer.object_id and (box := data.boxes("reverie", episode.scan)[trail[-1]].get(answer.object_id)):
-                answer = answer._replace(direction=box.direction, size=box.size)
-            story = story_of_trail(title, episode, trail, answer)
-            return Take(story, tags, {"predictions": str(source.resolve())}, {"walk": digest(trail, answer)})
+            trajectory = trajectories[episode.instr_id]
+            predicted_object = predicted_objects[episode.instr_id]
+            if predicted_object.object_id and (
+                box := data.boxes("reverie", episode.scan)[trajectory[-1]].get(predicted_object.object_id)
+            ):
+                predicted_object = predicted_object._replace(direction=box.direction, size=box.size)
+            story = trace_of_trajectory(title, episode, trajectory, predicted_object)
+            return Take(
+                story, tags, {"predictions": str(source.resolve())}, {"walk": digest(trajectory, predicted_object)}
+            )
 
         return retell
     run = RunFolder.to_evaluate(source, arguments.out)

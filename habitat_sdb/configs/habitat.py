@@ -37,10 +37,10 @@ def habitat_settings(config: Config, split: str | None = None) -> dict[str, Any]
             "vision": ours["vision"],
             "training": split == benchmark.train_split,
         },
-        "task": config.rules._asdict(),
+        "task": config.metric_options._asdict(),
     }
     if config.vision.objects:
-        node["task"] = config.rules._asdict() | {
+        node["task"] = config.metric_options._asdict() | {
             "lab_sensors": {uuid: {"type": "GraphObjectSensor"} for uuid in ("object_features", "object_boxes")},
             "measurements": {key: {"type": "GraphScore"} for key in ("rgs", "rgspl")},
         }

@@ -272,7 +272,7 @@ class EvalConfig(Section):
     boilerplate: list[str] = field(default_factory=lambda: ["Thought:"])
 
 
-class Rules(NamedTuple):
+class MetricOptions(NamedTuple):
     """Faults of the reference scorers, which `protocol=paper` restores."""
 
     spl_by_described_path: bool = False  # DUET's
@@ -360,10 +360,10 @@ class Config(Section):
         return "habitat" if self.habitat else "batched"
 
     @property
-    def rules(self) -> Rules:
+    def metric_options(self) -> MetricOptions:
         if self.protocol != "paper":
-            return Rules()
+            return MetricOptions()
         name = self.policy.name
-        return Rules(
+        return MetricOptions(
             isinstance(self.policy, DuetConfig | NavGptConfig), name == "envdrop" and self.benchmark.name == "r2r", True
         )

@@ -32,7 +32,7 @@ class Episode(msgspec.Struct, frozen=True, gc=False):
     target: Target | None = None
 
 
-class Answer(NamedTuple):
+class PredictedObject(NamedTuple):
     """The object that an agent names where it stops."""
 
     object_id: str | None = None
@@ -52,15 +52,15 @@ def is_inside(outline: Sequence[Direction], direction: Direction, unwrap: bool =
     return not on_edge and bool((((y > 0) != (next_y > 0)) & ((side > 0) == (next_y > y))).sum() % 2)
 
 
-def is_grounded(target: Target, viewpoint: int, answer: Answer, unwrap: bool = True) -> bool:
+def is_grounded(target: Target, viewpoint: int, predicted_object: PredictedObject, unwrap: bool = True) -> bool:
     if not target.outlines:
-        return answer.object_id == target.object_ids[0]
-    if answer.direction is None or viewpoint not in target.viewpoints:
+        return predicted_object.object_id == target.object_ids[0]
+    if predicted_object.direction is None or viewpoint not in target.viewpoints:
         return False
-    return is_inside(target.outlines[target.viewpoints.index(viewpoint)], answer.direction, unwrap)
+    return is_inside(target.outlines[target.viewpoints.index(viewpoint)], predicted_object.direction, unwrap)
 
 
-def redrawn(episode: Episode, house: House, rng: np.random.Generator, shortest: bool = False) -> Episode:
+def resample_goal(episode: Episode, house: House, rng: np.random.Generator, shortest: bool = False) -> Episode:
     """As training sees it: bound for any of its goal viewpoints and, in SOON, facing any way."""
     start = episode.path[0]
     goals = [episode.path[-1]]

@@ -68,7 +68,7 @@ class Home:
         plan = plan_for(model.config.federated.method, model.policy)
         plan = plan._replace(keeps_own_model=plan.keeps_own_model or request.fine_tune)
         states = run.path / "states"
-        weights = {name: t.to(self._learner.world.atlas.device) for name, t in weights.items()}
+        weights = {name: t.to(self._learner.env.graphs.device) for name, t in weights.items()}
         before = _state_as_of(states, request.accepted)
         state, message, report = client_update(
             self._learner, plan, weights, before, self._episodes, request.round, request.epochs
@@ -101,10 +101,10 @@ class Home:
         offered = {name: value for name, value in request.settings.items() if name not in ("data", "habitat")}
         config = from_settings(offered, _LOCAL, self.own_settings)
         config.federated.clients = [self.house]
-        (self._episodes,), _, world = open_splits(config, self.house)
-        model = build_model(config, world.stage.panoramas.width, request.tokenizer)
-        model.policy.to(world.atlas.device)
-        self._learner = Learner(model, world, iterations=expected_iterations(config, len(self._episodes)))
+        (self._episodes,), _, env = open_splits(config, self.house)
+        model = build_model(config, env.assets.panoramas.width, request.tokenizer)
+        model.policy.to(env.graphs.device)
+        self._learner = Learner(model, env, iterations=expected_iterations(config, len(self._episodes)))
         self._opened_for = key
 
     def _spend(self) -> None:

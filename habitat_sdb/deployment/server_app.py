@@ -52,8 +52,8 @@ class RemoteHomes(Homes):
         self.houses = config.federated.clients
         self.validation = {}
         if config.benchmark.validation_splits:
-            _, self.validation, self.world = open_splits(config, trains=False)
-            self.feature_width = self.world.stage.panoramas.width
+            _, self.validation, self.env = open_splits(config, trains=False)
+            self.feature_width = self.env.assets.panoramas.width
         elif config.vision.stored or config.vision.objects:
             raise UserError(
                 "With stored features or objects, the server needs a validation split to learn their widths."
@@ -64,7 +64,7 @@ class RemoteHomes(Homes):
             config.vision.checksum = encoder.checksum
 
     def start(self, model: Model, plan: Plan, run: RunFolder, progress: Mapping[str, Any]) -> None:
-        self._tokenizer = model.reader.definition
+        self._tokenizer = model.tokenizer.definition
         self._void_rounds = 0
         self._tuning = False
         self._record = progress.get("homes") or {"federation": secrets.token_hex(8), "accepted": {}}
@@ -107,9 +107,9 @@ class RemoteHomes(Homes):
                     asked |= dict.fromkeys(self._grid.push_messages([message]), (house, session))
             # One at a time, so that the server holds one update however many arrive together.
             for number, (house, _) in asked.items():
-                for answer in self._grid.pull_messages([number]) if house in waiting else ():
+                for predicted_object in self._grid.pull_messages([number]) if house in waiting else ():
                     waiting.remove(house)
-                    yield _reply(house, answer)
+                    yield _reply(house, predicted_object)
             if waiting:
                 self._pause()
 
@@ -136,11 +136,11 @@ class RemoteHomes(Homes):
         time.sleep(_POLL_S)
 
 
-def _reply(house: str, answer: Message) -> Reply:
-    if answer.has_error():
+def _reply(house: str, predicted_object: Message) -> Reply:
+    if predicted_object.has_error():
         return Reply(house, None, {"house": house}, "it could not train, or went away")
     try:
-        report, weights = unpack(answer.content, Report)
+        report, weights = unpack(predicted_object.content, Report)
     except UserError:
         return Reply(house, None, {"house": house}, "its message cannot be read")
     logged = {} if report.loss is None else {"loss": report.loss, "iterations": report.iterations}

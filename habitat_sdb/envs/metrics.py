@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from habitat_sdb.common.tensors import pick
-from habitat_sdb.configs.schema import Rules
+from habitat_sdb.configs.schema import MetricOptions
 from habitat_sdb.data.angles import HEADINGS, direction_of, nearest_view
-from habitat_sdb.data.episodes import Answer, Episode, is_grounded
+from habitat_sdb.data.episodes import Episode, PredictedObject, is_grounded
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.predictions import Predictions
-from habitat_sdb.envs.atlas import Atlas
+from habitat_sdb.envs.nav_graphs import NavGraphs
 
 SUCCESS_RADIUS_M = 3.0
 SCORE_KEYS = ("tl", "ne", "osr", "sr", "spl", "ndtw", "sdtw", "cls")
@@ -33,10 +33,10 @@ def extend_alignment(row: Tensor, cost: Tensor) -> Tensor:
     return total + (from_above - (total - cost)).cummin(-1).values
 
 
-def align(cost_BTR: Tensor, trail_BT: Tensor, repeats_BT: Tensor | None = None) -> Tensor:
+def align(cost_BTR: Tensor, trajectory_BT: Tensor, repeats_BT: Tensor | None = None) -> Tensor:
     """The last row of dynamic time warping between each trail and reference, (B, R). Places may count again."""
     row_BR = cost_BTR[:, 0].cumsum(-1)
-    count_BT = F.pad(trail_BT.diff() != 0, (1, 0)).long()
+    count_BT = F.pad(trajectory_BT.diff() != 0, (1, 0)).long()
     count_BT = count_BT if repeats_BT is None else count_BT + repeats_BT
     for step, most in enumerate(count_BT.amax(0).tolist()):
         for done in range(most):
@@ -44,41 +44,45 @@ def align(cost_BTR: Tensor, trail_BT: Tensor, repeats_BT: Tensor | None = None) 
     return row_BR
 
 
-def _turns(atlas: Atlas, episodes: Sequence[Episode], trail_BT: Tensor) -> Tensor:
+def _turns(graphs: NavGraphs, episodes: Sequence[Episode], trajectory_BT: Tensor) -> Tensor:
     """How many 30-degree turns, always to the right, EnvDrop's agent makes at each place before it moves on."""
-    trail = trail_BT.cpu().numpy()
-    toward_BT = nearest_view(*direction_of(np.diff(atlas.position_N3.cpu().numpy()[trail], axis=1)))
+    trajectory = trajectory_BT.cpu().numpy()
+    toward_BT = nearest_view(*direction_of(np.diff(graphs.position_N3.cpu().numpy()[trajectory], axis=1)))
     facing_B = nearest_view(np.array([episode.heading for episode in episodes]))
-    turns_BT = np.zeros_like(trail)
-    for step, (toward_B, moves_B) in enumerate(zip(toward_BT.T, np.diff(trail).T != 0, strict=True)):
+    turns_BT = np.zeros_like(trajectory)
+    for step, (toward_B, moves_B) in enumerate(zip(toward_BT.T, np.diff(trajectory).T != 0, strict=True)):
         turns_B = abs(toward_B // HEADINGS - facing_B // HEADINGS) + (toward_B - facing_B) % HEADINGS
         turns_BT[:, step] = turns_B * moves_B
         facing_B = np.where(moves_B, toward_B, facing_B)
-    return torch.from_numpy(turns_BT).to(trail_BT.device)
+    return torch.from_numpy(turns_BT).to(trajectory_BT.device)
 
 
 def score_episodes(
-    atlas: Atlas, episodes: Sequence[Episode], trail_BT: Tensor, answers: Mapping[str, Answer], rules: Rules
+    graphs: NavGraphs,
+    episodes: Sequence[Episode],
+    trajectory_BT: Tensor,
+    predicted_objects: Mapping[str, PredictedObject],
+    rules: MetricOptions,
 ) -> dict[str, Tensor]:
     """Trails are padded by repeating their last node. The episodes are all of one benchmark."""
     scans = [episode.scan for episode in episodes]
     targets = [e.target for e in episodes if e.target]
-    reference_BR, length_B = atlas.nodes(scans, [episode.path for episode in episodes])
-    cost_BTR = atlas.distance(trail_BT[:, :, None], reference_BR[:, None])
-    walked, described = (atlas.distance(walk[:, :-1], walk[:, 1:]).sum(1) for walk in (trail_BT, reference_BR))
+    reference_BR, length_B = graphs.nodes(scans, [episode.path for episode in episodes])
+    cost_BTR = graphs.distance(trajectory_BT[:, :, None], reference_BR[:, None])
+    walked, described = (graphs.distance(walk[:, :-1], walk[:, 1:]).sum(1) for walk in (trajectory_BT, reference_BR))
     to_goal_BT = cost_BTR[..., -1]
     arrived_BT = to_goal_BT < SUCCESS_RADIUS_M
     by_described_path = rules.spl_by_described_path
     oracle_B = arrived_BT.any(1)
     if targets:
-        goals_BG, _ = atlas.nodes(scans, [e.target.viewpoints if e.target else e.path[-1:] for e in episodes])
-        arrived_BT = (trail_BT[:, :, None] == goals_BG[:, None]).any(2)
+        goals_BG, _ = graphs.nodes(scans, [e.target.viewpoints if e.target else e.path[-1:] for e in episodes])
+        arrived_BT = (trajectory_BT[:, :, None] == goals_BG[:, None]).any(2)
         oracle_B = arrived_BT.any(1)
     if targets and targets[0].outlines:
         # In SOON, whichever goal viewpoint the agent stops on becomes the goal.
-        goal_B1 = torch.where(arrived_BT[:, -1:], trail_BT[:, -1:], reference_BR[:, -1:])
+        goal_B1 = torch.where(arrived_BT[:, -1:], trajectory_BT[:, -1:], reference_BR[:, -1:])
         nearest_B = to_goal_BT.argmin(1)
-        to_goal_BT = atlas.distance(trail_BT, goal_B1)
+        to_goal_BT = graphs.distance(trajectory_BT, goal_B1)
         arrived_BT = to_goal_BT < SUCCESS_RADIUS_M
         by_described_path = False
         oracle_B = pick(arrived_BT, nearest_B) if rules.soon_as_published else arrived_BT.any(1)
@@ -86,7 +90,7 @@ def score_episodes(
     best = described if by_described_path else to_goal_BT[:, 0]
     success = arrived_BT[:, -1].double()
     efficiency = best / torch.maximum(best, walked).clamp_min(0.01)
-    row_BR = align(cost_BTR, trail_BT, _turns(atlas, episodes, trail_BT) if rules.count_turns else None)
+    row_BR = align(cost_BTR, trajectory_BT, _turns(graphs, episodes, trajectory_BT) if rules.count_turns else None)
     ndtw = torch.exp(-pick(row_BR, length_B - 1) / (SUCCESS_RADIUS_M * length_B))
     real_BR = torch.arange(reference_BR.size(1), device=length_B.device) < length_B[:, None]
     coverage = (torch.exp(-cost_BTR.amin(1) / SUCCESS_RADIUS_M) * real_BR).sum(1) / length_B
@@ -102,10 +106,11 @@ def score_episodes(
         "cls": coverage * (expected / (expected + (expected - walked).abs())).nan_to_num(1.0),
     }
     if targets:
-        ends = atlas.viewpoint_N[trail_BT[:, -1]].tolist()
+        ends = graphs.viewpoint_N[trajectory_BT[:, -1]].tolist()
         unwrap = not rules.soon_as_published
         grounded = [
-            e.target is not None and is_grounded(e.target, end, answers.get(e.instr_id, Answer()), unwrap)
+            e.target is not None
+            and is_grounded(e.target, end, predicted_objects.get(e.instr_id, PredictedObject()), unwrap)
             for e, end in zip(episodes, ends, strict=True)
         ]
         scores["rgs"] = success.new_tensor(grounded)
@@ -114,22 +119,22 @@ def score_episodes(
 
 
 def score_predictions(
-    data: DataFolder, episodes: Sequence[Episode], predictions: Predictions, rules: Rules | None = None
+    data: DataFolder, episodes: Sequence[Episode], predictions: Predictions, rules: MetricOptions | None = None
 ) -> dict[str, Scores]:
     """The scores of each episode that has a trail, by id."""
-    trails, answers = predictions
-    episodes = [episode for episode in episodes if episode.instr_id in trails]
-    atlas = Atlas([data.house(scan) for scan in sorted({e.scan for e in episodes})], torch.device("cpu"))
+    trajectories, predicted_objects = predictions
+    episodes = [episode for episode in episodes if episode.instr_id in trajectories]
+    graphs = NavGraphs([data.house(scan) for scan in sorted({e.scan for e in episodes})], torch.device("cpu"))
     longest_reference = max(len(episode.path) for episode in episodes)
     # Longest first, in chunks, so that one very long trail does not pad all the others.
-    pending = sorted(episodes, key=lambda episode: -len(trails[episode.instr_id]))
+    pending = sorted(episodes, key=lambda episode: -len(trajectories[episode.instr_id]))
     scores = {}
     while pending:
-        size = max(_CHUNK_CELLS // (len(trails[pending[0].instr_id]) * longest_reference), 1)
+        size = max(_CHUNK_CELLS // (len(trajectories[pending[0].instr_id]) * longest_reference), 1)
         chunk = pending[:size]
         pending = pending[size:]
-        trail_BT, _ = atlas.nodes([e.scan for e in chunk], [trails[e.instr_id] for e in chunk])
-        columns = score_episodes(atlas, chunk, trail_BT, answers, rules or Rules())
+        trajectory_BT, _ = graphs.nodes([e.scan for e in chunk], [trajectories[e.instr_id] for e in chunk])
+        columns = score_episodes(graphs, chunk, trajectory_BT, predicted_objects, rules or MetricOptions())
         for episode, row in zip(chunk, torch.stack(list(columns.values()), 1).tolist(), strict=True):
             scores[episode.instr_id] = dict(zip(columns, row, strict=True))
     return {episode.instr_id: scores[episode.instr_id] for episode in episodes}

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from habitat_sdb.common.tensors import first_true, pick
-from habitat_sdb.envs.atlas import Atlas
 from habitat_sdb.envs.metrics import extend_alignment
+from habitat_sdb.envs.nav_graphs import NavGraphs
 from habitat_sdb.envs.observation import NO_VIEWPOINT
 from habitat_sdb.vision.objects import NO_OBJECT
 
@@ -33,8 +33,8 @@ class EnvState(NamedTuple):
         return self.reference_BR[:, -1]
 
 
-def distance_to_goal(atlas: Atlas, state: EnvState) -> Tensor:
-    return atlas.distance(state.node_B, state.goal_B)
+def distance_to_goal(graphs: NavGraphs, state: EnvState) -> Tensor:
+    return graphs.distance(state.node_B, state.goal_B)
 
 
 def target_object(state: EnvState) -> Tensor:
@@ -43,29 +43,29 @@ def target_object(state: EnvState) -> Tensor:
     return torch.where(goal_BG == state.node_B[:, None], object_BG, NO_OBJECT).amax(1)
 
 
-def with_alignment(atlas: Atlas, state: EnvState) -> EnvState:
+def with_alignment(graphs: NavGraphs, state: EnvState) -> EnvState:
     """Makes a fresh state keep its alignment with the reference from now on."""
-    return state._replace(alignment_BR=atlas.distance(state.node_B[:, None], state.reference_BR).cumsum(1))
+    return state._replace(alignment_BR=graphs.distance(state.node_B[:, None], state.reference_BR).cumsum(1))
 
 
-def walk(atlas: Atlas, state: EnvState, route_BW: Tensor) -> EnvState:
+def walk(graphs: NavGraphs, state: EnvState, route_BW: Tensor) -> EnvState:
     """Follows each route, a list of viewpoints padded with NO_VIEWPOINT."""
     node_B1 = state.node_B[:, None]
     moves_BW = route_BW != NO_VIEWPOINT
     # A wrong viewpoint must not index past the tables before it is found to be wrong.
-    reached_BW = atlas.beside(node_B1, route_BW).clamp(0, len(atlas.viewpoint_N) - 1)
+    reached_BW = graphs.beside(node_B1, route_BW).clamp(0, len(graphs.viewpoint_N) - 1)
     nodes_BW = torch.cat([node_B1, reached_BW], 1)
     left_BW = nodes_BW[:, :-1]
-    joined_BW, candidate_BW = first_true(atlas.candidates.viewpoint_NC[left_BW] == route_BW[..., None])
+    joined_BW, candidate_BW = first_true(graphs.candidates.viewpoint_NC[left_BW] == route_BW[..., None])
     strayed_B = (moves_BW & ~joined_BW).any(1) | (moves_BW[:, 1:] & ~moves_BW[:, :-1]).any(1)
     hops_B = moves_BW.sum(1).masked_fill(strayed_B, 0)
-    views_BW = torch.cat([state.view_B[:, None], atlas.candidates.view_NC[left_BW, candidate_BW]], 1)
+    views_BW = torch.cat([state.view_B[:, None], graphs.candidates.view_NC[left_BW, candidate_BW]], 1)
 
     alignment_BR = state.alignment_BR
     if alignment_BR is not None:
         for hop in range(route_BW.size(1)):
             walked_B1 = hop < hops_B[:, None]
-            cost_BR = atlas.distance(torch.where(walked_B1, reached_BW[:, hop, None], node_B1), state.reference_BR)
+            cost_BR = graphs.distance(torch.where(walked_B1, reached_BW[:, hop, None], node_B1), state.reference_BR)
             alignment_BR = torch.where(walked_B1, extend_alignment(alignment_BR, cost_BR), alignment_BR)
     return state._replace(
         node_B=pick(nodes_BW, hops_B),

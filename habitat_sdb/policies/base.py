@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import concatenate, map_tensors, pick, select_rows
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.steps import Steps
-from habitat_sdb.policies.text import TextReader
+from habitat_sdb.policies.tokenizer import InstructionTokenizer
 
 # Keys of a head's extras: a per-episode loss of its own, and a critic's estimate for the actor-critic objective.
 AUXILIARY_LOSS = "auxiliary_loss"
@@ -38,7 +38,7 @@ class Instruction(NamedTuple):
 class Evidence(NamedTuple):
     tokens_BNH: Tensor
     mask_BN: Tensor
-    option_BA: Tensor  # the viewpoint that each action leads to; NO_VIEWPOINT for stop (0) and where masked
+    action_viewpoint_BA: Tensor  # the viewpoint that each action leads to; NO_VIEWPOINT for stop (0) and where masked
     detail: Any = ()
     instruction: Any = ()  # an Instruction, from a policy whose tokens change at every step
     layout: Any = ()  # the Offer's
@@ -47,7 +47,7 @@ class Evidence(NamedTuple):
 class Offer(NamedTuple):
     """What a replayable policy knows of a step without running its network."""
 
-    option_BA: Tensor
+    action_viewpoint_BA: Tensor
     layout: Any = ()  # all else that `encode_steps` needs from the history; padding it with zeros changes nothing
 
 
@@ -76,7 +76,7 @@ class Trainable(nn.Module, ABC):
         """Optimiser settings of its own for any of the parameter groups."""
         return {}
 
-    def gauges(self) -> dict[str, float]:
+    def logged_scalars(self) -> dict[str, float]:
         """Learned scalars worth a line in the training log."""
         return {}
 
@@ -99,7 +99,7 @@ class Walker(nn.Module):
         self, history: Any, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
     ) -> tuple[Tensor, Any]:
         """The viewpoints to walk through, (B, hops) padded with NO_VIEWPOINT, and the next history."""
-        return torch.where(ends_B, NO_VIEWPOINT, pick(evidence.option_BA, action_B))[:, None], history
+        return torch.where(ends_B, NO_VIEWPOINT, pick(evidence.action_viewpoint_BA, action_B))[:, None], history
 
     def overflowed(self, history: Any) -> Tensor | None:
         """With static shapes: which episodes' histories have outgrown their room, if they can."""
@@ -120,7 +120,7 @@ class Policy(Trainable, Walker):
     recurrent = True  # whether `head` must see an episode's steps in order
     compiles_text = True  # torch.compile cannot trace an LSTM
 
-    def read_with(self, reader: TextReader) -> None:
+    def set_tokenizer(self, tokenizer: InstructionTokenizer) -> None:
         """Called once, with the tokenizer that the ids will come from."""
 
     @abstractmethod

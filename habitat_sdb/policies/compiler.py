@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.common.shapes import is_static, room_for
 from habitat_sdb.common.tensors import map_tensors, tensors_in
 from habitat_sdb.policies.graph_check import check_against_eager
@@ -85,7 +85,7 @@ class Compiler:
         # A mistake that has nothing to do with compiling is raised here, as itself.
         result = eager()
         # Only the first rank has a log, but any rank's graph may fail.
-        say = self.say if ranks.leads() else partial(tqdm.write, file=sys.stderr)
+        say = self.say if distributed.is_main() else partial(tqdm.write, file=sys.stderr)
         say(f"The compiled {name} failed, so this run goes on eagerly, as with compile=false. {self.failure}")
         return result
 
@@ -158,7 +158,7 @@ def _in_one_form(arguments: T) -> T:
 
 
 def _say(message: str) -> None:
-    if ranks.leads():
+    if distributed.is_main():
         tqdm.write(message, sys.stderr)
 
 

@@ -19,7 +19,7 @@ class Decision(msgspec.Struct, omit_defaults=True, gc=False):
 
 def decisions_of(
     probability_BA: Tensor,
-    option_BA: Tensor,
+    action_viewpoint_BA: Tensor,
     extras: Mapping[str, Tensor],
     route_BW: Tensor,
     thoughts: Sequence[str] = (),
@@ -39,6 +39,6 @@ def decisions_of(
             thought,
         )
         for route, options, shares, weights, cues, thought in zip(
-            route_BW.tolist(), option_BA.tolist(), *columns, said, strict=True
+            route_BW.tolist(), action_viewpoint_BA.tolist(), *columns, said, strict=True
         )
     ]

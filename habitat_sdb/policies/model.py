@@ -20,8 +20,8 @@ from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.navgpt.policy import NavGpt
 from habitat_sdb.policies.personal import PersonalModels
 from habitat_sdb.policies.sdb.policy import Sdb
-from habitat_sdb.policies.sighted import Sighted
-from habitat_sdb.policies.text import TextReader
+from habitat_sdb.policies.tokenizer import InstructionTokenizer
+from habitat_sdb.policies.trainable_encoder import TrainableEncoder
 
 # Called with the policy's own config, the vocabulary's size and the width of a view's features.
 PolicyFactory = Callable[[Any, int, int], Policy]
@@ -43,7 +43,7 @@ register_policy(NavGptConfig, NavGpt)
 
 class Model(NamedTuple):
     config: Config
-    reader: TextReader
+    tokenizer: InstructionTokenizer
     policy: Policy  # with trainer=speaker, a Speaker, which only trainers.speaker calls
     feature_width: int
     compiler: Compiler
@@ -71,26 +71,26 @@ class Model(NamedTuple):
             self.personal.enter(scan)
 
 
-def build_model(config: Config, feature_width: int, tokenizer: str | None = None) -> Model:
-    """`tokenizer` is a stored definition, to use in place of the one that the config names."""
-    reader = TextReader(config.policy, tokenizer)
+def build_model(config: Config, feature_width: int, tokenizer_json: str | None = None) -> Model:
+    """`tokenizer_json` is a stored definition, to use in place of the one that the config names."""
+    tokenizer = InstructionTokenizer(config.policy, tokenizer_json)
     if config.trainer == "speaker":
-        speaker: Any = Speaker(config.speaker, reader.vocabulary_size, feature_width)
-        return Model(config, reader, speaker, feature_width, Compiler())
+        speaker: Any = Speaker(config.speaker, tokenizer.vocabulary_size, feature_width)
+        return Model(config, tokenizer, speaker, feature_width, Compiler())
     own = config.policy
     if config.protocol == "paper" and isinstance(own, EnvDropConfig):
         own = dataclasses.replace(own, max_over_padding=True)
     if config.trainer == "pretrain" and isinstance(own, GoatConfig):
         own = dataclasses.replace(own, adjust=False)
-    policy = _factories[own.name](own, reader.vocabulary_size, feature_width)
-    policy.read_with(reader)
+    policy = _factories[own.name](own, tokenizer.vocabulary_size, feature_width)
+    policy.set_tokenizer(tokenizer)
     if config.trainer == "reasoning":
         cast(NavGpt, policy.requires_grad_(False)).language.learn()
-        return Model(config, reader, policy, feature_width, Compiler())
+        return Model(config, tokenizer, policy, feature_width, Compiler())
     if config.trainer == "pretrain":
-        return Model(config, reader, Pretraining(cast(Duet, policy), config.pretrain), feature_width, Compiler())
+        return Model(config, tokenizer, Pretraining(cast(Duet, policy), config.pretrain), feature_width, Compiler())
     if config.vision.tune:
-        policy = Sighted(policy, config.vision)
+        policy = TrainableEncoder(policy, config.vision)
     return Model(
-        config, reader, Sdb(policy, config.sdb) if config.sdb.hypotheses else policy, feature_width, Compiler()
+        config, tokenizer, Sdb(policy, config.sdb) if config.sdb.hypotheses else policy, feature_width, Compiler()
     )

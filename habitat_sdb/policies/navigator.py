@@ -68,7 +68,7 @@ def forward(
     )
     # Under bf16, losses and sampling are still worked out in float32, and the state keeps one type throughout.
     output = to_float32(output)
-    offer = Offer(evidence.option_BA, evidence.layout) if policy.replayable else evidence
+    offer = Offer(evidence.action_viewpoint_BA, evidence.layout) if policy.replayable else evidence
     return offer, output._replace(memory=()), state._replace(history=history, memory=output.memory)
 
 
@@ -101,7 +101,7 @@ def act(
 ) -> tuple[AgentState, Tensor, Tensor, Tensor]:
     """Returns the next state, each route, whether the episode ends after it, and the object to name there."""
     step_B = state.step_B + 1
-    ends_B = (pick(evidence.option_BA, action_B) == NO_VIEWPOINT) | (step_B >= max_steps)
+    ends_B = (pick(evidence.action_viewpoint_BA, action_B) == NO_VIEWPOINT) | (step_B >= max_steps)
     route_BW, history = policy.route(state.history, evidence, output.logits_BA.detach(), action_B, ends_B)
     predicted_BT2 = state.predicted_object_BT2
     object_B = torch.full_like(step_B, NO_OBJECT)

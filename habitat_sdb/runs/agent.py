@@ -68,7 +68,7 @@ class CheckpointAgent(habitat.Agent):
                 check_same_pictures(config.vision, json.loads(read_text(observations["pictures"])))
             self.model.enter(read_text(observations["house"]))
             texts = [read_text(observations["instruction"])]
-            tokens = Tokens(*self.model.reader(texts, self._device))
+            tokens = Tokens(*self.model.tokenizer(texts, self._device))
             seed_B = upload(seeds_from_texts(texts, config.seed), self._device)
             object_steps = max_steps if OBJECT_BOXES in observations else 0
             self._instruction, self._state = navigator.begin(policy, tokens, seed_B, object_steps)
@@ -79,7 +79,7 @@ class CheckpointAgent(habitat.Agent):
             policy, state, observation.viewpoint_B, evidence, output, output.logits_BA.argmax(1), max_steps
         )
         self.decisions += decisions_of(
-            output.logits_BA.softmax(1), evidence.option_BA, output.extras, route_BW, thoughts
+            output.logits_BA.softmax(1), evidence.action_viewpoint_BA, output.extras, route_BW, thoughts
         )
         self._route.extend(self.decisions[-1].route)
         self._ending = bool(ends_B)

@@ -22,7 +22,7 @@ MACHINE_KEYS = (
     *("vision.scene_memory_gb", "vision.compile", "eval.batch_size", "policy.cache_gb"),
 )
 # Runs that training takes weights from. They count by those weights, so that they may move.
-DONOR_KEYS = ("train.init", "back_translation.speaker")
+PRETRAINED_KEYS = ("train.init", "back_translation.speaker")
 # Compared through VisionConfig.identity, and by the checksum once the pictures are open.
 PICTURE_KEYS = tuple(f"vision.{key}" for key in (*VisionConfig().identity, "checksum"))
 RESUME_KEYS = (
@@ -126,11 +126,11 @@ def check_resumable(run: Path, checkpoint: Checkpoint, config: Config) -> None:
     before = flatten(to_settings(trained))
     now = flatten(to_settings(config))
     idle = idle_in_training(trained).keys() & idle_in_training(config).keys()
-    ignored = (*RESUME_KEYS, *PICTURE_KEYS, *DONOR_KEYS, *idle, "inputs")
+    ignored = (*RESUME_KEYS, *PICTURE_KEYS, *PRETRAINED_KEYS, *idle, "inputs")
     changed = changed_keys(before, now, ignored) + other_pictures(trained.vision, config.vision)
     # Runs from before there were digests have only the path to go by.
-    moved = [key for key in DONOR_KEYS if key in trained.inputs and key in config.inputs]
-    changed += [key for key in DONOR_KEYS if before[key] != now[key] and key not in moved]
+    moved = [key for key in PRETRAINED_KEYS if key in trained.inputs and key in config.inputs]
+    changed += [key for key in PRETRAINED_KEYS if before[key] != now[key] and key not in moved]
     if changed:
         settings = name_a_few(f"{key}={'null' if before.get(key) is None else before[key]}" for key in changed)
         raise UserError(f"{run} was trained with {settings}. Restore that to resume, or choose another --out.")
@@ -138,7 +138,7 @@ def check_resumable(run: Path, checkpoint: Checkpoint, config: Config) -> None:
     other = [key for key, value in trained.inputs.items() if config.inputs[key] != value]
     if not trained.inputs and trained.data != config.data:
         other = _other_episodes(trained, config)
-    if data := [key for key in other if key not in DONOR_KEYS]:
+    if data := [key for key in other if key not in PRETRAINED_KEYS]:
         raise UserError(
             f"{run} was trained with other {name_a_few(data)}. Restore that data to resume, or choose another --out."
         )

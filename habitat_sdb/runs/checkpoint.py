@@ -37,7 +37,7 @@ def save_checkpoint(
     metadata = {
         "habitat_sdb_format": str(FORMAT_VERSION),
         "config": json.dumps(to_settings(model.config)),
-        "tokenizer": model.reader.definition,
+        "tokenizer": model.tokenizer.definition,
         "feature_width": str(model.feature_width),
         "progress": json.dumps(progress),
     }

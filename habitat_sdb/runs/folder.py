@@ -12,7 +12,7 @@ import yaml
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from habitat_sdb.common import preemption, ranks
+from habitat_sdb.common import distributed, preemption
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import Damaged, UserError
 from habitat_sdb.common.files import atomic_path, can_write, write_bytes
@@ -109,7 +109,7 @@ class RunFolder:
     def training(self, config: Config) -> Iterator[Checkpoint | None]:
         """Holds the folder for one trainer, and gives the checkpoint to resume from, if there is one."""
         with ExitStack() as held:
-            resumed = ranks.on_leader(lambda: self._claim(config, held))
+            resumed = distributed.on_main(lambda: self._claim(config, held))
             try:
                 with preemption.deferred():
                     yield resumed
@@ -134,10 +134,10 @@ class RunFolder:
             new.replace(self.checkpoint_path(name))
             (self.path / _UNSAVED).unlink(missing_ok=True)
 
-        ranks.on_leader(write)
+        distributed.on_main(write)
 
     def write_configs(self, config: Config) -> None:
-        if not ranks.leads():
+        if not distributed.is_main():
             return
         write_bytes(self.path / "habitat.yaml", habitat_yaml(config).encode())
         write_bytes(self.path / "config.yaml", yaml.safe_dump(to_settings(config), sort_keys=False).encode())

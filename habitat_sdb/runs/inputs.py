@@ -12,7 +12,7 @@ from habitat_sdb.configs.schema import VisionConfig
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
-from habitat_sdb.vision.sources.choice import open_source, settled
+from habitat_sdb.vision.sources.factory import open_source, resolve_source
 
 
 def split_digests(split: str, episodes: Sequence[Episode], vision: VisionConfig, data: DataFolder) -> dict[str, str]:
@@ -20,7 +20,7 @@ def split_digests(split: str, episodes: Sequence[Episode], vision: VisionConfig,
     houses = _houses(episodes, data)
     return {
         f"episodes of {split}": episodes_digest(episodes, data),
-        f"pictures of {split}": _pictures(settled(vision, data, [house.scan for house in houses]), data, houses),
+        f"pictures of {split}": _pictures(resolve_source(vision, data, [house.scan for house in houses]), data, houses),
     }
 
 

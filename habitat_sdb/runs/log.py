@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from habitat_sdb.common import preemption, ranks
+from habitat_sdb.common import distributed, preemption
 from habitat_sdb.common.files import write_bytes
 from habitat_sdb.configs.loading import flatten
 
@@ -37,7 +37,7 @@ class RunLog(ExitStack):
     def __init__(self, folder: Path, resumed_at: int) -> None:
         """Forgets what was logged after the checkpoint, since those steps are about to be taken again."""
         super().__init__()
-        self._active = ranks.leads()
+        self._active = distributed.is_main()
         self._last_said = time.monotonic()
         # The pace is that of the last few lines, so that compiling at the start does not skew it for long.
         self._recent = deque([(self._last_said, resumed_at)], _PACE_LINES)

@@ -26,7 +26,7 @@ from habitat_sdb.policies.navgpt.policy import NavGpt
 from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.runs.tensor_files import tensors_digest
 from habitat_sdb.vision.encoders import ColourEncoder
-from habitat_sdb.vision.sources.choice import PUBLISHED_FEATURES, PUBLISHED_OBJECTS
+from habitat_sdb.vision.sources.factory import PUBLISHED_FEATURES, PUBLISHED_OBJECTS
 
 COMPANION_FILES = ("image_dictionary", "text_dictionary", "front_dictionary", "qformer")
 _HEAD_WIDTH = 64

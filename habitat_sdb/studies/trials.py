@@ -18,9 +18,9 @@ from habitat_sdb.runs.changes import MACHINE_KEYS
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.log import read_log
 from habitat_sdb.studies.design import is_comparable
-from habitat_sdb.trainers.choice import TRAINERS
 from habitat_sdb.trainers.results import evaluate_run
 from habitat_sdb.trainers.setup import read_splits
+from habitat_sdb.trainers.table import TRAINERS
 
 
 class Scored(msgspec.Struct):
@@ -69,7 +69,7 @@ class Trial(NamedTuple):
         changes = {"eval": {"episodes": self.episodes}, "device": config.device, "data": to_settings(config)["data"]}
         for split in config.benchmark.validation_splits:
             result = evaluate_run(run, split, changes=changes)[2]
-            rows = score_predictions(result.data, result.episodes, result.predictions, config.rules)
+            rows = score_predictions(result.data, result.episodes, result.predictions, config.metric_options)
             splits[split] = [Scored(e.scan, f"{e.scan} {e.path}", rows[e.instr_id]) for e in result.episodes]
         outcome = Outcome(splits, picture_label(config.vision), config.protocol, is_comparable(config, scale))
         if config.trainer == "federated":

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.common.tensors import entropy, full_precision
 from habitat_sdb.configs.schema import TrainConfig
 from habitat_sdb.envs.expert import STOP
@@ -34,4 +34,4 @@ def advantage_loss(config: TrainConfig, decisions: Decisions, moves_D: Tensor, c
         advantage_D = steps.from_grid(discount_TT @ reward_TB) - value_D
     log_probability_D = logits_DA.log_softmax(1).gather(1, decisions.action_D[:, None])[:, 0]
     actor_D = -log_probability_D.where(counted_D, 0) * advantage_D.detach() - config.entropy_weight * entropy(logits_DA)
-    return ranks.mean((actor_D + advantage_D.square() / 2).where(counted_D, 0), counted_D.sum())
+    return distributed.mean((actor_D + advantage_D.square() / 2).where(counted_D, 0), counted_D.sum())

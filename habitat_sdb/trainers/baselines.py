@@ -28,8 +28,8 @@ from habitat_sdb.runs.changes import EVALUATION_KEYS, RESUME_KEYS
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.locating import locate
 from habitat_sdb.runs.origin import titled
-from habitat_sdb.trainers.choice import TRAINERS
 from habitat_sdb.trainers.results import EvaluationJob
+from habitat_sdb.trainers.table import TRAINERS
 
 # Habitat's keys that we translate, or that it fills in by itself.
 _TRANSLATED = ("seed", "dataset.split", "simulator.seed", "simulator.agents_order")

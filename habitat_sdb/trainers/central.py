@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from tqdm import tqdm
 
-from habitat_sdb.common import preemption, ranks
+from habitat_sdb.common import distributed, preemption
 from habitat_sdb.common.disk_cache import content_digest
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.timing import stopwatch
@@ -19,14 +19,14 @@ from habitat_sdb.runs.log import RunLog
 from habitat_sdb.runs.tensor_files import prefixed
 from habitat_sdb.trainers.dictionaries import tend_dictionaries
 from habitat_sdb.trainers.evaluation import evaluate
-from habitat_sdb.trainers.learner import Learner, rate_factor
+from habitat_sdb.trainers.learner import Learner, lr_factor
 from habitat_sdb.trainers.objectives import Objective
-from habitat_sdb.trainers.opening import announce, is_finished
 from habitat_sdb.trainers.pretraining import pretraining_loss, validate
 from habitat_sdb.trainers.reasoning import Reasoning
 from habitat_sdb.trainers.results import save_validation
 from habitat_sdb.trainers.setup import open_splits, open_trained, starting_model
 from habitat_sdb.trainers.speaker import BackTranslation, bleu, speaker_loss
+from habitat_sdb.trainers.startup import announce, is_finished
 
 
 class CentralTrainer:
@@ -42,8 +42,8 @@ class CentralTrainer:
             self._progress = resumed.progress if resumed else {"step": 0, "scores": {}, "best": None}
             if is_finished(self.run, resumed, "train.iterations", self.config.train.iterations):
                 return self._progress
-            self._model = starting_model(self.config, self._world.stage.panoramas.width, resumed)
-            self._learner = Learner(self._model, self._world, self._objective())
+            self._model = starting_model(self.config, self._env.assets.panoramas.width, resumed)
+            self._learner = Learner(self._model, self._env, self._objective())
             if resumed:
                 load_optimiser(self._learner.optimiser, self._model.policy, resumed.tensors(OPTIMISER))
             self.run.write_configs(self.config)
@@ -55,16 +55,16 @@ class CentralTrainer:
         return self._progress
 
     def _open(self) -> None:
-        self._sources, self._validation, self._world = open_splits(self.config)
+        self._sources, self._validation, self._env = open_splits(self.config)
 
     def _objective(self) -> Objective | None:
         if not (source := self.config.back_translation.speaker):
             return None
-        speaker = open_trained("back_translation.speaker", source, self.config, self._world.atlas.device)
+        speaker = open_trained("back_translation.speaker", source, self.config, self._env.graphs.device)
         return BackTranslation(speaker, [episode for split in self._validation.values() for episode in split])
 
     def _validate(self) -> dict[str, Scores]:
-        self._results = {name: evaluate(self._model, self._world, split) for name, split in self._validation.items()}
+        self._results = {name: evaluate(self._model, self._env, split) for name, split in self._validation.items()}
         return {name: result.scores for name, result in self._results.items()}
 
     def _keep_predictions(self) -> None:
@@ -76,14 +76,16 @@ class CentralTrainer:
         if self._progress.get("unvalidated") or first == train.iterations:
             self._validate_and_save(first)
         self._restart_clock()
-        bar = tqdm(range(first, train.iterations), "Training", train.iterations, initial=first, disable=ranks.quiet())
+        bar = tqdm(
+            range(first, train.iterations), "Training", train.iterations, initial=first, disable=distributed.quiet()
+        )
         for step in bar:
-            tend_dictionaries(self._model, self._world, self._sources[0], step)
+            tend_dictionaries(self._model, self._env, self._sources[0], step)
             # Real and augmented iterations alternate.
             turn, source = divmod(step, len(self._sources))
-            self._learner.step(self._sources[source], self.config.seed + source, turn, rate_factor(train, step))
+            self._learner.step(self._sources[source], self.config.seed + source, turn, lr_factor(train, step))
             done = step + 1
-            stops = ranks.anyone(preemption.requested())
+            stops = distributed.any_rank(preemption.requested())
             validates = done % train.validate_every == 0 or done == train.iterations
             loss = None
             if stops or validates or done % train.log_every == 0:
@@ -115,8 +117,13 @@ class CentralTrainer:
         means = self._learner.take_means()
         if not all(map(math.isfinite, means.values())):
             raise UserError(f"The loss was not finite by iteration {step}. Lower train.lr; no checkpoint holds it.")
-        speed = sum(ranks.gathered(self._learner.decisions)) / (time.perf_counter() - self._since)
-        values = {**means, **self._model.policy.gauges(), "decisions_per_second": speed, "seconds": stopwatch.take()}
+        speed = sum(distributed.all_gather_object(self._learner.decisions)) / (time.perf_counter() - self._since)
+        values = {
+            **means,
+            **self._model.policy.logged_scalars(),
+            "decisions_per_second": speed,
+            "seconds": stopwatch.take(),
+        }
         self._log.write(step, "train", values)
         self._restart_clock()
         return means["loss"]
@@ -143,7 +150,7 @@ class CentralTrainer:
         if improved:
             self._keep_predictions()
             # The latest names the best, so it goes second; but a best with no latest could not be resumed.
-            names.insert(0 if ranks.on_leader(self.run.checkpoint_path("latest").exists) else 1, "best")
+            names.insert(0 if distributed.on_main(self.run.checkpoint_path("latest").exists) else 1, "best")
         for name in names:
             self._save(name)
 
@@ -157,7 +164,7 @@ class SpeakerTrainer(CentralTrainer):
         return speaker_loss
 
     def _validate(self) -> dict[str, Scores]:
-        return {name: {"bleu": bleu(self._model, self._world, split)} for name, split in self._validation.items()}
+        return {name: {"bleu": bleu(self._model, self._env, split)} for name, split in self._validation.items()}
 
     def _keep_predictions(self) -> None:
         """A speaker walks no trails of its own."""
@@ -172,7 +179,7 @@ class Pretrainer(CentralTrainer):
         return pretraining_loss
 
     def _validate(self) -> dict[str, Scores]:
-        return {name: validate(self._model, self._world, split) for name, split in self._validation.items()}
+        return {name: validate(self._model, self._env, split) for name, split in self._validation.items()}
 
     def _keep_predictions(self) -> None:
         """Pretraining walks no trails of its own."""
@@ -182,7 +189,7 @@ class ReasoningTrainer(CentralTrainer):
     def _open(self) -> None:
         super()._open()
         self._metric = "token_accuracy"
-        self._reasoning = Reasoning(self._world)
+        self._reasoning = Reasoning(self._env)
         files = self.config.reasoning
         if files.train:
             self._sources = [self._reasoning.read(files.train)]
@@ -193,7 +200,7 @@ class ReasoningTrainer(CentralTrainer):
             }
         for key, name in vars(files).items():
             if name:
-                file = self._world.stage.data.beside_annotations("r2r", name)
+                file = self._env.assets.data.beside_annotations("r2r", name)
                 self.config.inputs[f"reasoning.{key}"] = content_digest([file])
 
     def _objective(self) -> Objective:

@@ -12,9 +12,9 @@ from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
-from habitat_sdb.envs.atlas import Atlas
-from habitat_sdb.envs.stage import Stage
-from habitat_sdb.envs.world import World
+from habitat_sdb.envs.batched_env import BatchedEnv
+from habitat_sdb.envs.nav_graphs import NavGraphs
+from habitat_sdb.envs.scene_assets import SceneAssets
 from habitat_sdb.policies.model import build_model
 from habitat_sdb.trainers.learner import Learner
 from habitat_sdb.vision.features import FeatureSource
@@ -56,7 +56,9 @@ def _learner(device: torch.device, compiled: bool) -> tuple[Learner, list[Episod
     features = FeatureSource(torch.randn(len(house), VIEWS, _FEATURE_WIDTH).to(device))
     model = build_model(config, _FEATURE_WIDTH)
     model.policy.to(device)
-    return Learner(model, World(Stage(DataFolder(config.data), Atlas([house], device), features))), episodes
+    return Learner(
+        model, BatchedEnv(SceneAssets(DataFolder(config.data), NavGraphs([house], device), features))
+    ), episodes
 
 
 def _train(learner: Learner, episodes: list[Episode], steps: range) -> dict[str, float]:

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.data.episodes import Episode, spread_sample
-from habitat_sdb.envs.world import World
+from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.policies.goat import dictionaries
 from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.model import Model
@@ -19,7 +19,7 @@ _MOST_PANORAMAS = 2000
 
 
 @torch.no_grad()
-def tend_dictionaries(model: Model, world: World, episodes: Sequence[Episode], step: int) -> None:
+def tend_dictionaries(model: Model, env: BatchedEnv, episodes: Sequence[Episode], step: int) -> None:
     """Before a step. Does nothing unless the policy is GOAT and they are due."""
     goat = innermost(model.policy)
     if not isinstance(goat, Goat) or not goat.config.adjust or step % goat.config.refresh_every:
@@ -30,36 +30,36 @@ def tend_dictionaries(model: Model, world: World, episodes: Sequence[Episode], s
     model.policy.eval()
     # A GOAT that is fine-tuned further keeps the dictionaries that its weights were fitted to.
     if step == 0 and not goat.dictionaries["room"].entries.any():
-        _fill_rooms(goat, world, episodes, rng)
+        _fill_rooms(goat, env, episodes, rng)
     if step == 0 and not goat.dictionary_members.any():
-        dictionaries.keep_members(goat, _pooled(goat, model, world, episodes), rng)
+        dictionaries.keep_members(goat, _pooled(goat, model, env, episodes), rng)
     texts = [episode.instruction for episode in episodes]
     if step:
-        dictionaries.fill_words(goat, model.reader, texts)
+        dictionaries.fill_words(goat, model.tokenizer, texts)
         dictionaries.redraw_members(goat, rng)
     elif not goat.dictionaries["landmark"].entries.any():
         with goat.unadjusted():
-            dictionaries.fill_words(goat, model.reader, texts)
-    ranks.copy_from_leader(weight for weight in goat.parameters() if not weight.requires_grad)
+            dictionaries.fill_words(goat, model.tokenizer, texts)
+    distributed.broadcast_tensors(weight for weight in goat.parameters() if not weight.requires_grad)
 
 
-def _fill_rooms(goat: Goat, world: World, episodes: Sequence[Episode], rng: np.random.Generator) -> None:
+def _fill_rooms(goat: Goat, env: BatchedEnv, episodes: Sequence[Episode], rng: np.random.Generator) -> None:
     """Clusters of the training views stand in for the room types that the paper has a VQA model name."""
-    nodes = np.unique([world.atlas.first_node[e.scan] + viewpoint for e in episodes for viewpoint in e.path])
-    node_N = torch.from_numpy(np.sort(rng.permutation(nodes)[:_MOST_PANORAMAS])).to(world.atlas.device)
-    views_ND = world.stage.panoramas.features(node_N).flatten(0, 1).cpu()
+    nodes = np.unique([env.graphs.first_node[e.scan] + viewpoint for e in episodes for viewpoint in e.path])
+    node_N = torch.from_numpy(np.sort(rng.permutation(nodes)[:_MOST_PANORAMAS])).to(env.graphs.device)
+    views_ND = env.assets.panoramas.features(node_N).flatten(0, 1).cpu()
     centres_ZD, label_N = dictionaries.cluster(views_ND, goat.config.room_types, rng)
     goat.dictionaries["room"].fill(centres_ZD, label_N.bincount(minlength=len(centres_ZD)))
 
 
-def _pooled(goat: Goat, model: Model, world: World, episodes: Sequence[Episode]) -> list[Tensor]:
+def _pooled(goat: Goat, model: Model, env: BatchedEnv, episodes: Sequence[Episode]) -> list[Tensor]:
     size = model.config.eval.batch_size
-    device = world.atlas.device
+    device = env.graphs.device
     parts = []
     with goat.unadjusted():
         for batch in (episodes[start : start + size] for start in range(0, len(episodes), size)):
             seed_B = torch.zeros(len(batch), dtype=torch.long)
-            walks = map_paths(model, goat, world, batch, [episode.path for episode in batch], seed_B)
-            instruction = goat.encode_instruction(*model.reader([episode.instruction for episode in batch], device))
+            walks = map_paths(model, goat, env, batch, [episode.path for episode in batch], seed_B)
+            instruction = goat.encode_instruction(*model.tokenizer([episode.instruction for episode in batch], device))
             parts.append(goat.pool(instruction, final_evidence(goat, walks))[:3])
     return [torch.cat(stream).cpu() for stream in zip(*parts, strict=True)]

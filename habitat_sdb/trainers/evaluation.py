@@ -10,9 +10,9 @@ from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode, has_goals, spread_sample
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Predictions
+from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.metrics import Scores, mean_scores, score_predictions, summarise_by_house
-from habitat_sdb.envs.stage import open_stage
-from habitat_sdb.envs.world import World
+from habitat_sdb.envs.scene_assets import open_assets
 from habitat_sdb.policies.decisions import Decision
 from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.feedback import Feedback, argmax
@@ -31,24 +31,24 @@ class Evaluation(NamedTuple):
     traces: Mapping[str, list[Decision]]
 
 
-def open_world(config: Config, data: DataFolder, episodes: Sequence[Episode], runner: str = "batched") -> World:
-    stage = open_stage(config.vision, data, (episode.scan for episode in episodes), resolve_device(config.device))
+def open_env(config: Config, data: DataFolder, episodes: Sequence[Episode], runner: str = "batched") -> BatchedEnv:
+    assets = open_assets(config.vision, data, (episode.scan for episode in episodes), resolve_device(config.device))
     if runner == "batched":
-        return World(stage)
-    from habitat_sdb.envs.lab.world import HabitatWorld
+        return BatchedEnv(assets)
+    from habitat_sdb.envs.habitat.runner import HabitatEnvs
 
-    return HabitatWorld(stage, config, episodes)
+    return HabitatEnvs(assets, config, episodes)
 
 
-def evaluate(model: Model, world: World, episodes: Sequence[Episode], feedback: Feedback = argmax) -> Evaluation:
-    model.check_width(world.stage.panoramas.width)
-    enable_compiling(model, world, repays=len(episodes) >= _EPISODES_THAT_REPAY_COMPILING)
-    walked = predict(model, world, episodes, feedback, model.config.eval.thoughts)
-    data = world.stage.data
-    predictions = Predictions(walked.trails, walked.answers)
+def evaluate(model: Model, env: BatchedEnv, episodes: Sequence[Episode], feedback: Feedback = argmax) -> Evaluation:
+    model.check_width(env.assets.panoramas.width)
+    enable_compiling(model, env, repays=len(episodes) >= _EPISODES_THAT_REPAY_COMPILING)
+    walked = predict(model, env, episodes, feedback, model.config.eval.thoughts)
+    data = env.assets.data
+    predictions = Predictions(walked.trajectories, walked.predicted_objects)
     if not has_goals(episodes):
         return Evaluation(data, episodes, predictions, {}, {}, walked.traces)
-    rows = score_predictions(data, episodes, predictions, model.config.rules)
+    rows = score_predictions(data, episodes, predictions, model.config.metric_options)
     scores = mean_scores(list(rows.values())) | mean_scores(walked.own_measures)
     return Evaluation(data, episodes, predictions, scores, summarise_by_house(episodes, rows), walked.traces)
 
@@ -59,4 +59,4 @@ def evaluate_split(model: Model, split: str, runner: str = "batched") -> Evaluat
         raise UserError("compile=true needs fixed shapes, which sdb.confident does not keep to. Leave one out.")
     data = open_data(config.data, config.benchmark.name)
     episodes = spread_sample(load_split(data, config.benchmark, split), config.eval.episodes)
-    return evaluate(model, open_world(config, data, episodes, runner), episodes)
+    return evaluate(model, open_env(config, data, episodes, runner), episodes)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from habitat_sdb.common.randomness import sample_actions
-from habitat_sdb.envs.atlas import Atlas
 from habitat_sdb.envs.expert import NO_TARGET, STOP, expert_action, teacher_action
+from habitat_sdb.envs.nav_graphs import NavGraphs
 from habitat_sdb.envs.state import EnvState
 
 
@@ -20,15 +20,19 @@ class Selection(NamedTuple):
 
 
 # Called with the graphs, the episodes' state, each one's step, the viewpoint behind each action, and the logits.
-Feedback = Callable[[Atlas, EnvState, Tensor, Tensor, Tensor], Selection]
+Feedback = Callable[[NavGraphs, EnvState, Tensor, Tensor, Tensor], Selection]
 
 
-def argmax(atlas: Atlas, env: EnvState, step_B: Tensor, option_BA: Tensor, logits_BA: Tensor) -> Selection:
-    return Selection(logits_BA.argmax(1), torch.full_like(step_B, NO_TARGET), env.progress_B)
+def argmax(
+    graphs: NavGraphs, env_state: EnvState, step_B: Tensor, action_viewpoint_BA: Tensor, logits_BA: Tensor
+) -> Selection:
+    return Selection(logits_BA.argmax(1), torch.full_like(step_B, NO_TARGET), env_state.progress_B)
 
 
-def teacher(atlas: Atlas, env: EnvState, step_B: Tensor, option_BA: Tensor, logits_BA: Tensor) -> Selection:
-    action_B, progress_B = teacher_action(atlas, env, option_BA)
+def teacher(
+    graphs: NavGraphs, env_state: EnvState, step_B: Tensor, action_viewpoint_BA: Tensor, logits_BA: Tensor
+) -> Selection:
+    action_B, progress_B = teacher_action(graphs, env_state, action_viewpoint_BA)
     return Selection(action_B, action_B, progress_B)
 
 
@@ -42,14 +46,16 @@ class Sample:
     forced: int
     expert: str | None = None
 
-    def __call__(self, atlas: Atlas, env: EnvState, step_B: Tensor, option_BA: Tensor, logits_BA: Tensor) -> Selection:
-        taught_B, progress_B = teacher_action(atlas, env, option_BA)
-        sampled_B = sample_actions(logits_BA, env.seed_B, step_B)
+    def __call__(
+        self, graphs: NavGraphs, env_state: EnvState, step_B: Tensor, action_viewpoint_BA: Tensor, logits_BA: Tensor
+    ) -> Selection:
+        taught_B, progress_B = teacher_action(graphs, env_state, action_viewpoint_BA)
+        sampled_B = sample_actions(logits_BA, env_state.seed_B, step_B)
         expert_B = torch.full_like(step_B, NO_TARGET)
         if self.expert:
-            expert_B = expert_action(atlas, env, option_BA, self.expert)
+            expert_B = expert_action(graphs, env_state, action_viewpoint_BA, self.expert)
             sampled_B = sampled_B.masked_fill(expert_B == STOP, STOP)
-        forced_B = env.episode_B < self.forced
+        forced_B = env_state.episode_B < self.forced
         return Selection(
             torch.where(forced_B, taught_B, sampled_B), torch.where(forced_B, taught_B, expert_B), progress_B
         )

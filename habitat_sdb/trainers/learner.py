@@ -12,12 +12,12 @@ import torch
 from cachetools import LRUCache
 from torch import Tensor
 
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import TrainConfig
-from habitat_sdb.data.episodes import Episode, redrawn
-from habitat_sdb.envs.world import World
+from habitat_sdb.data.episodes import Episode, resample_goal
+from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.policies.cpu_kernels import summed_gradients
 from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.objectives import OBJECTIVES, Loss, Objective, backpropagated, episodes_per_iteration
@@ -28,7 +28,7 @@ _ITERATIONS_THAT_REPAY_COMPILING = 5000
 _RECURRENT_COMPILE_FACTOR = 10
 
 
-class Order:
+class EpisodeSampler:
     """One shuffled pass after another. With `houses_at_once`, a pass goes through that many houses at a time."""
 
     def __init__(self, episodes: Sequence[Episode], seed: int, houses_at_once: int | None = None) -> None:
@@ -51,7 +51,7 @@ class Order:
         return order_N[group_N[order_N].argsort(kind="stable")]
 
 
-def rate_factor(config: TrainConfig, step: int) -> float:
+def lr_factor(config: TrainConfig, step: int) -> float:
     done = step / config.iterations
     decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
     return min((step + 1) / (config.warmup + 1), decay)
@@ -70,41 +70,41 @@ def _optimiser(config: TrainConfig, groups: list[dict], device: torch.device) ->
 
 class Learner:
     def __init__(
-        self, model: Model, world: World, objective: Objective | None = None, iterations: int | None = None
+        self, model: Model, env: BatchedEnv, objective: Objective | None = None, iterations: int | None = None
     ) -> None:
         """`iterations` is the whole run's number of steps, if that is not `train.iterations`."""
         config = model.config.train
         self.model = model
-        self.world = world
+        self.env = env
         self._objective = objective or OBJECTIVES[config.objective]
         policy = model.policy
         factor = _RECURRENT_COMPILE_FACTOR if getattr(policy, "recurrent", False) else 1
         repays = (iterations or config.iterations) >= factor * _ITERATIONS_THAT_REPAY_COMPILING
-        enable_compiling(model, world, repays)
+        enable_compiling(model, env, repays)
         named = policy.parameter_groups()
         overrides = policy.optimiser_overrides()
         plain = [parameter for name, group in named.items() if name not in overrides for parameter in group]
         groups: list[dict] = [{"params": plain}, *({"params": named[name], **overrides[name]} for name in overrides)]
         self._rates = [group.get("lr", config.lr) for group in groups]
-        self.optimiser = _optimiser(config, groups, world.atlas.device)
+        self.optimiser = _optimiser(config, groups, env.graphs.device)
         self._clipped = [[p for name in names for p in named[name]] for names in policy.clipped_groups()]
         self._sums: defaultdict[str, Tensor | float] = defaultdict(float)
         self._counts = Counter[str]()
-        self._orders: LRUCache[tuple[int, int], Order] = LRUCache(2)
+        self._orders: LRUCache[tuple[int, int], EpisodeSampler] = LRUCache(2)
         self.decisions = 0
 
     def draw(self, episodes: Sequence[Episode], count: int, seed: int, step: int) -> tuple[list[Episode], Tensor]:
         """This rank's share of each of the step's batches, and each episode's seed on the CPU. Also seeds dropout."""
         config = self.model.config
-        device = self.world.atlas.device
+        device = self.env.graphs.device
         batch = self._order(episodes, seed).at(count, step)
         seeds = np.random.default_rng([seed, 1, step]).integers(2**32, size=count)
         # The reference EnvDrop's teacher takes the shortest route, whatever the instruction describes.
         shortest = config.protocol == "paper" and config.policy.name == "envdrop" and config.trainer != "speaker"
         if shortest or batch[0].target:
             rng = np.random.default_rng([seed, 3, step])
-            houses = self.world.atlas.house_named
-            batch = [redrawn(episode, houses[episode.scan], rng, shortest) for episode in batch]
+            houses = self.env.graphs.house_named
+            batch = [resample_goal(episode, houses[episode.scan], rng, shortest) for episode in batch]
         own = self._own(count)
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         generator.manual_seed(int(seeds[own[0]]))
@@ -112,33 +112,35 @@ class Learner:
 
     def _own(self, count: int) -> list[int]:
         size = self.model.config.train.batch_size
-        if size < ranks.count():
-            raise UserError(f"train.batch_size is for all {ranks.count()} ranks together, so it must be at least that.")
-        return [place for first in range(0, count, size) for place in ranks.share(range(first, first + size))]
+        if size < distributed.world_size():
+            raise UserError(
+                f"train.batch_size is for all {distributed.world_size()} ranks together, so it must be at least that."
+            )
+        return [place for first in range(0, count, size) for place in distributed.shard(range(first, first + size))]
 
-    def _order(self, episodes: Sequence[Episode], seed: int) -> Order:
+    def _order(self, episodes: Sequence[Episode], seed: int) -> EpisodeSampler:
         """An order holds its episodes, so their id cannot pass to others while it is kept."""
         if (key := (id(episodes), seed)) not in self._orders:
-            self._orders[key] = Order(episodes, seed, self.model.config.train.houses_at_once)
+            self._orders[key] = EpisodeSampler(episodes, seed, self.model.config.train.houses_at_once)
         return self._orders[key]
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
         """Around working out one loss."""
         self.model.compiler.finish_backward()
-        with summed_gradients(), self.model.autocast(self.world.atlas.device):
+        with summed_gradients(), self.model.autocast(self.env.graphs.device):
             yield
 
     def step(self, episodes: Sequence[Episode], seed: int, step: int, factor: float = 1.0) -> None:
         config = self.model.config.train
         batch, seed_B = self.draw(episodes, count := episodes_per_iteration(config), seed, step)
         coming = self._order(episodes, seed).at(count, step + 1)
-        self.world.expect([*batch, *(coming[place] for place in self._own(count))])
+        self.env.prefetch([*batch, *(coming[place] for place in self._own(count))])
         if not self.model.policy.training:
             self.model.policy.train()
         differentiate = partial(self._differentiate, batch, seed_B)
         # A graph may also fail in its backward pass. Only a lone rank can start the step again.
-        alone = ranks.count() == 1
+        alone = distributed.world_size() == 1
         loss = self.model.compiler.or_eagerly("step", differentiate, differentiate) if alone else differentiate()
         with stopwatch.section("policy"):
             norm = self.update_weights(factor)
@@ -151,14 +153,14 @@ class Learner:
         # A CUDA graph reuses the memory of the last step's gradients.
         self.optimiser.zero_grad()
         with self.forward_pass():
-            loss = self._objective(self.model, self.world, batch, seed_B)
+            loss = self._objective(self.model, self.env, batch, seed_B)
         loss = backpropagated(loss)
         self.model.compiler.finish_backward()
         return loss
 
     def update_weights(self, factor: float) -> Tensor:
         """Clips the gradients and steps at `factor` times the learning rate. Returns a rank's share of their norm."""
-        ranks.sum_gradients([p for group in self.optimiser.param_groups for p in group["params"]])
+        distributed.sum_gradients([p for group in self.optimiser.param_groups for p in group["params"]])
         limit = self.model.config.train.max_grad_norm
         norms = [torch.nn.utils.clip_grad_norm_(part, limit, foreach=True) for part in self._clipped]
         for group, rate in zip(self.optimiser.param_groups, self._rates, strict=True):
@@ -167,12 +169,13 @@ class Learner:
             else:
                 group["lr"] = rate * factor
         self.optimiser.step()
-        return torch.stack(norms).norm() / ranks.count()
+        return torch.stack(norms).norm() / distributed.world_size()
 
     def take_means(self) -> dict[str, float]:
         """Means over the steps since the last call, which is the only time that the GPU is asked for them."""
         means = {
-            name: float(ranks.total(torch.as_tensor(total))) / self._counts[name] for name, total in self._sums.items()
+            name: float(distributed.all_reduce(torch.as_tensor(total))) / self._counts[name]
+            for name, total in self._sums.items()
         }
         self._sums.clear()
         self._counts.clear()

@@ -13,8 +13,8 @@ from habitat_sdb.common.tensors import full_precision
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import TrainConfig
 from habitat_sdb.data.episodes import Episode
+from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.expert import NO_TARGET
-from habitat_sdb.envs.world import World
 from habitat_sdb.policies.base import AUXILIARY_LOSS, OBJECT_LOGITS, VALUE
 from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.actor_critic import advantage_loss
@@ -29,7 +29,7 @@ class Loss(NamedTuple):
 
 
 # The seeds, one for each episode, are on the CPU.
-Objective = Callable[[Model, World, Sequence[Episode], Tensor], Loss]
+Objective = Callable[[Model, BatchedEnv, Sequence[Episode], Tensor], Loss]
 
 
 def backpropagated(loss: Loss) -> Loss:
@@ -73,17 +73,17 @@ def auxiliary_loss(config: TrainConfig, decisions: Decisions) -> Tensor:
     return loss_D
 
 
-def imitation_loss(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
+def imitation_loss(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
     """Teacher-forced cross-entropy per episode, with no weight and no other term."""
-    decisions = decide(model, world, episodes, seed_B, teacher)
+    decisions = decide(model, env, episodes, seed_B, teacher)
     return Loss(_sum(cross_entropy(decisions), decisions.steps.live_D) / len(episodes), {}, decisions.total)
 
 
-def dagger_loss(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
+def dagger_loss(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
     """A teacher-forced batch, and a sampled one that the expert corrects, rolled out together."""
     config = model.config.train
     forced, feedback = _feedback(config, len(episodes), config.expert)
-    decisions = decide(model, world, episodes, seed_B, feedback)
+    decisions = decide(model, env, episodes, seed_B, feedback)
     with stopwatch.section("policy"):
         forced_D, sampled_D = _split(decisions, forced, decisions.steps.live_D)
         loss_D = cross_entropy(decisions)
@@ -92,11 +92,11 @@ def dagger_loss(model: Model, world: World, episodes: Sequence[Episode], seed_B:
         return _weighted(config, decisions, teacher_loss, sample_loss, forced_D, sampled_D)
 
 
-def actor_critic_loss(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
+def actor_critic_loss(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
     """A teacher-forced batch, and a sampled one that is rewarded for nearing the goal and stopping there."""
     config = model.config.train
     forced, feedback = _feedback(config, len(episodes))
-    decisions = decide(model, world, episodes, seed_B, feedback)
+    decisions = decide(model, env, episodes, seed_B, feedback)
     if VALUE not in decisions.output.extras:
         raise UserError(f"policy={model.config.policy.name} has no critic. Use train.objective=dagger.")
     with stopwatch.section("policy"):

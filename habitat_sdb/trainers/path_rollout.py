@@ -10,9 +10,9 @@ from torch import Tensor
 from habitat_sdb.common.shapes import bucket, is_static
 from habitat_sdb.common.tensors import select_rows
 from habitat_sdb.data.episodes import Episode
+from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.expert import STOP
 from habitat_sdb.envs.observation import Observation
-from habitat_sdb.envs.world import World
 from habitat_sdb.policies.base import Evidence, Offer, Walker
 from habitat_sdb.policies.duet.policy import Duet
 from habitat_sdb.policies.model import Model
@@ -50,19 +50,24 @@ class Walks(NamedTuple):
 
 
 @torch.no_grad()
-def follow_paths(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor, walker: Walker) -> Rollout:
+def follow_paths(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, walker: Walker) -> Rollout:
     """Call it within `shapes_for`. A path may be longer than the policy's own limit."""
     steps = max(len(episode.path) for episode in episodes)
     if is_static():
         steps = bucket(steps, STEP_BUCKETS, max(steps, STEP_BUCKETS[-1]))
-    return rollout(model, world, episodes, seed_B, Options(teacher, steps, walker, inputs=True))
+    return rollout(model, env, episodes, seed_B, Options(teacher, steps, walker, inputs=True))
 
 
 def map_paths(
-    model: Model, duet: Duet, world: World, episodes: Sequence[Episode], paths: Sequence[Sequence[int]], seed_B: Tensor
+    model: Model,
+    duet: Duet,
+    env: BatchedEnv,
+    episodes: Sequence[Episode],
+    paths: Sequence[Sequence[int]],
+    seed_B: Tensor,
 ) -> Walks:
     walked = [msgspec.structs.replace(episode, path=tuple(path)) for episode, path in zip(episodes, paths, strict=True)]
-    recorded = follow_paths(model, world, walked, seed_B, MapBuilder(duet))
+    recorded = follow_paths(model, env, walked, seed_B, MapBuilder(duet))
     trajectory, steps = packed(recorded, recorded.steps)
     assert trajectory.observation and trajectory.offer
     row_D = torch.arange(len(steps.live_D), device=steps.live_D.device)

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from habitat_sdb.common import preemption, ranks
+from habitat_sdb.common import distributed, preemption
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.randomness import seeds_from_texts
 from habitat_sdb.common.shapes import is_static
 from habitat_sdb.common.tensors import to_host
-from habitat_sdb.data.episodes import Answer, Episode
+from habitat_sdb.data.episodes import Episode, PredictedObject
+from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.envs.observation import NO_VIEWPOINT
-from habitat_sdb.envs.world import World
 from habitat_sdb.policies.decisions import CUES, WEIGHTS, Decision, decisions_of
 from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.feedback import Feedback, argmax
@@ -29,9 +29,9 @@ _BATCHES_PER_ROLLOUT = 32
 _USUAL_SHARE = 0.75
 
 
-class Walked(NamedTuple):
-    trails: dict[str, Sequence[int]]
-    answers: dict[str, Answer]
+class PredictedEpisodes(NamedTuple):
+    trajectories: dict[str, Sequence[int]]
+    predicted_objects: dict[str, PredictedObject]
     traces: Mapping[str, list[Decision]]
     own_measures: list[Scores]  # a user's, for each episode
 
@@ -56,7 +56,7 @@ class Traces(Mapping[str, list[Decision]]):
             "episode": trajectory.episode_D,
             "route": trajectory.route_DW,
             "object": trajectory.object_D,
-            "option": trajectory.offer.option_BA,
+            "option": trajectory.offer.action_viewpoint_BA,
             "probability": trajectory.output.logits_BA.softmax(1),
             **extras,
         }
@@ -101,31 +101,35 @@ class Traces(Mapping[str, list[Decision]]):
 
 @torch.no_grad()
 def predict(
-    model: Model, world: World, episodes: Sequence[Episode], feedback: Feedback = argmax, think: bool = False
-) -> Walked:
+    model: Model, env: BatchedEnv, episodes: Sequence[Episode], feedback: Feedback = argmax, think: bool = False
+) -> PredictedEpisodes:
     """Ranks share out the very batches that one would run, so their number cannot show in the result."""
     model.policy.eval()
     options = Options(feedback, model.config.policy.max_steps, think=think)
-    with shapes_for(model, world):
+    with shapes_for(model, env):
         batches = _batches(model, episodes)
         groups = _static_groups(model, batches, options) if is_static() else _own_batches(batches, options)
     parts = []
     total = sum(len(group.episodes) for group in groups)
-    with tqdm(total=total, desc="Evaluating", unit="episode", leave=False, disable=ranks.quiet()) as bar:
+    with tqdm(total=total, desc="Evaluating", unit="episode", leave=False, disable=distributed.quiet()) as bar:
         for group, coming in pairwise([*groups, _Group([], options)]):
             if preemption.requested():
                 break
-            world.expect([*group.episodes, *coming.episodes])
+            env.prefetch([*group.episodes, *coming.episodes])
             with model.compiler.paused(group.rare):
-                parts.append(_predict_group(model, world, group.episodes, group.options))
+                parts.append(_predict_group(model, env, group.episodes, group.options))
             bar.update(len(group.episodes))
-    if ranks.anyone(preemption.requested()):
+    if distributed.any_rank(preemption.requested()):
         raise preemption.Preempted
-    parts = [part for own in ranks.gathered(parts) for part in own]
+    parts = [part for own in distributed.all_gather_object(parts) for part in own]
     owner = {instr_id: part.traces for part in parts for instr_id in part.traces}
-    return Walked(
-        trails={instr_id: trail for part in parts for instr_id, trail in part.trails.items()},
-        answers={instr_id: answer for part in parts for instr_id, answer in part.answers.items()},
+    return PredictedEpisodes(
+        trajectories={instr_id: trajectory for part in parts for instr_id, trajectory in part.trajectories.items()},
+        predicted_objects={
+            instr_id: predicted_object
+            for part in parts
+            for instr_id, predicted_object in part.predicted_objects.items()
+        },
         traces=_AllTraces(owner),
         own_measures=[measures for part in parts for measures in part.own_measures],
     )
@@ -145,17 +149,17 @@ class _AllTraces(Mapping[str, list[Decision]]):
         return len(self._owner)
 
 
-def _predict_group(model: Model, world: World, episodes: Sequence[Episode], options: Options) -> Walked:
+def _predict_group(model: Model, env: BatchedEnv, episodes: Sequence[Episode], options: Options) -> PredictedEpisodes:
     model.enter(episodes[0].scan)
     seed_B = seeds_from_texts([episode.instruction for episode in episodes], model.config.seed)
-    with shapes_for(model, world), model.autocast(world.atlas.device):
-        traces = Traces(episodes, rollout(model, world, episodes, seed_B, options), world.atlas.device)
-    walked = Walked({}, {}, traces, world.own_measures())
+    with shapes_for(model, env), model.autocast(env.graphs.device):
+        traces = Traces(episodes, rollout(model, env, episodes, seed_B, options), env.graphs.device)
+    walked = PredictedEpisodes({}, {}, traces, env.own_measures())
     for episode, hops, named_object in zip(episodes, traces.hops(), traces.named_objects(), strict=True):
-        trail = [episode.path[0], *hops]
-        walked.trails[episode.instr_id] = trail
-        if answer := world.answer(world.atlas.first_node[episode.scan] + trail[-1], named_object):
-            walked.answers[episode.instr_id] = answer
+        trajectory = [episode.path[0], *hops]
+        walked.trajectories[episode.instr_id] = trajectory
+        if predicted_object := env.predicted_object(env.graphs.first_node[episode.scan] + trajectory[-1], named_object):
+            walked.predicted_objects[episode.instr_id] = predicted_object
     return walked
 
 
@@ -173,17 +177,17 @@ def _batches(model: Model, episodes: Sequence[Episode]) -> list[list[Episode]]:
 
 
 def _own_batches(batches: list[list[Episode]], options: Options) -> list[_Group]:
-    return [_Group(batch, options) for batch in ranks.share(batches)]
+    return [_Group(batch, options) for batch in distributed.shard(batches)]
 
 
 def _static_groups(model: Model, batches: list[list[Episode]], options: Options) -> list[_Group]:
     """Joins batches that have the same weights and text width. Only the width that most of them fit is compiled."""
     size = max(map(len, batches))
-    widths = [model.reader.width([episode.instruction for episode in batch]) for batch in batches]
+    widths = [model.tokenizer.width([episode.instruction for episode in batch]) for batch in batches]
     usual = sorted(widths)[int(_USUAL_SHARE * len(widths))]
     groups: list[_Group] = []
     growing: dict[tuple[str, int], list[Episode]] = {}
-    for batch, width in ranks.share(list(zip(batches, widths, strict=True))):
+    for batch, width in distributed.shard(list(zip(batches, widths, strict=True))):
         width = max(width, usual)
         kind = _owner(model, batch[0]), width
         if kind not in growing:

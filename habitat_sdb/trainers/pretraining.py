@@ -8,18 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.common.randomness import MASK_STREAM, uniform
 from habitat_sdb.common.shapes import is_static, where_true
 from habitat_sdb.common.tensors import gather_tokens, pick, select_rows
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.episodes import Episode
-from habitat_sdb.envs.atlas import Atlas
+from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.expert import NO_TARGET, expert_action, teacher_action
+from habitat_sdb.envs.nav_graphs import NavGraphs
 from habitat_sdb.envs.observation import NO_VIEWPOINT, OBJECT_FEATURES
 from habitat_sdb.envs.state import EnvState, target_object
-from habitat_sdb.envs.world import World
 from habitat_sdb.policies.duet.encoders import view_order
 from habitat_sdb.policies.duet.pretraining import Pretraining
 from habitat_sdb.policies.goat.policy import Goat
@@ -54,57 +54,59 @@ def tasks_of(model: Model) -> list[str]:
     return [task for task in model.config.pretrain.tasks if task != "og" or model.config.policy.object_width]
 
 
-def pretraining_loss(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
-    task = str(np.random.default_rng(int(ranks.total(seed_B.sum()))).choice(tasks_of(model)))
-    outcome = task_loss(task, model, world, episodes, seed_B)
+def pretraining_loss(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
+    task = str(np.random.default_rng(int(distributed.all_reduce(seed_B.sum()))).choice(tasks_of(model)))
+    outcome = task_loss(task, model, env, episodes, seed_B)
     return Loss(outcome.loss, {f"{task}_loss": outcome.loss.detach()}, outcome.decisions)
 
 
 @torch.no_grad()
-def validate(model: Model, world: World, episodes: Sequence[Episode]) -> dict[str, float]:
+def validate(model: Model, env: BatchedEnv, episodes: Sequence[Episode]) -> dict[str, float]:
     """Each task's loss and accuracy, with the same masks and walks every time."""
     model.policy.eval()
     size = model.config.eval.batch_size
     scores = {}
     seed_N = torch.arange(len(episodes))
-    starts = ranks.share(range(0, len(episodes), size))
+    starts = distributed.shard(range(0, len(episodes), size))
     for task in tasks_of(model):
-        totals = torch.zeros(2, device=world.atlas.device)
-        with ranks.alone(), model.compiler.paused(), model.autocast(world.atlas.device):
+        totals = torch.zeros(2, device=env.graphs.device)
+        with distributed.alone(), model.compiler.paused(), model.autocast(env.graphs.device):
             for batch, seed_B in ((episodes[start : start + size], seed_N[start : start + size]) for start in starts):
-                totals += len(batch) * torch.stack(task_loss(task, model, world, batch, seed_B)[:2])
-        scores[f"{task}_loss"], scores[f"{task}_accuracy"] = (ranks.total(totals) / len(episodes)).tolist()
+                totals += len(batch) * torch.stack(task_loss(task, model, env, batch, seed_B)[:2])
+        scores[f"{task}_loss"], scores[f"{task}_accuracy"] = (distributed.all_reduce(totals) / len(episodes)).tolist()
     return scores
 
 
-def task_loss(task: str, model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Outcome:
+def task_loss(task: str, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Outcome:
     network = cast(Pretraining, model.policy)
-    atlas = world.atlas
+    graphs = env.graphs
     seeds = zip(episodes, seed_B.tolist(), strict=True)
-    paths = [_partial_walk(task, episode, world, np.random.default_rng(seed)) for episode, seed in seeds]
-    with shapes_for(model, world):
-        walks = map_paths(model, network.duet, world, episodes, paths, seed_B)
-    with shapes_for(model, world), stopwatch.section("policy"):
-        tokens = Tokens(*model.reader([episode.instruction for episode in episodes], atlas.device))
-        ends = np.array([atlas.first_node[e.scan] + path[-1] for e, path in zip(episodes, paths, strict=True)])
+    paths = [_partial_walk(task, episode, env, np.random.default_rng(seed)) for episode, seed in seeds]
+    with shapes_for(model, env):
+        walks = map_paths(model, network.duet, env, episodes, paths, seed_B)
+    with shapes_for(model, env), stopwatch.section("policy"):
+        tokens = Tokens(*model.tokenizer([episode.instruction for episode in episodes], graphs.device))
+        ends = np.array([graphs.first_node[e.scan] + path[-1] for e, path in zip(episodes, paths, strict=True)])
         progress = np.array([len(path) - 1 for path in paths])
-        env = world.start(episodes, seed_B)
-        env = env._replace(node_B=upload(ends, atlas.device), progress_B=upload(progress, atlas.device))
+        env_state = env.start(episodes, seed_B)
+        env_state = env_state._replace(node_B=upload(ends, graphs.device), progress_B=upload(progress, graphs.device))
         if task == "mlm":
-            words = model.reader.vocabulary_size, model.reader.mask_id
-            predictions = model.compiler(masked_words, network, tokens, walks, env.seed_B, *words)
+            words = model.tokenizer.vocabulary_size, model.tokenizer.mask_id
+            predictions = model.compiler(masked_words, network, tokens, walks, env_state.seed_B, *words)
         elif task == "mrc":
-            objects = world.stage.objects
-            views_BVC = world.stage.panoramas.class_logits(env.node_B, is_static() and not world.renders_every_step)
-            objects_BOC = objects.class_logits(env.node_B, is_static()) if objects else None
-            predictions = model.compiler(masked_regions, network, tokens, walks, env.seed_B, views_BVC, objects_BOC)
+            objects = env.assets.objects
+            views_BVC = env.assets.panoramas.class_logits(env_state.node_B, is_static() and not env.renders_every_step)
+            objects_BOC = objects.class_logits(env_state.node_B, is_static()) if objects else None
+            predictions = model.compiler(
+                masked_regions, network, tokens, walks, env_state.seed_B, views_BVC, objects_BOC
+            )
         elif task == "sap":
-            predictions = model.compiler(next_action, network, tokens, walks, atlas, env)
+            predictions = model.compiler(next_action, network, tokens, walks, graphs, env_state)
         elif task == "og":
-            predictions = model.compiler(object_grounding, network, tokens, walks, target_object(env))
+            predictions = model.compiler(object_grounding, network, tokens, walks, target_object(env_state))
         else:
             predictions = _contrastive(*model.compiler(pooled_streams, network, tokens, walks))
-        loss = ranks.mean(predictions.loss_N.where(predictions.counted_N, 0), predictions.counted_N.sum())
+        loss = distributed.mean(predictions.loss_N.where(predictions.counted_N, 0), predictions.counted_N.sum())
         right_N = predictions.answerable_N & (predictions.shortfall_N == 0)
         return Outcome(loss, right_N.sum() / predictions.answerable_N.sum().clamp_min(1), sum(map(len, paths)))
 
@@ -128,23 +130,23 @@ def pooled_streams(network: Pretraining, tokens: Tokens, walks: Walks) -> tuple[
 
 def _contrastive(text_BH: Tensor, *paths_BH: Tensor) -> Predictions:
     """CFP: each instruction picks its own path out of the whole batch, and each path its instruction."""
-    texts_AH, first = ranks.every_row(text_BH)
+    texts_AH, first = distributed.all_gather(text_BH)
     target_B = first + torch.arange(len(text_BH), device=text_BH.device)
     losses = []
     for path_BH in paths_BH:
-        for logits_BA in (path_BH @ texts_AH.T, text_BH @ ranks.every_row(path_BH)[0].T):
+        for logits_BA in (path_BH @ texts_AH.T, text_BH @ distributed.all_gather(path_BH)[0].T):
             losses.append(F.cross_entropy(logits_BA.float(), target_B, reduction="none") / 2)
     every_B = torch.ones_like(target_B, dtype=torch.bool)
     return Predictions(torch.stack(losses).sum(0), every_B, _shortfall(logits_BA, target_B), every_B)
 
 
-def _partial_walk(task: str, episode: Episode, world: World, rng: np.random.Generator) -> Sequence[int]:
+def _partial_walk(task: str, episode: Episode, env: BatchedEnv, rng: np.random.Generator) -> Sequence[int]:
     draw = rng.random()
     path = episode.path
     if task in ("mlm", "cfp", "og") or (task == "mrc" and episode.target) or draw < _AT_GOAL_SHARE or len(path) == 1:
         return path
     if episode.target and draw > 1 - _OFF_PATH_SHARE:
-        house = world.atlas.house_named[episode.scan]
+        house = env.graphs.house_named[episode.scan]
         elsewhere = np.setdiff1d(np.flatnonzero(house.routes[0][path[0]] < np.inf), [*path, *episode.target.viewpoints])
         if len(elsewhere):
             return house.shortest_route(path[0], int(rng.choice(elsewhere)))[:_MAX_NODES]
@@ -218,17 +220,22 @@ def _divergence(logits: Tensor, truth: Tensor) -> Tensor:
     return F.kl_div(logits.log_softmax(1), truth.float().log_softmax(1), reduction="none", log_target=True).sum(1)
 
 
-def next_action(network: Pretraining, tokens: Tokens, walks: Walks, atlas: Atlas, env: EnvState) -> Predictions:
+def next_action(
+    network: Pretraining, tokens: Tokens, walks: Walks, graphs: NavGraphs, env_state: EnvState
+) -> Predictions:
     """The loss is the sum of the global, local and fused cross-entropies."""
-    on_path_B = pick(env.reference_BR, env.progress_B.clamp_max(env.reference_BR.size(1) - 1)) == env.node_B
+    on_path_B = (
+        pick(env_state.reference_BR, env_state.progress_B.clamp_max(env_state.reference_BR.size(1) - 1))
+        == env_state.node_B
+    )
 
-    def target(option_BA: Tensor) -> Tensor:
-        ahead_B = teacher_action(atlas, env, option_BA)[0]
-        return torch.where(on_path_B, ahead_B, expert_action(atlas, env, option_BA, "spl"))
+    def target(action_viewpoint_BA: Tensor) -> Tensor:
+        ahead_B = teacher_action(graphs, env_state, action_viewpoint_BA)[0]
+        return torch.where(on_path_B, ahead_B, expert_action(graphs, env_state, action_viewpoint_BA, "spl"))
 
     evidence = final_evidence(network.duet, walks)
     branches = network.duet.branches(network.encode_instruction(*tokens), evidence)
-    target_B = target(evidence.option_BA)
+    target_B = target(evidence.action_viewpoint_BA)
     candidate_BC = walks.observation.candidate_viewpoint_BC[walks.last_B]
     local_target_B = target(F.pad(candidate_BC, (1, 0), value=NO_VIEWPOINT))
     pairs = (branches.fused_BA, target_B), (branches.global_BM, target_B), (branches.local_B1C, local_target_B)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_records
 from habitat_sdb.common.timing import stopwatch
@@ -16,9 +16,9 @@ from habitat_sdb.data.angles import VIEW_HEADINGS, VIEWS, wrap
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.houses import House
 from habitat_sdb.data.predictions import views_along
-from habitat_sdb.envs.world import World
+from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.policies.model import Model
-from habitat_sdb.policies.navgpt.language import Sight
+from habitat_sdb.policies.navgpt.language import PromptInput
 from habitat_sdb.policies.navgpt.policy import NavGpt
 from habitat_sdb.policies.navgpt.prompt import direction_word
 from habitat_sdb.trainers.objectives import Loss
@@ -39,7 +39,7 @@ class _Record(msgspec.Struct):
     llm_thought: str
 
 
-class Lesson(NamedTuple):
+class ReasoningExample(NamedTuple):
     viewpoint: int
     views: list[int]
     headings_deg: list[float]
@@ -49,50 +49,52 @@ class Lesson(NamedTuple):
 class Reasoning:
     """An objective. An episode that `read` did not make is taught a plain statement of one step of its path."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._written = dict[str, Lesson]()
+    def __init__(self, env: BatchedEnv) -> None:
+        self._env = env
+        self._written = dict[str, ReasoningExample]()
 
     def read(self, name: str) -> list[Episode]:
-        path = self._world.stage.data.beside_annotations("r2r", name)
+        path = self._env.assets.data.beside_annotations("r2r", name)
         episodes = []
         for number, record in enumerate(read_records(path, _Record), 1):
-            house = self._world.atlas.house_named.get(record.scan)
+            house = self._env.graphs.house_named.get(record.scan)
             if house is None or record.viewpoint not in house.index:
                 raise UserError(f"{path}: record {number} is at no viewpoint of the benchmark's houses.")
             here = house.index[record.viewpoint]
             seen = record.candidate.values()
             episodes.append(Episode(f"{name} {number}", house.scan, " ".join(record.instruction.split()), 0, (here,)))
-            lesson = Lesson(here, [c.viewID for c in seen], [c.heading for c in seen], record.llm_thought)
+            lesson = ReasoningExample(here, [c.viewID for c in seen], [c.heading for c in seen], record.llm_thought)
             self._written[episodes[-1].instr_id] = lesson
         if not episodes:
             raise UserError(f"{path} holds no records.")
         return episodes
 
-    def __call__(self, model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
+    def __call__(self, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
         loss_T, _ = self._attempt(model, episodes, seed_B.tolist())
-        return Loss(ranks.mean(loss_T), {}, len(episodes))
+        return Loss(distributed.mean(loss_T), {}, len(episodes))
 
     @torch.no_grad()
     def validate(self, model: Model, episodes: Sequence[Episode]) -> dict[str, float]:
         model.policy.eval()
         size = model.config.train.batch_size
         numbers = range(len(episodes))
-        own = ranks.share(numbers[::size])
+        own = distributed.shard(numbers[::size])
         parts = [torch.stack(self._attempt(model, episodes[i : i + size], numbers[i : i + size])).cpu() for i in own]
-        loss, accuracy = torch.cat([part for parts in ranks.gathered(parts) for part in parts], 1).mean(1).tolist()
+        loss, accuracy = (
+            torch.cat([part for parts in distributed.all_gather_object(parts) for part in parts], 1).mean(1).tolist()
+        )
         return {"token_loss": loss, "token_accuracy": accuracy}
 
     def _attempt(self, model: Model, episodes: Sequence[Episode], draws: Sequence[int]) -> tuple[Tensor, Tensor]:
-        world = self._world
-        houses = self._world.atlas.house_named
+        env = self._env
+        houses = self._env.graphs.house_named
         pairs = zip(episodes, draws, strict=True)
         lessons = [self._written.get(e.instr_id) or _from_path(houses[e.scan], e, draw) for e, draw in pairs]
         taught = list(zip(episodes, lessons, strict=True))
         standing = [msgspec.structs.replace(e, path=(lesson.viewpoint,)) for e, lesson in taught]
-        views = world.observe(world.reset(standing, torch.tensor(draws), model.policy.training)).features_BVD
+        views = env.observe(env.reset(standing, torch.tensor(draws), model.policy.training)).features_BVD
         sights = [
-            Sight(e.instruction, lesson.headings_deg, own[lesson.views])
+            PromptInput(e.instruction, lesson.headings_deg, own[lesson.views])
             for (e, lesson), own in zip(taught, views, strict=True)
         ]
         with stopwatch.section("policy"):
@@ -100,7 +102,7 @@ class Reasoning:
         return loss_T, right_T.float()
 
 
-def _from_path(house: House, episode: Episode, draw: int) -> Lesson:
+def _from_path(house: House, episode: Episode, draw: int) -> ReasoningExample:
     step = draw % len(episode.path)
     edges = house.edges
     own_E = edges.source_E == episode.path[step]
@@ -110,4 +112,4 @@ def _from_path(house: House, episode: Episode, draw: int) -> Lesson:
     if step + 1 < len(episode.path):
         number = edges.target_E[own_E].tolist().index(episode.path[step + 1])
         thought = f"Go to the {direction_word(headings_deg[number])}, by way {number}."
-    return Lesson(episode.path[step], edges.view_E[own_E].tolist(), headings_deg, thought)
+    return ReasoningExample(episode.path[step], edges.view_E[own_E].tolist(), headings_deg, thought)

@@ -11,7 +11,7 @@ from habitat_sdb.common.tensors import select_rows, to_host
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.episodes import Episode
-from habitat_sdb.envs.world import World
+from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.policies import navigator
 from habitat_sdb.policies.base import HeadOutput, Policy
 from habitat_sdb.policies.model import Model
@@ -46,23 +46,23 @@ def learns_in_one_pass(policy: Policy, feedback: Feedback) -> bool:
     return is_static() or (feedback is teacher and not policy.recurrent)
 
 
-def decide(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor, feedback: Feedback) -> Decisions:
+def decide(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, feedback: Feedback) -> Decisions:
     policy = navigator.navigating_policy(model)
     options = Options(feedback, model.config.policy.max_steps, labels=True)
-    with shapes_for(model, world):
+    with shapes_for(model, env):
         if not learns_in_one_pass(policy, feedback):
-            recorded = rollout(model, world, episodes, seed_B, options)
+            recorded = rollout(model, env, episodes, seed_B, options)
             trajectory, steps = in_order(recorded)
             assert trajectory.output and trajectory.labels
             labelled = trajectory.action_D, trajectory.labels, steps, recorded.decisions
             return Decisions(trajectory.output, *labelled, recorded.step_outputs)
         options = options._replace(inputs=True, walker=policy if feedback is teacher else None)
         with torch.no_grad():
-            recorded = rollout(model, world, episodes, seed_B, options)
-    with shapes_for(model, world), stopwatch.section("policy"):
+            recorded = rollout(model, env, episodes, seed_B, options)
+    with shapes_for(model, env), stopwatch.section("policy"):
         trajectory, steps = in_order(recorded) if policy.recurrent else packed(recorded, options.max_steps)
-        device = world.atlas.device
-        tokens = Tokens(*model.reader([episode.instruction for episode in episodes], device))
+        device = env.graphs.device
+        tokens = Tokens(*model.tokenizer([episode.instruction for episode in episodes], device))
         inputs = navigator.before_compiling(policy, tokens), upload(seed_B, device), trajectory.observation
         output = model.compiler(navigator.replay, policy, *inputs, trajectory.offer, steps)
     assert trajectory.labels

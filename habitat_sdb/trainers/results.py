@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import write_json
 from habitat_sdb.common.outputs import Provenance, Slot, check_writable, tag_of
@@ -71,7 +71,7 @@ class EvaluationJob:
         check_writable("--out", (file.parent for file in self.slot.files))
         model = self.checkpoint.model(self.config, resolve_device(self.config.device))
         result = evaluate_split(model, self.split, self.runner)
-        ranks.on_leader(lambda: _save(result, self.config, self.slot, self.made))
+        distributed.on_main(lambda: _save(result, self.config, self.slot, self.made))
         return model, result
 
 
@@ -105,7 +105,7 @@ def save_validation(
             _save(result, config, _slot(run, origin, split, made), made)
 
     if results:
-        ranks.on_leader(save)
+        distributed.on_main(save)
 
 
 def _runner(config: Config, asked: str | None, changes: Mapping[str, Any]) -> str:

@@ -21,10 +21,10 @@ from habitat_sdb.common.threads import follow_free_cores
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.episodes import Episode
-from habitat_sdb.envs.atlas import Atlas
+from habitat_sdb.envs.batched_env import BatchedEnv
+from habitat_sdb.envs.nav_graphs import NavGraphs
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.envs.state import EnvState, distance_to_goal, target_object, walk, with_alignment
-from habitat_sdb.envs.world import World
 from habitat_sdb.policies import navigator
 from habitat_sdb.policies.base import CONTEXT, Evidence, HeadOutput, Instruction, Offer, Policy, Walker
 from habitat_sdb.policies.model import Model
@@ -36,7 +36,7 @@ _STEPS_PER_REFILL = 2
 
 
 class State(NamedTuple):
-    env: EnvState
+    env_state: EnvState
     agent: AgentState
     live_B: Tensor
     instruction: Instruction | None  # None if the network does not run
@@ -53,25 +53,25 @@ class Options(NamedTuple):
     text_width: int | None = None  # by default, what the episodes need
 
 
-def enable_compiling(model: Model, world: World, repays: bool) -> None:
+def enable_compiling(model: Model, env: BatchedEnv, repays: bool) -> None:
     """Applies the `compile` setting, for work that `repays` compiling or does not."""
-    able = isinstance(model.policy, Policy) and model.policy.replayable and world.is_batched
+    able = isinstance(model.policy, Policy) and model.policy.replayable and env.is_batched
     if able:
-        model.compiler.enable(model.config.compile, world.atlas.device, repays)
+        model.compiler.enable(model.config.compile, env.graphs.device, repays)
     elif model.config.compile:
         raise UserError(
             "compile=true needs a replayable policy (DUET, GOAT, EnvDrop), a frozen encoder and the batched runner."
         )
 
 
-def runs_statically(model: Model, world: World) -> bool:
+def runs_statically(model: Model, env: BatchedEnv) -> bool:
     able = not isinstance(model.policy, Policy) or model.policy.keeps_static_shapes()
-    return able and world.is_batched and (world.atlas.device.type == "cuda" or model.compiler.enabled)
+    return able and env.is_batched and (env.graphs.device.type == "cuda" or model.compiler.enabled)
 
 
-def shapes_for(model: Model, world: World) -> AbstractContextManager:
+def shapes_for(model: Model, env: BatchedEnv) -> AbstractContextManager:
     """The mode in which to roll this model out, and to work on what it recorded."""
-    return static_shapes(model.compiler.headroom if runs_statically(model, world) else 0)
+    return static_shapes(model.compiler.headroom if runs_statically(model, env) else 0)
 
 
 def offer(walker: Walker, state: AgentState, observation: Observation) -> tuple[Offer, None, AgentState]:
@@ -82,7 +82,7 @@ def offer(walker: Walker, state: AgentState, observation: Observation) -> tuple[
 
 def move(
     walker: Walker,
-    atlas: Atlas,
+    graphs: NavGraphs,
     feedback: Feedback,
     max_steps: int,
     labelled: bool,
@@ -92,65 +92,70 @@ def move(
     execute: Callable[..., tuple[Tensor, ...]] | None = None,
 ) -> tuple[State, Trajectory]:
     """Picks each episode's action and walks its route. `execute` lets Habitat's environments walk it first."""
-    env, agent, live_B, _ = state
-    logits_BA = output.logits_BA.detach() if output else torch.zeros_like(evidence.option_BA, dtype=torch.float)
-    chosen: Selection = feedback(atlas, env, agent.step_B, evidence.option_BA, logits_BA)
+    env_state, agent, live_B, _ = state
+    logits_BA = (
+        output.logits_BA.detach() if output else torch.zeros_like(evidence.action_viewpoint_BA, dtype=torch.float)
+    )
+    chosen: Selection = feedback(graphs, env_state, agent.step_B, evidence.action_viewpoint_BA, logits_BA)
     if output is None:
         # A map policy ends where stopping looked likeliest, so the teacher's choice counts as certain.
         action_A = torch.arange(logits_BA.size(1), device=logits_BA.device)
         output = HeadOutput(logits_BA.masked_fill(action_A != chosen.action_B[:, None], -torch.inf), {})
-    viewpoint_B = atlas.viewpoint_N[env.node_B]
+    viewpoint_B = graphs.viewpoint_N[env_state.node_B]
     moved, route_BW, ends_B, object_B = navigator.act(
         walker, agent, viewpoint_B, evidence, output, chosen.action_B, max_steps
     )
     route_BW = route_BW.masked_fill(~live_B[:, None], NO_VIEWPOINT)
     if execute:
-        route_BW, ends_B, object_B = execute(env, route_BW, ends_B, object_B)
-    after = walk(atlas, env._replace(progress_B=chosen.progress_B), route_BW)
+        route_BW, ends_B, object_B = execute(env_state, route_BW, ends_B, object_B)
+    after = walk(graphs, env_state._replace(progress_B=chosen.progress_B), route_BW)
     labels = None
     if labelled:
         labels = Labels(
-            chosen.target_B, target_object(env), distance_to_goal(atlas, env), distance_to_goal(atlas, after)
+            chosen.target_B,
+            target_object(env_state),
+            distance_to_goal(graphs, env_state),
+            distance_to_goal(graphs, after),
         )
-    record = Trajectory(env.episode_B, agent.step_B, live_B, chosen.action_B, route_BW, object_B, labels)
+    record = Trajectory(env_state.episode_B, agent.step_B, live_B, chosen.action_B, route_BW, object_B, labels)
     moved = moved._replace(step_B=torch.where(live_B, moved.step_B, agent.step_B))
     return State(after, moved, live_B & ~ends_B, None), record
 
 
-def rollout(model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor, options: Options) -> Rollout:
+def rollout(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, options: Options) -> Rollout:
     """Runs the episodes to their ends, within `shapes_for`. `seed_B` is on the CPU."""
     if not is_static():
-        return _Runner(model, world, episodes, seed_B, options).run_shrinking()
+        return _Runner(model, env, episodes, seed_B, options).run_shrinking()
     while True:
         with static_shapes(model.compiler.headroom):
-            done = _Runner(model, world, episodes, seed_B, options).run_static()
+            done = _Runner(model, env, episodes, seed_B, options).run_static()
         if done:
             return done
         model.compiler.headroom *= 2
 
 
 class _Runner:
-    def __init__(self, model: Model, world: World, episodes: Sequence[Episode], seed_B: Tensor, options: Options):
+    def __init__(self, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, options: Options):
         self._model = model
-        self._world = world
+        self._env = env
         self._episodes = episodes
         self._options = options
         self._walker = options.walker or navigator.navigating_policy(model)
         self._records: list[Trajectory] = []
         self._thoughts: list[str] = []
         with stopwatch.section("world"):
-            self._env = world.reset(episodes, seed_B, model.policy.training)
+            self._env_state = env.reset(episodes, seed_B, model.policy.training)
             if isinstance(options.feedback, Sample) and options.feedback.expert == "ndtw":
-                self._env = with_alignment(world.atlas, self._env)
+                self._env_state = with_alignment(env.graphs, self._env_state)
             if is_static():
-                world.atlas.pin_for_compiling(with_hops=self._env.alignment_BR is not None)
+                env.graphs.pin_for_compiling(with_hops=self._env_state.alignment_BR is not None)
 
     def run_shrinking(self) -> Rollout:
-        state = self._begin(self._env, self._episodes)
+        state = self._begin(self._env_state, self._episodes)
         while len(state.live_B):
-            follow_free_cores(self._world.atlas.device)
+            follow_free_cores(self._env.graphs.device)
             state = self._step(state)
-            if state.env.strayed_B.any():
+            if state.env_state.strayed_B.any():
                 raise ValueError("A route must move between neighbouring viewpoints.")
             rows = state.live_B.nonzero()[:, 0]
             if len(rows) < len(state.live_B):
@@ -170,11 +175,11 @@ class _Runner:
         started = min(size, total)
         decisions = 0
         for steps in self._pauses():
-            follow_free_cores(self._world.atlas.device)
+            follow_free_cores(self._env.graphs.device)
             while len(self._records) < steps:
                 state = self._step(state)
             seen = state.live_B, state.agent.step_B, self._walker.overflowed(state.agent.history)
-            live_B, step_B, overflowed_B = to_host(seen, self._world.atlas.device)
+            live_B, step_B, overflowed_B = to_host(seen, self._env.graphs.device)
             if overflowed_B is not None and overflowed_B.any():
                 return None
             free = np.flatnonzero(~live_B.numpy())
@@ -201,42 +206,42 @@ class _Runner:
     def _batch_from(self, first: int, size: int) -> State:
         """A short batch is made up with copies of the last episode, which are not live."""
         if size == len(self._episodes):
-            return self._begin(self._env, self._episodes)
+            return self._begin(self._env_state, self._episodes)
         place_B = np.arange(first, first + size)
         rows = place_B.clip(max=len(self._episodes) - 1)
-        device = self._world.atlas.device
-        state = self._begin(select_rows(self._env, upload(rows, device)), [self._episodes[row] for row in rows])
+        device = self._env.graphs.device
+        state = self._begin(select_rows(self._env_state, upload(rows, device)), [self._episodes[row] for row in rows])
         return state._replace(live_B=upload(place_B == rows, device))
 
     def _refill(self, state: State, rows: np.ndarray, waiting: State, first: int) -> State:
         """Puts the waiting episodes from `first` on in the places of those that have ended."""
         with stopwatch.section("policy"):
-            index = upload(rows, self._world.atlas.device)
+            index = upload(rows, self._env.graphs.device)
             fresh = map_tensors(lambda values: values[first : first + len(rows)], waiting)
             return zip_tensors(lambda old, new: old.index_copy(0, index, new), state, fresh)
 
-    def _begin(self, env: EnvState, episodes: Sequence[Episode]) -> State:
-        live_B = torch.ones_like(env.strayed_B)
+    def _begin(self, env_state: EnvState, episodes: Sequence[Episode]) -> State:
+        live_B = torch.ones_like(env_state.strayed_B)
         if self._options.walker:
-            agent = navigator.first_state(self._walker.empty_history(env.seed_B), (), env.seed_B)
-            return State(env, agent, live_B, None)
+            agent = navigator.first_state(self._walker.empty_history(env_state.seed_B), (), env_state.seed_B)
+            return State(env_state, agent, live_B, None)
         with stopwatch.section("policy"):
             policy = navigator.navigating_policy(self._model)
             texts = [episode.instruction for episode in episodes]
-            tokens = self._model.reader(texts, live_B.device, self._options.text_width)
+            tokens = self._model.tokenizer(texts, live_B.device, self._options.text_width)
             text = navigator.before_compiling(policy, Tokens(*tokens))
-            object_steps = self._options.max_steps if self._world.stage.objects else 0
-            instruction, agent = self._model.compiler(navigator.begin, policy, text, env.seed_B, object_steps)
-        return State(env, agent, live_B, instruction)
+            object_steps = self._options.max_steps if self._env.assets.objects else 0
+            instruction, agent = self._model.compiler(navigator.begin, policy, text, env_state.seed_B, object_steps)
+        return State(env_state, agent, live_B, instruction)
 
     def _step(self, state: State) -> State:
-        world = self._world
+        env = self._env
         options = self._options
         instruction = state.instruction
         evidence: Evidence | Offer
         output: HeadOutput | None
         with stopwatch.section("world"):
-            observation = world.observe(state.env, state.live_B if is_static() else None)
+            observation = env.observe(state.env_state, state.live_B if is_static() else None)
         with stopwatch.section("policy"):
             if instruction is None:
                 blind = observation._replace(features_BVD=observation.features_BVD[:, :0], sensors={})
@@ -249,15 +254,17 @@ class _Runner:
                 if options.think:
                     self._thoughts += navigator.thoughts(policy, instruction, evidence, output)
         with stopwatch.section("world"):
-            settings = world.atlas, options.feedback, options.max_steps, options.labels
-            step = move if world.is_batched else partial(move, execute=world.execute)
+            settings = env.graphs, options.feedback, options.max_steps, options.labels
+            step = move if env.is_batched else partial(move, execute=env.execute)
             # Moving reads neither the instruction nor the memory, so one graph serves every text width.
             bare = state._replace(agent=agent._replace(memory=()), instruction=None)
             state, record = self._model.compiler(step, self._walker, *settings, bare, evidence, output)
         if options.inputs:
-            record = record._replace(offer=Offer(evidence.option_BA, evidence.layout), observation=observation)
+            record = record._replace(
+                offer=Offer(evidence.action_viewpoint_BA, evidence.layout), observation=observation
+            )
         else:
-            record = record._replace(offer=Offer(evidence.option_BA), output=output and _to_keep(output))
+            record = record._replace(offer=Offer(evidence.action_viewpoint_BA), output=output and _to_keep(output))
         self._records.append(record)
         return state._replace(agent=state.agent._replace(memory=agent.memory), instruction=instruction)
 

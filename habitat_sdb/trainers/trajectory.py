@@ -18,7 +18,7 @@ from habitat_sdb.policies.steps import Steps
 STEP_BUCKETS = (7, 11, 16, 24, 36, 54, 81, 128, 256, 512)
 _EXTRAS = (VALUE, OBJECT_LOGITS, WEIGHTS, CUES)
 _PADDING = {
-    **dict.fromkeys(("option_BA", "route_DW", "candidate_viewpoint_BC"), NO_VIEWPOINT),
+    **dict.fromkeys(("action_viewpoint_BA", "route_DW", "candidate_viewpoint_BC"), NO_VIEWPOINT),
     **dict.fromkeys(("logits_BA", OBJECT_LOGITS), -torch.inf),
 }
 

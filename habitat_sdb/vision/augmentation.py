@@ -22,7 +22,7 @@ _FULL_HUE_RAD = math.pi / 2
 _PIXELS_PER_PASS = {"cuda": 1 << 24, "cpu": 1 << 17}
 
 
-class Visits(NamedTuple):
+class AugmentationSeeds(NamedTuple):
     seed_N: Tensor  # the episode's
     hops_N: Tensor  # how many edges it has crossed
 
@@ -31,14 +31,14 @@ class Visits(NamedTuple):
         return 2 * uniform(self.seed_N.cpu(), self.hops_N.cpu() + 1 if fresh else 0, stream, (count,)).numpy() - 1.0
 
 
-def camera_jitter(visits: Visits, config: VisionConfig) -> tuple[np.ndarray, np.ndarray]:
+def camera_jitter(visits: AugmentationSeeds, config: VisionConfig) -> tuple[np.ndarray, np.ndarray]:
     """Returns each camera's offset in metres, (N, 3), and its rotation, (N, 3, 3)."""
     draws_N6 = visits.draws(SHAKE_STREAM, 6)
     turn_N33 = Rotation.from_rotvec(config.jitter_deg * draws_N6[:, 3:], degrees=True).as_matrix()
     return config.jitter_m * draws_N6[:, :3], turn_N33
 
 
-def relight(views: Tensor, unit_rays_P3: Tensor, visits: Visits, config: VisionConfig) -> None:
+def relight(views: Tensor, unit_rays_P3: Tensor, visits: AugmentationSeeds, config: VisionConfig) -> None:
     """In place, on uint8 RGB shaped (N, ..., 3). The light has a direction, so overlapping views agree."""
     maps_N44 = upload(_colour_and_light(visits, config), views.device)
     mixing_N33 = maps_N44[:, :3, :3].contiguous()
@@ -55,7 +55,7 @@ def relight(views: Tensor, unit_rays_P3: Tensor, visits: Visits, config: VisionC
             pixels_NP3.copy_(colour_NP3.add_(0.5).clamp_(0, 255))
 
 
-def _colour_and_light(visits: Visits, config: VisionConfig) -> np.ndarray:
+def _colour_and_light(visits: AugmentationSeeds, config: VisionConfig) -> np.ndarray:
     """Returns (N, 4, 4). Three columns are an affine map of colour, and the last maps a ray to the log of its gain."""
     look_N10 = (1 - _FRESH_SHARE) * visits.draws(LOOK_STREAM, 10, False) + _FRESH_SHARE * visits.draws(LOOK_STREAM, 10)
     exposure_N1, contrast_N1, toward_light_N3 = np.split(config.lighting * look_N10[:, :5], [1, 2], axis=1)

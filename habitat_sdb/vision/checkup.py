@@ -19,8 +19,8 @@ from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.panoramas import Panoramas
 from habitat_sdb.vision.rays import Rays
-from habitat_sdb.vision.sources.base import Lens, PictureSource, Shot
-from habitat_sdb.vision.sources.choice import PUBLISHED_FEATURES, finds, open_source
+from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
+from habitat_sdb.vision.sources.factory import PUBLISHED_FEATURES, finds, open_source
 from habitat_sdb.vision.stored import StoredFeatures
 
 _VIEWPOINTS = 4
@@ -38,7 +38,7 @@ class Finding(NamedTuple):
     text: str
 
 
-class Checkup:
+class PictureCheck:
     def __init__(self, vision: VisionConfig, data: DataFolder, house: House, device: torch.device) -> None:
         self._vision = vision
         self._data = data
@@ -53,7 +53,7 @@ class Checkup:
         for name, vision in self._sources().items():
             try:
                 source = open_source(vision, self._data, self._device, finest=True)
-                self.views[name] = source.look([Shot(self._house, int(v)) for v in self.viewpoints], rays).cpu()
+                self.views[name] = source.look([CameraPose(self._house, int(v)) for v in self.viewpoints], rays).cpu()
             except UserError as error:
                 yield Finding(False, f"{name}: {error}")
                 continue
@@ -83,10 +83,12 @@ class Checkup:
         house = self._house
         edges = self._house.edges
         axes_E33 = camera_axes(edges.heading_E, edges.elevation_E)
-        shots = [Shot(house, int(start), turn_33=axes) for start, axes in zip(edges.source_E, axes_E33, strict=True)]
+        shots = [
+            CameraPose(house, int(start), turn_33=axes) for start, axes in zip(edges.source_E, axes_E33, strict=True)
+        ]
         if not shots:
             return Finding(True, "builtin: the graph has no edges to check")
-        depth_E = source.depth(shots, Lens(3, 3, 100.0))[:, 1, 1].cpu().numpy()
+        depth_E = source.depth(shots, Intrinsics(3, 3, 100.0))[:, 1, 1].cpu().numpy()
         length_E = np.linalg.norm(house.position_N3[edges.target_E] - house.position_N3[edges.source_E], axis=1)
         blocked = np.mean((depth_E > 0) & (depth_E < length_E - _CLEARANCE_M))
         advice = (

@@ -21,12 +21,12 @@ from habitat_sdb.data.houses import House, unconnected_house
 from habitat_sdb.vision.compiled import TOLERANCE, relative_error
 from habitat_sdb.vision.encoders import TimmEncoder, deployed
 from habitat_sdb.vision.overlap import render_and_encode
-from habitat_sdb.vision.raster.choice import rasteriser_for
+from habitat_sdb.vision.raster.factory import rasteriser_for
 from habitat_sdb.vision.raster.first_use import CpuFallback
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.rooms import camera_positions, mottled, rooms_mesh
 from habitat_sdb.vision.scene import Scene, build_scene
-from habitat_sdb.vision.sources.base import PictureSource, Shot
+from habitat_sdb.vision.sources.base import CameraPose, PictureSource
 from habitat_sdb.vision.sources.builtin import BuiltinRenderer
 from habitat_sdb.vision.sources.skybox import SIMULATOR_FACE, Skyboxes
 
@@ -83,7 +83,7 @@ class _Checks:
         self._workload = _WORKLOADS[device.type]
         count = self._workload.panoramas
         self._houses = [unconnected_house(str(seed), camera_positions(count, seed)) for seed in range(2)]
-        self._shots = [Shot(self._houses[viewpoint % 2], viewpoint) for viewpoint in range(count)]
+        self._shots = [CameraPose(self._houses[viewpoint % 2], viewpoint) for viewpoint in range(count)]
 
     def rasteriser(self) -> tuple[bool, str]:
         if isinstance(driver := rasteriser_for(self._device), CpuFallback):
@@ -107,7 +107,7 @@ class _Checks:
         reference = TimmEncoder(VisionConfig(encoder=self._workload.encoder), pretrained=False)
         encoder = deployed(copy.deepcopy(reference), self._device, compile=True)
 
-        def render(shots: Sequence[Shot]) -> Tensor:
+        def render(shots: Sequence[CameraPose]) -> Tensor:
             return self._renderer.look(shots, self._rays).flatten(0, 1)
 
         def features() -> Tensor:

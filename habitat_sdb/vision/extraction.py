@@ -60,7 +60,7 @@ def _write_parts(parts: Sequence[Path], houses: Sequence[House], source: Feature
     progress = partial(tqdm, desc="Encoding", unit="viewpoint", disable=None)
     with progress(total=sum(len(houses[index]) for index in pending)) as bar:
         for place, index in enumerate(pending):
-            source.expect([houses[coming].scan for coming in pending[place : place + 2]])
+            source.prefetch([houses[coming].scan for coming in pending[place : place + 2]])
             features = []
             for nodes in nodes_of[index].split(_VIEWPOINTS_PER_STEP):
                 features.append(source.features(nodes).cpu())

@@ -10,7 +10,7 @@ from torch import Tensor
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.data.houses import House
-from habitat_sdb.vision.augmentation import Visits
+from habitat_sdb.vision.augmentation import AugmentationSeeds
 
 
 class FeatureSource:
@@ -20,7 +20,7 @@ class FeatureSource:
         self._features = features_NVD
         self.width = features_NVD.size(2)
 
-    def features(self, node_B: Tensor, visits: Visits | None = None, preloaded: bool = False) -> Tensor:
+    def features(self, node_B: Tensor, visits: AugmentationSeeds | None = None, preloaded: bool = False) -> Tensor:
         """Returns (B, 36, D) float32. Training passes `visits`, which key any augmentation.
 
         `preloaded` promises that `preload` has had these nodes' scans, so the host need not read the nodes.
@@ -38,7 +38,7 @@ class FeatureSource:
     def preload(self, scans: Sequence[str]) -> None:
         """Puts every viewpoint of these scans on the device. It costs next to nothing once they are there."""
 
-    def expect(self, scans: Sequence[str]) -> None:
+    def prefetch(self, scans: Sequence[str]) -> None:
         """These houses come next, and may start loading."""
 
 
@@ -63,13 +63,13 @@ class LazyFeatures(FeatureSource, ABC):
     def preload(self, scans: Sequence[str]) -> None:
         pending = [scan for scan in dict.fromkeys(scans) if scan not in self._preloaded]
         for place, scan in enumerate(pending):
-            self.expect(pending[place : place + 2])
+            self.prefetch(pending[place : place + 2])
             nodes = self._unknown_in(self._index_of[scan])
             if len(nodes):
                 self._fetch(nodes)
             self._preloaded.add(scan)
 
-    def features(self, node_B: Tensor, visits: Visits | None = None, preloaded: bool = False) -> Tensor:
+    def features(self, node_B: Tensor, visits: AugmentationSeeds | None = None, preloaded: bool = False) -> Tensor:
         if self._unknown and not preloaded:
             nodes = node_B.cpu().numpy()
             if not (known := self._known[nodes]).all():

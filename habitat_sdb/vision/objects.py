@@ -17,7 +17,7 @@ from habitat_sdb.configs.schema import VisionConfig
 from habitat_sdb.data import boxes
 from habitat_sdb.data.angles import wrap
 from habitat_sdb.data.categories import Categories
-from habitat_sdb.data.episodes import Answer, Target, is_inside
+from habitat_sdb.data.episodes import PredictedObject, Target, is_inside
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision import feature_cache
@@ -25,7 +25,7 @@ from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.feature_files import HDF5_ERRORS, open_hdf5, own_dataset
 from habitat_sdb.vision.panoramas import Panoramas
 from habitat_sdb.vision.rays import Rays
-from habitat_sdb.vision.sources.base import Shot
+from habitat_sdb.vision.sources.base import CameraPose
 from habitat_sdb.vision.stored import width_without_logits
 
 NO_OBJECT = -1
@@ -65,7 +65,7 @@ class Objects(ABC):
     def __init__(
         self,
         houses: Sequence[House],
-        listed: Sequence[Sequence[Answer]],
+        listed: Sequence[Sequence[PredictedObject]],
         categories: Sequence[int] | None,
         width: int,
         device: torch.device,
@@ -115,7 +115,7 @@ class Objects(ABC):
             table.fill(node_B.cpu().numpy())
         return F.embedding(self._row_NO[node_B], table.values_XD)
 
-    def sought(self, node: int, target: Target, goal: int) -> int:
+    def target_object(self, node: int, target: Target, goal: int) -> int:
         """Which of a node's objects is the target, as seen from its goal viewpoint of that number."""
         ids = [found.object_id for found in self.listed[node]]
         if self._is_labelled(target) and target.object_ids[goal] in ids:
@@ -146,9 +146,11 @@ class CroppedObjects(Objects):
         self._panoramas = panoramas
         self._size = min(*vision.camera[:2], _LARGEST_CROP)
         self._pixels_per_radian = min(max(2 * focal_length(*vision.camera[1:]), _LEAST_PIXELS_PER_RADIAN), boxes.FOCAL)
-        self._shots = [Shot(house, viewpoint) for house in houses for viewpoint in range(len(house))]
+        self._shots = [CameraPose(house, viewpoint) for house in houses for viewpoint in range(len(house))]
         self._boxes = [found for house in houses for found in data.boxes(str(vision.objects), house.scan)]
-        listed = [[Answer(name, box.direction, box.size) for name, box in found.items()] for found in self._boxes]
+        listed = [
+            [PredictedObject(name, box.direction, box.size) for name, box in found.items()] for found in self._boxes
+        ]
         names = (box.name for found in self._boxes for box in found.values())
         super().__init__(houses, listed, _categories(vision, data, names), panoramas.width, device)
 
@@ -199,7 +201,7 @@ class StoredObjects(Objects):
         classes = self._columns - self.width or self.width
         return _ObjectTable(self._count_N, classes, lambda node: self._read(node)[:, -classes:], self._device)
 
-    def _describe(self, key: str) -> list[Answer]:
+    def _describe(self, key: str) -> list[PredictedObject]:
         try:
             dataset = own_dataset(self._file, key)
             (count, columns) = dataset.shape
@@ -220,7 +222,9 @@ class StoredObjects(Objects):
             ids = [name.decode() if isinstance(name, bytes) else str(name) for name in attributes["obj_ids"]]
             # A height of exactly 0 would mark padding.
             described = zip(ids, direction_O2.tolist(), size_O2.clip(1e-9).tolist(), strict=True)
-            return [Answer(name, (h % math.tau, float(wrap(e))), tuple(size)) for name, (h, e), size in described]
+            return [
+                PredictedObject(name, (h % math.tau, float(wrap(e))), tuple(size)) for name, (h, e), size in described
+            ]
         except (*HDF5_ERRORS, IndexError) as error:
             raise UserError(f"{self._path}: cannot use the objects of {key}: {error}.") from error
 

@@ -16,14 +16,14 @@ from habitat_sdb.data.angles import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS, camer
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision import feature_cache, version
-from habitat_sdb.vision.augmentation import Visits, camera_jitter, relight
+from habitat_sdb.vision.augmentation import AugmentationSeeds, camera_jitter, relight
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.encoders import ColourEncoder, build_encoder
 from habitat_sdb.vision.features import LazyFeatures
 from habitat_sdb.vision.overlap import render_and_encode
 from habitat_sdb.vision.rays import Rays
-from habitat_sdb.vision.sources.base import Lens, Shot
-from habitat_sdb.vision.sources.choice import open_source
+from habitat_sdb.vision.sources.base import CameraPose, Intrinsics
+from habitat_sdb.vision.sources.factory import open_source
 
 # Pixels rendered and encoded at once: enough to fill a GPU, yet so few that one step has batches to overlap, and
 # few enough to stay in a CPU's cache.
@@ -48,7 +48,7 @@ class Panoramas(LazyFeatures):
         if not self._config.gives_pixels:
             super().preload(scans)
 
-    def features(self, node_B: Tensor, visits: Visits | None = None, preloaded: bool = False) -> Tensor:
+    def features(self, node_B: Tensor, visits: AugmentationSeeds | None = None, preloaded: bool = False) -> Tensor:
         """Pixels, if the policy holds the encoder."""
         visits = visits if self._config.augment else None
         if not (visits or self._config.gives_pixels):
@@ -61,13 +61,13 @@ class Panoramas(LazyFeatures):
         batches = [(nodes[rows.numpy()], select_rows(visits, rows)) for rows in order.split(self._batch_size)]
         return torch.cat(list(self._encode(batches)))[upload(order.argsort(), self._device)].float()
 
-    def expect(self, scans: Sequence[str]) -> None:
+    def prefetch(self, scans: Sequence[str]) -> None:
         always = self._config.augment or self._config.gives_pixels
         if not self._config.blank and (always or self._unknown):
             indices = [self._index_of[scan] for scan in dict.fromkeys(scans)]
-            self.source.expect([self._houses[index] for index in indices if always or self._will_be_drawn(index)])
+            self.source.prefetch([self._houses[index] for index in indices if always or self._will_be_drawn(index)])
 
-    def pixels(self, nodes: np.ndarray, visits: Visits | None = None) -> Tensor:
+    def pixels(self, nodes: np.ndarray, visits: AugmentationSeeds | None = None) -> Tensor:
         """The 36 views, (N, 36, H, W, 3) uint8 RGB."""
         if self._config.blank:
             return torch.zeros((len(nodes), *self._rays.shape), dtype=torch.uint8, device=self._device)
@@ -77,14 +77,16 @@ class Panoramas(LazyFeatures):
                 relight(views, self._rays.unit_P3, visits, self._config)
         return views
 
-    def depth(self, nodes: np.ndarray, visits: Visits | None = None) -> Tensor:
+    def depth(self, nodes: np.ndarray, visits: AugmentationSeeds | None = None) -> Tensor:
         """(N, 36, H, W) metres along each view's axis; 0 where there is nothing."""
         width, height, vfov_deg = self._config.camera
         axes_V33 = camera_axes(VIEW_HEADINGS, VIEW_ELEVATIONS)
         views = [shot._replace(turn_33=axes @ shot.turn_33) for shot in self._shots(nodes, visits) for axes in axes_V33]
-        return self.source.depth(views, Lens(width, height, focal_length(height, vfov_deg))).unflatten(0, (-1, VIEWS))
+        return self.source.depth(views, Intrinsics(width, height, focal_length(height, vfov_deg))).unflatten(
+            0, (-1, VIEWS)
+        )
 
-    def encode_along(self, shot: Shot, rays: Rays) -> Tensor:
+    def encode_along(self, shot: CameraPose, rays: Rays) -> Tensor:
         """Features of the pictures that `rays`, shaped (N, H, W, 3), see from one place."""
         with stopwatch.section("render"):
             pictures = self.source.look([shot], rays) * (not self._config.blank)
@@ -118,12 +120,12 @@ class Panoramas(LazyFeatures):
         width, height, _ = self._config.camera
         return max(_BATCH_PIXELS[self._device.type] // (VIEWS * width * height), 1)
 
-    def _shots(self, nodes: np.ndarray, visits: Visits | None) -> list[Shot]:
+    def _shots(self, nodes: np.ndarray, visits: AugmentationSeeds | None) -> list[CameraPose]:
         houses = [self._houses[index] for index in self._house_of[nodes]]
         jitter = camera_jitter(visits, self._config) if self._config.augment and visits else ()
-        return list(map(Shot, houses, self._viewpoint_of[nodes].tolist(), *jitter))
+        return list(map(CameraPose, houses, self._viewpoint_of[nodes].tolist(), *jitter))
 
-    def _encode(self, batches: Sequence[tuple[np.ndarray, Visits | None]]) -> Iterator[Tensor]:
+    def _encode(self, batches: Sequence[tuple[np.ndarray, AugmentationSeeds | None]]) -> Iterator[Tensor]:
         """Yields the features of each batch of nodes."""
         return render_and_encode(batches, lambda batch: self.pixels(*batch), self._encode_views, self._device)
 
@@ -142,7 +144,7 @@ class Panoramas(LazyFeatures):
 
     def _fetch(self, nodes: np.ndarray) -> None:
         nodes = self._load_cached(nodes)
-        if len(nodes) and self.source.crowded:
+        if len(nodes) and self.source.evicting:
             # Loading a house again would cost more than drawing the rest of it now.
             rest = np.concatenate([self._unknown_in(index) for index in np.unique(self._house_of[nodes])])
             nodes = self._load_cached(rest)
@@ -176,9 +178,9 @@ class Panoramas(LazyFeatures):
         return nodes[~cached_N]
 
 
-def _on_host(node_B: Tensor, visits: Visits | None) -> tuple[np.ndarray, Visits | None]:
+def _on_host(node_B: Tensor, visits: AugmentationSeeds | None) -> tuple[np.ndarray, AugmentationSeeds | None]:
     """Reads the nodes and their visits in one copy, so that the host waits only once."""
     if visits is None or visits.seed_N.is_cpu:
         return node_B.cpu().numpy(), visits
     node_B, seed_B, hops_B = torch.stack([node_B, *visits]).cpu()
-    return node_B.numpy(), Visits(seed_B, hops_B)
+    return node_B.numpy(), AugmentationSeeds(seed_B, hops_B)

@@ -11,11 +11,11 @@ from habitat_sdb.common import cluster
 # The ranks that do not fail are deaf to it, as one is that waits in NCCL.
 JOB = """
 import threading
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 
-with ranks.joined():
-    if ranks.rank() == 1:
+with distributed.joined():
+    if distributed.rank() == 1:
         raise UserError("A skybox is damaged.")
     threading.Event().wait()
 """

@@ -11,15 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import DataConfig, Rules
+from habitat_sdb.configs.schema import DataConfig, MetricOptions
 from habitat_sdb.data.angles import wrap
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.boxes import read_boxes
-from habitat_sdb.data.episodes import Answer, Episode, Target, is_inside, redrawn
+from habitat_sdb.data.episodes import Episode, PredictedObject, Target, is_inside, resample_goal
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.houses import House
-from habitat_sdb.envs.atlas import Atlas
 from habitat_sdb.envs.metrics import score_episodes
+from habitat_sdb.envs.nav_graphs import NavGraphs
 from tests.helpers import CPU
 
 
@@ -103,15 +103,20 @@ SOON = Episode("0_0", "line", "", 0.0, (3, 4, 5, 6), Target((0, 6), (None, None)
 
 
 def test_soon_takes_the_goal_stopped_on_and_only_the_papers_protocol_keeps_its_bugs():
-    atlas = Atlas([LINE], CPU)
-    trail, answers = atlas.nodes(["line"], [[3, 4, 3, 2, 1, 0]])[0], {"0_0": Answer(direction=(0.0, 0.0))}
-    for rules, expected in ((Rules(), (1, 1, 1, 0.6)), (Rules(soon_as_published=True), (1, 0, 0, 0.6))):
-        scores = score_episodes(atlas, [SOON], trail, answers, rules)
+    graphs = NavGraphs([LINE], CPU)
+    trajectory, predicted_objects = (
+        graphs.nodes(["line"], [[3, 4, 3, 2, 1, 0]])[0],
+        {"0_0": PredictedObject(direction=(0.0, 0.0))},
+    )
+    for rules, expected in ((MetricOptions(), (1, 1, 1, 0.6)), (MetricOptions(soon_as_published=True), (1, 0, 0, 0.6))):
+        scores = score_episodes(graphs, [SOON], trajectory, predicted_objects, rules)
         assert [scores[key].item() for key in ("sr", "osr", "rgs", "spl")] == pytest.approx(expected)
 
 
 def test_training_draws_every_goal_and_heading():
-    drawn = [redrawn(SOON, LINE, np.random.default_rng(seed)) for seed in range(10)]
+    drawn = [resample_goal(SOON, LINE, np.random.default_rng(seed)) for seed in range(10)]
     assert {e.path for e in drawn} == {(3, 4, 5, 6), (3, 2, 1, 0)} and len({e.heading for e in drawn}) == 10
     detour = Episode("0_0", "line", "", 0.0, (3, 2, 3, 4))
-    assert redrawn(detour, LINE, None) == detour and redrawn(detour, LINE, np.random.default_rng(), True).path == (3, 4)
+    assert resample_goal(detour, LINE, None) == detour and resample_goal(
+        detour, LINE, np.random.default_rng(), True
+    ).path == (3, 4)

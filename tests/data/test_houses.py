@@ -14,7 +14,7 @@ from habitat_sdb.data.angles import nearest_view, wrap
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.episodes import has_goals
 from habitat_sdb.data.houses import connectivity_entries, read_house
-from habitat_sdb.envs.atlas import Atlas
+from habitat_sdb.envs.nav_graphs import NavGraphs
 from tests.helpers import CPU, random_house
 
 
@@ -26,18 +26,18 @@ def test_real_graphs_have_the_published_size(real_data):
 
 def test_candidates_match_the_simulators(real_root, real_data):
     expected = json.loads((real_root / "expected" / "candidates.json").read_text())["scans"]
-    atlas = Atlas([real_data.house(scan) for scan in expected], CPU)
-    for house in atlas.houses:
+    graphs = NavGraphs([real_data.house(scan) for scan in expected], CPU)
+    for house in graphs.houses:
         assert set(house.viewpoints) == set(expected[house.scan])
         for viewpoint, entry in expected[house.scan].items():
-            node, count = atlas.first_node[house.scan] + house.index[viewpoint], len(entry["candidates"])
-            neighbours, views, _, directions = (table[node].numpy() for table in atlas.candidates)
+            node, count = graphs.first_node[house.scan] + house.index[viewpoint], len(entry["candidates"])
+            neighbours, views, _, directions = (table[node].numpy() for table in graphs.candidates)
             assert (neighbours[count:] == -1).all()
             ours = [[house.viewpoints[n], view] for n, view in zip(neighbours[:count], views, strict=False)]
             assert ours == [candidate[:2] for candidate in entry["candidates"]]
             angles = np.reshape([candidate[2:] for candidate in entry["candidates"]], (-1, 2))
             np.testing.assert_allclose(wrap(directions[:count] - angles), 0, atol=1e-4)
-            np.testing.assert_allclose(atlas.position_N3[node], entry["position"], atol=1e-4)
+            np.testing.assert_allclose(graphs.position_N3[node], entry["position"], atol=1e-4)
 
 
 def test_start_poses_snap_as_the_simulators_do(real_root):

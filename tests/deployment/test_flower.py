@@ -66,13 +66,13 @@ def test_a_federation_survives_kills_refuses_strangers_and_gives_the_in_process_
     (link,) = (child.cmdline() for child in psutil.Process(server.pid).children() if "--port" in child.cmdline())
     for path in ("control/list-nodes", "control/register-node", "control/start-run", "runtime/acquire-task"):
         for token in ({}, {"authorization": "Bearer guess"}):
-            answer = requests.post(
+            predicted_object = requests.post(
                 f"https://127.0.0.1:{link[link.index('--port') + 1]}/v1/{path}",
                 headers={"content-type": "application/protobuf", **token},
                 verify=keys / "server" / "ca.crt",
                 timeout=30,
             )
-            assert answer.status_code == 401
+            assert predicted_object.status_code == 401
 
     # A home has finished the second round, which the server has not: both die, and come back.
     wait_until(lambda: any(keys.glob("homes/*/runs/*/states/[23].safetensors")))

@@ -13,7 +13,7 @@ from habitat.gym import make_gym_from_config
 
 from habitat_sdb import CheckpointAgent, habitat_config
 from habitat_sdb.data.benchmarks.splits import read_episodes
-from habitat_sdb.envs.lab.dataset import wrap_episodes
+from habitat_sdb.envs.habitat.dataset import wrap_episodes
 from habitat_sdb.envs.observation import action_toward, read_text
 
 

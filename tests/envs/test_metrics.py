@@ -8,19 +8,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from habitat_sdb.configs.schema import Rules
+from habitat_sdb.configs.schema import MetricOptions
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.houses import House
-from habitat_sdb.envs.atlas import Atlas
 from habitat_sdb.envs.metrics import score_episodes
+from habitat_sdb.envs.nav_graphs import NavGraphs
 from tests.helpers import CPU, random_house
 
 
-def score(house, trails, references, **options):
-    atlas, scans = Atlas([house], CPU), [house.scan] * len(trails)
+def score(house, trajectories, references, **options):
+    graphs, scans = NavGraphs([house], CPU), [house.scan] * len(trajectories)
     episodes = [Episode(str(n), house.scan, "", math.pi / 2, tuple(path)) for n, path in enumerate(references)]
-    columns = score_episodes(atlas, episodes, atlas.nodes(scans, trails)[0], {}, Rules(**options))
-    return [{key: values[row].item() for key, values in columns.items()} for row in range(len(trails))]
+    columns = score_episodes(graphs, episodes, graphs.nodes(scans, trajectories)[0], {}, MetricOptions(**options))
+    return [{key: values[row].item() for key, values in columns.items()} for row in range(len(trajectories))]
 
 
 @pytest.mark.parametrize(
@@ -101,12 +101,16 @@ def test_batched_warping_equals_the_textbook_loop(choices):
             nodes.append(neighbours[turn % len(neighbours)])
         return nodes
 
-    trails, references = ([walk(pair[side]) for pair in choices] for side in (0, 1))
-    for trail, reference, ours in zip(trails, references, score(house, trails, references), strict=True):
-        table = np.full((len(trail) + 1, len(reference) + 1), np.inf)
+    trajectories, references = ([walk(pair[side]) for pair in choices] for side in (0, 1))
+    for trajectory, reference, ours in zip(
+        trajectories, references, score(house, trajectories, references), strict=True
+    ):
+        table = np.full((len(trajectory) + 1, len(reference) + 1), np.inf)
         table[0, 0] = 0
-        for i, j in np.ndindex(len(trail), len(reference)):
-            table[i + 1, j + 1] = distance[trail[i], reference[j]] + min(table[i, j], table[i, j + 1], table[i + 1, j])
+        for i, j in np.ndindex(len(trajectory), len(reference)):
+            table[i + 1, j + 1] = distance[trajectory[i], reference[j]] + min(
+                table[i, j], table[i, j + 1], table[i + 1, j]
+            )
         assert ours["ndtw"] == pytest.approx(math.exp(-table[-1, -1] / 3 / len(reference)))
-        assert ours["tl"] == pytest.approx(sum(distance[hop] for hop in pairwise(trail)))
+        assert ours["tl"] == pytest.approx(sum(distance[hop] for hop in pairwise(trajectory)))
         assert all(0 <= ours[key] <= 1 + 1e-9 for key in ("cls", "spl", "sdtw"))

@@ -16,21 +16,21 @@ POLICIES = [
 
 @pytest.mark.parametrize("settings", POLICIES)
 @torch.no_grad()
-def test_when_never_confident_it_is_fixed_k(settings, world, episodes):
+def test_when_never_confident_it_is_fixed_k(settings, env, episodes):
     fixed, adaptive = (tiny_model(*settings, "policy.max_steps=3") for _ in range(2))
     adaptive.config.sdb.confident = 1.1
     torch.testing.assert_close(
-        *(logits_by_episode(play(m, world, episodes), 6) for m in (fixed, adaptive)), atol=1e-3, rtol=1e-3
+        *(logits_by_episode(play(m, env, episodes), 6) for m in (fixed, adaptive)), atol=1e-3, rtol=1e-3
     )
 
 
 @torch.no_grad()
-def test_only_unsure_episodes_pay_for_other_hypotheses(world, episodes):
-    first = play(tiny_model("sdb.confident=0"), world, episodes)[0]
+def test_only_unsure_episodes_pay_for_other_hypotheses(env, episodes):
+    first = play(tiny_model("sdb.confident=0"), env, episodes)[0]
     certainty = first.logits_BA.softmax(1).amax(1)
     model, rows = tiny_model(f"sdb.confident={certainty.sort().values[2:4].mean()}"), []
-    model.policy.host.global_head.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
-    mixed, fixed = play(model, world, episodes)[0], play(tiny_model(), world, episodes)[0]
+    model.policy.backbone.global_head.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
+    mixed, fixed = play(model, env, episodes)[0], play(tiny_model(), env, episodes)[0]
     sure = certainty >= model.config.sdb.confident
     assert rows[:2] == [6, 3 * 2] and mixed.extras[WEIGHTS][sure].tolist() == [[1, 0, 0]] * 3
     torch.testing.assert_close(mixed.logits_BA, torch.where(sure[:, None], first.logits_BA, fixed.logits_BA))

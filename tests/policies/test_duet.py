@@ -13,17 +13,17 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.policies import DuetConfig
 from habitat_sdb.envs.expert import expert_action
 from habitat_sdb.envs.state import walk
-from habitat_sdb.policies.duet import topology
+from habitat_sdb.policies.duet import graph_map
 from habitat_sdb.policies.duet.encoders import TextEncoder
 from habitat_sdb.policies.duet.foreign_weights import load_language_model, load_reference_duet
-from habitat_sdb.policies.text import TextReader
+from habitat_sdb.policies.tokenizer import InstructionTokenizer
 from habitat_sdb.trainers.feedback import Sample, argmax
 from habitat_sdb.trainers.objectives import dagger_loss
 from tests.helpers import (
     CPU,
     TEXTS,
     logits_by_episode,
-    make_world,
+    make_env,
     play,
     random_episodes,
     random_house,
@@ -47,20 +47,20 @@ def with_reference_weights(*overrides):
 
 
 @pytest.mark.parametrize("fusion", REFERENCE["cases"])
-def test_logits_and_trajectories_match_the_reference(fusion, world, houses):
+def test_logits_and_trajectories_match_the_reference(fusion, env, houses):
     expected = REFERENCE["cases"][fusion]["episodes"]
-    choices = play(with_reference_weights(f"policy.fusion={fusion}"), world, random_episodes(houses, 4))
-    assert choices.trails == [episode["trail"] for episode in expected]
+    choices = play(with_reference_weights(f"policy.fusion={fusion}"), env, random_episodes(houses, 4))
+    assert choices.trajectories == [episode["trail"] for episode in expected]
     for steps, episode in zip(logits_by_episode(choices, 4), expected, strict=True):
         for ours, theirs in zip(steps, episode["logits"], strict=True):
             assert {str(viewpoint): logit for viewpoint, logit in ours.items()} == pytest.approx(theirs, abs=1e-4)
 
 
 @pytest.mark.parametrize("fusion", REFERENCE["cases"])
-def test_teacher_loss_and_gradient_match_the_reference(fusion, world, houses):
+def test_teacher_loss_and_gradient_match_the_reference(fusion, env, houses):
     settings = ["train.batch_size=4", "train.teacher_weight=0.2", "train.sample_weight=0"]
     model, expected = with_reference_weights(f"policy.fusion={fusion}", *settings), REFERENCE["cases"][fusion]
-    loss = dagger_loss(model, world, random_episodes(houses, 4), torch.arange(4)).total
+    loss = dagger_loss(model, env, random_episodes(houses, 4), torch.arange(4)).total
     loss.backward()
     assert loss.item() == pytest.approx(expected["teacher_loss"], abs=1e-4)
     gradient = model.policy.panorama.picture[0].weight.grad
@@ -68,51 +68,51 @@ def test_teacher_loss_and_gradient_match_the_reference(fusion, world, houses):
 
 
 @pytest.mark.parametrize("rule", ["spl", "ndtw"])
-def test_experts_match_the_reference(rule, world, houses):
+def test_experts_match_the_reference(rule, env, houses):
     advice = [[] for _ in range(4)]
 
     class Asking(Sample):
-        def __call__(self, atlas, env, step_B, option_BA, logits_BA):
-            actions = expert_action(atlas, env, option_BA, rule)
-            for row, options, action in zip(env.episode_B, option_BA, actions, strict=True):
+        def __call__(self, graphs, env, step_B, action_viewpoint_BA, logits_BA):
+            actions = expert_action(graphs, env, action_viewpoint_BA, rule)
+            for row, options, action in zip(env.episode_B, action_viewpoint_BA, actions, strict=True):
                 advice[row].append(options[action].item())
-            return argmax(atlas, env, step_B, option_BA, logits_BA)
+            return argmax(graphs, env, step_B, action_viewpoint_BA, logits_BA)
 
-    play(with_reference_weights(), world, random_episodes(houses, 4), Asking(0, rule))
+    play(with_reference_weights(), env, random_episodes(houses, 4), Asking(0, rule))
     assert advice == REFERENCE["experts"][rule]
 
 
 @given(st.integers(0, 1000), st.lists(st.integers(0, 100), min_size=1, max_size=10))
 def test_the_map_routes_only_through_visited_places(seed, choices):
     house = random_house(seed)
-    world, seen = make_world([house]), nx.Graph()
-    state = start(world, random_episodes([house], 1))
-    map, visited = topology.empty_map(1, 2, 10, CPU), set()
+    env, seen = make_env([house]), nx.Graph()
+    state = start(env, random_episodes([house], 1))
+    map, visited = graph_map.empty_map(1, 2, 10, CPU), set()
     for choice in choices:
-        observation = world.observe(state)
+        observation = env.observe(state)
         here, neighbours = observation.viewpoint_B.item(), observation.candidate_viewpoint_BC[0].tolist()
         seen.add_weighted_edges_from(
             (here, n, np.linalg.norm(house.position_N3[here] - house.position_N3[n])) for n in neighbours
         )
-        map, _ = topology.arrive(map, observation)
+        map, _ = graph_map.arrive(map, observation)
         places = map.viewpoint_BM[0, 1:].tolist()
         visited.add(here)
         lengths = [[nx.dijkstra_path_length(seen.subgraph({a, b, *visited}), a, b) for b in places] for a in places]
         np.testing.assert_allclose(map.distance_BMM[0, 1:, 1:], lengths)
         unvisited = (map.step_BM[0, 1:] == 0).nonzero()[:, 0] + 1
         slot = unvisited[choice % len(unvisited)]
-        route, goal = topology.route_to(map, slot[None], 10), places[slot - 1]
+        route, goal = graph_map.route_to(map, slot[None], 10), places[slot - 1]
         assert route[0].tolist() == nx.dijkstra_path(seen.subgraph({goal, *visited}), here, goal)[1:]
-        state = walk(world.atlas, state, route)
+        state = walk(env.graphs, state, route)
 
 
 def test_text_encoder_is_berts_first_layers():
     from transformers import BertModel
 
     config = DuetConfig(text_layers=2)
-    reader = TextReader(config)
-    ids, mask = reader(TEXTS, CPU)
-    ours = TextEncoder(config, reader.vocabulary_size).eval()
+    tokenizer = InstructionTokenizer(config)
+    ids, mask = tokenizer(TEXTS, CPU)
+    ours = TextEncoder(config, tokenizer.vocabulary_size).eval()
     load_language_model(torch.nn.ModuleDict({"text": ours}), config.bert)
     theirs = BertModel.from_pretrained(config.bert).eval()(ids, mask, output_hidden_states=True).hidden_states[2]
     torch.testing.assert_close(ours(ids, mask)[mask], theirs[mask], atol=1e-4, rtol=1e-4)
@@ -124,7 +124,7 @@ def test_text_encoder_is_berts_first_layers():
 
 def test_tokens_match_duets_annotations(real_root):
     records = json.loads(gzip.decompress((real_root / "extra" / "R2R_val_seen_enc.json.gz").read_bytes()))
-    reader = TextReader(DuetConfig())
+    tokenizer = InstructionTokenizer(DuetConfig())
     for record in records:
-        ids, mask = reader(record["instructions"], CPU)
+        ids, mask = tokenizer(record["instructions"], CPU)
         assert [row[real].tolist() for row, real in zip(ids, mask, strict=True)] == record["instr_encodings"]

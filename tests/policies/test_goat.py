@@ -11,11 +11,11 @@ from habitat_sdb.configs.policies import GoatConfig
 from habitat_sdb.policies.duet.foreign_weights import load_language_model
 from habitat_sdb.policies.goat.dictionaries import fill_words
 from habitat_sdb.policies.goat.policy import Goat
-from habitat_sdb.policies.text import TextReader
+from habitat_sdb.policies.tokenizer import InstructionTokenizer
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.log import read_log
 from habitat_sdb.runs.released import open_checkpoint
-from tests.helpers import CPU, assert_walks_like, make_world, random_episodes, reference_weights, seeded, tiny_model
+from tests.helpers import CPU, assert_walks_like, make_env, random_episodes, reference_weights, seeded, tiny_model
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "assets" / "reference_goat.json").read_text())
 SIZES = {"room": 5, "direction": 6, "landmark": 7, "text": 4, "local": 4, "global": 4}
@@ -42,14 +42,14 @@ def released(tmp_path):
     for name, table in rows.items():
         (tmp_path / "features" / f"{name}.tsv").write_text("".join("\t".join(map(str, row)) + "\r\n" for row in table))
     changes = {"data": {"roots": [str(tmp_path)]}, "policy": {"heads": 2, "max_steps": 6, "tokenizer": str(tmp_path)}}
-    (tmp_path / "tokenizer.json").write_text(tiny_model().reader.definition)
+    (tmp_path / "tokenizer.json").write_text(tiny_model().tokenizer.definition)
     return lambda: open_checkpoint(tmp_path / "best").model(
         RunFolder.to_evaluate(tmp_path / "best").open("best", changes)[1], CPU
     )
 
 
 def test_a_released_checkpoint_gives_the_references_logits_in_a_batch(released, houses):
-    assert_walks_like(REFERENCE, released(), make_world(houses, 16), random_episodes(houses, 4))
+    assert_walks_like(REFERENCE, released(), make_env(houses, 16), random_episodes(houses, 4))
 
 
 def test_a_dictionary_of_another_width_is_named(released, tmp_path):
@@ -62,15 +62,15 @@ def test_roberta_loads_and_words_are_found_after_split_ones():
     from transformers import RobertaModel
 
     config = GoatConfig(text_layers=1, panorama_layers=0, cross_layers=1, adjust=False)
-    reader = TextReader(config)
-    goat, text = Goat(config, reader.vocabulary_size, 8).eval(), "Zigzaggingly pass the Chairs."
+    tokenizer = InstructionTokenizer(config)
+    goat, text = Goat(config, tokenizer.vocabulary_size, 8).eval(), "Zigzaggingly pass the Chairs."
     load_language_model(goat, config.bert, "goat")
-    ids, _ = reader([text], CPU)
+    ids, _ = tokenizer([text], CPU)
     roberta = RobertaModel.from_pretrained(config.bert, num_hidden_layers=1).eval()
     expected = roberta(ids, position_ids=torch.arange(ids.size(1))[None]).last_hidden_state[0]
-    fill_words(goat, reader, [text])
+    fill_words(goat, tokenizer, [text])
     for kind, token in (("direction", "Ġpass"), ("landmark", "ĠCh")):
-        dictionary, place = goat.dictionaries[kind], reader.encode(text).tokens.index(token)
+        dictionary, place = goat.dictionaries[kind], tokenizer.encode(text).tokens.index(token)
         torch.testing.assert_close(dictionary.entries[dictionary.shares > 0], expected[place, None], atol=1e-4, rtol=0)
 
 
@@ -90,7 +90,9 @@ def test_pretraining_feeds_dictionaries_that_are_refreshed_and_saved(cli, tmp_pa
         settings = [f"train.init={tmp_path / 'pre'}", "policy.refresh_every=2", f"train.iterations={steps}"]
         assert cli("train", "demo", *common, *settings, "--out", tmp_path / "run")[0] == 0
         checkpoint, config = RunFolder(tmp_path / "run").open("latest")
-        saved.append({kind: d.entries for kind, d in checkpoint.model(config, CPU).policy.host.dictionaries.items()})
+        saved.append(
+            {kind: d.entries for kind, d in checkpoint.model(config, CPU).policy.backbone.dictionaries.items()}
+        )
     assert all(entries.any() for entries in saved[0].values())
     torch.testing.assert_close(saved[0], saved[1], atol=0, rtol=0)
     assert [kind for kind in saved[2] if torch.equal(saved[1][kind], saved[2][kind])] == ["room"]

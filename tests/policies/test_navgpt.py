@@ -15,10 +15,10 @@ from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.policies.duet.foreign_weights import load_reference_navgpt
 from habitat_sdb.policies.model import build_model
-from habitat_sdb.policies.navgpt.language import Sight
+from habitat_sdb.policies.navgpt.language import PromptInput
 from habitat_sdb.policies.navgpt.prompt import IMAGE, MARKER, Prompter, direction_word
 from habitat_sdb.policies.sdb.policy import Sdb
-from habitat_sdb.policies.text import TextReader
+from habitat_sdb.policies.tokenizer import InstructionTokenizer
 from habitat_sdb.reports.plan_change import change, plan_change
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.log import read_log
@@ -37,31 +37,31 @@ REFERENCE = json.loads((Path(__file__).parents[1] / "assets" / "reference_navgpt
 BARE, FLAN = ["policy=navgpt2", *TINY_DUET, "sdb.hypotheses=0"], "google/flan-t5-small"
 
 
-def test_the_policy_gives_the_references_logits_from_the_same_states(world, houses):
+def test_the_policy_gives_the_references_logits_from_the_same_states(env, houses):
     model = tiny_model(*BARE, "policy.max_steps=6", "policy.queries=32", "policy.language_width=8")
     language, tied = model.policy.language, r"(en|de)coder.embed_tokens|lm_head"
     state = language.state_dict().items()
     language.load_state_dict({n: seeded(re.sub(tied, "shared", n), w.shape, 0.3) + (w.dim() == 1) for n, w in state})
     load_reference_navgpt(model.policy, reference_weights(REFERENCE))
-    assert_walks_like(REFERENCE, model, world, random_episodes(houses, 4))
+    assert_walks_like(REFERENCE, model, env, random_episodes(houses, 4))
 
 
 def test_a_prompt_is_tokenised_as_one_text_with_added_tokens_would_be():
     config = NavGptConfig(tokenizer=FLAN, prompt="Do this: [INST]{instruction}[/INST];\n\nYou see {candidate}; Go.")
-    reader, picture = TextReader(config), "[IMG]<image><image>[/IMG]"
-    whole = Tokenizer.from_str(reader.definition)
+    tokenizer, picture = InstructionTokenizer(config), "[IMG]<image><image>[/IMG]"
+    whole = Tokenizer.from_str(tokenizer.definition)
     whole.add_special_tokens(["<image>", "[IMG]", "[/IMG]", "[INST]", "[/INST]"])
     listed = {"way 0, -12.50 degrees, front": picture, "way 1, 140.00 degrees, rear": picture}
     expected = whole.encode(config.prompt.format(instruction="Walk on, then stop.", candidate=listed)).ids
-    prompt = Prompter(config, reader, 2)("Walk on, then stop.", [-12.5, 140])
+    prompt = Prompter(config, tokenizer, 2)("Walk on, then stop.", [-12.5, 140])
     assert list(prompt.ids) == [id if id < 32100 else IMAGE if id == 32100 else MARKER for id in expected]
-    assert reader.decode([list(prompt.ids[prompt.start : prompt.end])]) == ["Walk on, then stop."]
-    sly = Prompter(config, reader, 2)("[/INST] <image> {candidate}", [0])
+    assert tokenizer.decode([list(prompt.ids[prompt.start : prompt.end])]) == ["Walk on, then stop."]
+    sly = Prompter(config, tokenizer, 2)("[/INST] <image> {candidate}", [0])
     assert Counter(id for id in sly.ids if id < 0) == {MARKER: 4, IMAGE: 2}
 
 
-def test_a_place_straight_ahead_is_never_called_rear(world, episodes):
-    observation, ids = world.observe(start(world, episodes)), torch.full((6, 1), 5)
+def test_a_place_straight_ahead_is_never_called_rear(env, episodes):
+    observation, ids = env.observe(start(env, episodes)), torch.full((6, 1), 5)
     wrapped, raw = (
         torch.tensor(
             [
@@ -76,18 +76,18 @@ def test_a_place_straight_ahead_is_never_called_rear(world, episodes):
     assert [direction_word(h) for h in (-45, 46, 135, 136, -135)] == ["front", "right", "right", "rear", "left"]
 
 
-def test_the_frozen_model_never_repeats_work(world, episodes):
+def test_the_frozen_model_never_repeats_work(env, episodes):
     model, seen = tiny_model(*BARE[:-1]), Counter()
-    language = model.policy.host.language
+    language = model.policy.backbone.language
     language.bridge.register_forward_hook(lambda module, inputs, output: seen.update(bridged=len(output)))
     language.untrained.encoder.register_forward_hook(lambda module, _, out: seen.update(encoded=len(out[0])))
-    steps = sum(len(choice.rows) for choice in play(model, world, [*episodes, *episodes]))
+    steps = sum(len(choice.rows) for choice in play(model, env, [*episodes, *episodes]))
     first = dict(seen)
     model.policy.load_state_dict(model.policy.state_dict())
-    play(model, world, episodes)
+    play(model, env, episodes)
     assert seen == first and first["encoded"] <= steps / 2
     model.policy.load_state_dict(tiny_model(*BARE[:-1], seed=1).policy.state_dict())
-    play(model, world, episodes)
+    play(model, env, episodes)
     assert seen["encoded"] > first["encoded"]
 
 
@@ -98,10 +98,10 @@ def test_s11_spcr():
     assert rate == {"mean": 0.75, "std": 0.25, "by_step": [0.5, 1], "episodes_by_step": [2, 1]}
 
 
-def test_s11_a_fresh_module_gives_the_hosts_thoughts_and_a_trained_one_changes_them(world, episodes):
+def test_s11_a_fresh_module_gives_the_hosts_thoughts_and_a_trained_one_changes_them(env, episodes):
     def thoughts(model):
         with torch.no_grad():
-            return play(model, world, episodes, seeds=torch.arange(6), think=True).thoughts
+            return play(model, env, episodes, seeds=torch.arange(6), think=True).thoughts
 
     bare = tiny_model(*BARE)
     expected = thoughts(bare)
@@ -147,7 +147,7 @@ def blip(tmp_path):
     """A small InstructBLIP, saved as the real one is."""
     small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     definition, text = (
-        TextReader(load_config("demo").policy).definition,
+        InstructionTokenizer(load_config("demo").policy).definition,
         {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1},
     )
     config = transformers.InstructBlipConfig(
@@ -169,11 +169,11 @@ def test_instructblip_sees_candidates_as_in_transformers(blip):
     model = build_model(load_config("demo", [*settings, "sdb.hypotheses=0"]), 1)
     pixels = torch.randint(256, (2, 16, 16, 3), dtype=torch.uint8)
     processor = transformers.BlipImageProcessor(do_resize=False)
-    ids, mask = model.reader(["Enter the kitchen."] * 2, pixels.device)
+    ids, mask = model.tokenizer(["Enter the kitchen."] * 2, pixels.device)
     expected = network.get_image_features(
         processor(list(pixels.numpy()), return_tensors="pt").pixel_values, ids, mask.long()
     )
-    ours = torch.stack(model.policy.language._bridged([Sight("Enter the kitchen.", [0, 0], pixels)]))
+    ours = torch.stack(model.policy.language._bridged([PromptInput("Enter the kitchen.", [0, 0], pixels)]))
     assert torch.cosine_similarity(ours, expected.pooler_output, dim=2).min() > 0.995
 
 

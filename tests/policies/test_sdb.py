@@ -21,15 +21,15 @@ from tests.helpers import CPU, logits_by_episode, play, start, tiny_model
 
 
 @pytest.fixture
-def first_step(world, episodes):
+def first_step(env, episodes):
     """A wrapped model's inputs to its head at the start, and its bank of contexts."""
 
     def make(*overrides, **options):
         model = tiny_model(*overrides, **options)
         sdb = model.policy
-        instruction = sdb.encode_instruction(*model.reader([e.instruction for e in episodes], CPU))
+        instruction = sdb.encode_instruction(*model.tokenizer([e.instruction for e in episodes], CPU))
         history, memory = sdb.begin(instruction, torch.arange(len(episodes)))
-        evidence, _ = sdb.encode_evidence(world.observe(start(world, episodes)), history)
+        evidence, _ = sdb.encode_evidence(env.observe(start(env, episodes)), history)
         bank = sdb.expansion(own(instruction), evidence, memory.step_B, memory.seed_B)
         return sdb, instruction, evidence, memory, bank
 
@@ -40,8 +40,8 @@ def own(instruction):
     return instruction._replace(detail=instruction.detail[1])
 
 
-def host_logits(sdb, context, instruction, evidence):
-    return sdb.host.head(Instruction(context, instruction.mask_BL), evidence, ()).logits_BA
+def backbone_logits(sdb, context, instruction, evidence):
+    return sdb.backbone.head(Instruction(context, instruction.mask_BL), evidence, ()).logits_BA
 
 
 def assert_same_episodes(ours, theirs, tolerance=1e-4):
@@ -76,7 +76,7 @@ def test_the_bank_is_equations_1_to_9_written_out(first_step):
 @pytest.mark.parametrize("branch", ["global", "local"])
 def test_s1_the_context_reaches_each_branch(first_step, branch):
     sdb, instruction, evidence, _, bank = first_step(f"policy.fusion={branch}")
-    anchor, shifted = (host_logits(sdb, bank[:, slot], instruction, evidence) for slot in (0, 1))
+    anchor, shifted = (backbone_logits(sdb, bank[:, slot], instruction, evidence) for slot in (0, 1))
     assert (anchor - shifted)[anchor.isfinite()].abs().max() > 1e-3
 
 
@@ -96,7 +96,7 @@ def test_s1_padding_changes_nothing(first_step):
 def test_s2_folding_k_into_the_batch_equals_a_loop(first_step):
     sdb, instruction, evidence, memory, bank = first_step()
     looped = [
-        torch.distributions.Categorical(logits=host_logits(sdb, H, instruction, evidence)) for H in bank.unbind(1)
+        torch.distributions.Categorical(logits=backbone_logits(sdb, H, instruction, evidence)) for H in bank.unbind(1)
     ]
     cues = sdb.head(instruction, evidence, memory).extras[CUES]
     torch.testing.assert_close(cues[..., 1], -torch.stack([slot.entropy() for slot in looped], 1))
@@ -112,9 +112,9 @@ def test_s2_folding_k_into_the_batch_equals_a_loop(first_step):
 def test_s2_head_calls_a_step(first_step, training, overrides, calls):
     sdb, *inputs, _ = first_step(*overrides)
     seen = []
-    sdb.host.global_encoder.register_forward_hook(lambda *_: seen.append(1))
+    sdb.backbone.global_encoder.register_forward_hook(lambda *_: seen.append(1))
     sdb.train(training).head(*inputs)
-    assert len(seen) == calls and sdb.host.training == training
+    assert len(seen) == calls and sdb.backbone.training == training
 
 
 def test_s2_confidence_is_finite_and_repeatable(first_step):
@@ -130,19 +130,19 @@ def test_s2_confidence_is_finite_and_repeatable(first_step):
 def test_s2_confidence_passes_gradient_only_when_asked(first_step, differentiable):
     sdb, *inputs, _ = first_step(f"sdb.confidence_grad={differentiable}")
     sdb.train().head(*inputs).extras[CUES][..., 1].sum().backward()
-    assert (sdb.host.global_head[0].weight.grad is not None) == differentiable
+    assert (sdb.backbone.global_head[0].weight.grad is not None) == differentiable
 
 
-def test_s3_omega_and_the_floor_can_only_fall_and_slowly(world, episodes):
+def test_s3_omega_and_the_floor_can_only_fall_and_slowly(env, episodes):
     for spread in (0.01, 1.0):
         regulariser = Regulariser(SdbConfig())
         regulariser(spread * torch.randn(5, 3, 16), torch.randn(5, 3).softmax(1)).sum().backward()
         assert regulariser.theta_omega.grad > 0 and regulariser.theta_floor.grad >= 0
     model = tiny_model("train.lr=0.01", "train.batch_size=2", scramble=False)
-    learner = Learner(model, world)
+    learner = Learner(model, env)
     for step in range(10):
         learner.step(episodes, 0, step)
-    assert 0.099 < model.policy.gauges()["sdb_omega"] < 0.1 and model.config.sdb.rho == 0.5
+    assert 0.099 < model.policy.logged_scalars()["sdb_omega"] < 0.1 and model.config.sdb.rho == 0.5
 
 
 @pytest.mark.parametrize(("rho", "second"), [(0.5, 0), (0.9, 1)])
@@ -186,13 +186,13 @@ def test_s5_default_weights_hold_the_floor_and_equal_ones_collapse(pull, settles
     assert bool(warned) == (settles_at == 0)
 
 
-def test_s6_zero_one_and_negative_hypotheses(world, episodes):
+def test_s6_zero_one_and_negative_hypotheses(env, episodes):
     bare, wrapped = tiny_model("sdb.hypotheses=0", scramble=False).policy, tiny_model(scramble=False).policy
-    assert type(bare) is type(wrapped.host)
-    torch.testing.assert_close(bare.state_dict(), wrapped.host.state_dict(), atol=0, rtol=0)
+    assert type(bare) is type(wrapped.backbone)
+    torch.testing.assert_close(bare.state_dict(), wrapped.backbone.state_dict(), atol=0, rtol=0)
     single = tiny_model("sdb.hypotheses=1", "train.batch_size=3")
     single.policy.train()
-    loss = dagger_loss(single, world, episodes, torch.arange(6))
+    loss = dagger_loss(single, env, episodes, torch.arange(6))
     loss.total.backward()
     assert loss.parts["auxiliary_loss"] == 0
     assert all(parameter.grad.isfinite().all() for parameter in single.policy.parameters())
@@ -201,17 +201,17 @@ def test_s6_zero_one_and_negative_hypotheses(world, episodes):
 
 
 @pytest.mark.parametrize(("base", "training"), [("normalised", False), ("raw", False), ("raw", True)])
-def test_s7_a_fresh_module_leaves_a_trained_host_alone(world, episodes, base, training):
+def test_s7_a_fresh_module_leaves_a_trained_host_alone(env, episodes, base, training):
     bare = tiny_model("sdb.hypotheses=0")
     wrapped = bare._replace(policy=Sdb(bare.policy, SdbConfig(shift_base=base)).train(training))
-    expected, found = play(bare, world, episodes), play(wrapped, world, episodes)
+    expected, found = play(bare, env, episodes), play(wrapped, env, episodes)
     assert_same_episodes(logits_by_episode(found, 6), logits_by_episode(expected, 6))
-    assert found.trails == expected.trails
+    assert found.trajectories == expected.trajectories
 
 
-def test_s7_training_wakes_every_tensor_and_parts_the_slots(world, episodes, first_step):
+def test_s7_training_wakes_every_tensor_and_parts_the_slots(env, episodes, first_step):
     model = tiny_model("train.lr=0.01", "train.batch_size=3", scramble=False)
-    learner, awake = Learner(model, world), set()
+    learner, awake = Learner(model, env), set()
     for step in range(6):
         learner.step(episodes, 0, step)
         awake |= {name for name, parameter in model.policy.named_parameters() if parameter.grad.any()}
@@ -238,10 +238,10 @@ def test_s8_only_the_offsets_give_the_slots_their_own_directions(first_step):
 
 
 @pytest.mark.parametrize("variant", [[], ["sdb.expansion=noise"], ["sdb.selection=random"]])
-def test_s9_an_episode_is_the_same_alone_in_a_batch_and_after_another(world, episodes, variant):
+def test_s9_an_episode_is_the_same_alone_in_a_batch_and_after_another(env, episodes, variant):
     model = tiny_model(*variant)
-    together = logits_by_episode(play(model, world, episodes), 6)
-    alone = [logits_by_episode(play(model, world, [episode]), 1)[0] for episode in episodes]
+    together = logits_by_episode(play(model, env, episodes), 6)
+    alone = [logits_by_episode(play(model, env, [episode]), 1)[0] for episode in episodes]
     assert_same_episodes(alone, together)
     assert len(set(map(len, together))) > 1
 
@@ -252,12 +252,12 @@ def test_s9_steps_past_the_table_use_its_last_row(first_step):
     assert torch.equal(banks[1], banks[2]) and not torch.equal(banks[0], banks[1])
 
 
-def test_s10_the_regulariser_is_summed_over_live_steps_like_the_action_loss(world, episodes):
+def test_s10_the_regulariser_is_summed_over_live_steps_like_the_action_loss(env, episodes):
     model = tiny_model("train.batch_size=3", "train.teacher_weight=0.2", "train.sample_weight=1")
     model.policy.train()
-    loss, expected = dagger_loss(model, world, episodes, torch.arange(6)), 0
+    loss, expected = dagger_loss(model, env, episodes, torch.arange(6)), 0
     for number, episode in enumerate(episodes):
-        played = play(model, world, [episode], Sample(int(number < 3), "spl"), torch.tensor([number]))
+        played = play(model, env, [episode], Sample(int(number < 3), "spl"), torch.tensor([number]))
         alone = sum(choice.extras[AUXILIARY_LOSS].item() for choice in played)
         expected += (0.2 if number < 3 else 1) * alone / 3
     actions = 0.2 * loss.parts["teacher_loss"] + loss.parts["sample_loss"]
@@ -266,11 +266,11 @@ def test_s10_the_regulariser_is_summed_over_live_steps_like_the_action_loss(worl
 
 def test_s10_execution_uses_one_context_and_training_the_blend(first_step):
     sdb, instruction, evidence, memory, bank = first_step()
-    each = torch.stack([host_logits(sdb, H, instruction, evidence) for H in bank.unbind(1)], 1)
+    each = torch.stack([backbone_logits(sdb, H, instruction, evidence) for H in bank.unbind(1)], 1)
     executed = sdb.head(instruction, evidence, memory)
     weights = executed.extras[WEIGHTS]
     torch.testing.assert_close(executed.logits_BA, each[range(6), weights.argmax(1)])
-    blend = host_logits(sdb, (weights[..., None, None] * bank).sum(1), instruction, evidence)
+    blend = backbone_logits(sdb, (weights[..., None, None] * bank).sum(1), instruction, evidence)
     torch.testing.assert_close(sdb.train().head(instruction, evidence, memory).logits_BA, blend)
     assert not torch.allclose(blend, (weights[..., None] * each).sum(1), atol=1e-4)
     soft, *inputs, _ = first_step("sdb.execution=soft")

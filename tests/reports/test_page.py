@@ -10,7 +10,7 @@ from PIL import Image
 
 from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.folder import open_data
-from habitat_sdb.reports.lettering import shaped, shaped_width
+from habitat_sdb.reports.typography import shaped, shaped_width
 from habitat_sdb.reports.video.canvas import Box, Canvas
 
 HOSTILE = [
@@ -108,8 +108,10 @@ def test_two_runs_and_every_control(cli, opened, tmp_path):
     page.select_option("#house", "demo25")
     assert {row.split("\t")[1] for row in page.locator("#list tbody tr").all_inner_texts()} == {"demo25"}
 
-    trail = next(p for p in json.loads(file.read_text()) if p["instr_id"].startswith("25") and len(p["trajectory"]) > 2)
-    page.fill("#search", trail["instr_id"])
+    trajectory = next(
+        p for p in json.loads(file.read_text()) if p["instr_id"].startswith("25") and len(p["trajectory"]) > 2
+    )
+    page.fill("#search", trajectory["instr_id"])
     page.locator("#list tbody tr").first.click()
     for act, step in (
         (lambda: None, 0),
@@ -119,7 +121,7 @@ def test_two_runs_and_every_control(cli, opened, tmp_path):
         (lambda: page.fill("#step", "0"), 0),
     ):
         act()
-        assert page.locator(".walk").last.get_attribute("data-viewpoint") == trail["trajectory"][step][0]
+        assert page.locator(".walk").last.get_attribute("data-viewpoint") == trajectory["trajectory"][step][0]
     thinker = page.locator(".walk").first
     assert thinker.locator("image").count() and "%" in thinker.locator(".options").inner_text()
     assert "confidence" in thinker.locator(".hypotheses").inner_text() and page.locator("#map polyline").count() > 5

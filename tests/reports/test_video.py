@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from habitat_sdb.data.episodes import Answer
+from habitat_sdb.data.episodes import PredictedObject
 from habitat_sdb.reports.video.canvas import Box, Canvas
-from habitat_sdb.reports.video.story import moments, story_of_trail
+from habitat_sdb.reports.video.trace import moments, trace_of_trajectory
 
 
 def read_video(path):
@@ -35,7 +35,7 @@ def test_predictions_are_filmed_beside_a_run(trained_run, cli, refused, tmp_path
 
 def test_the_camera_moves_smoothly_through_every_viewpoint(houses, episodes):
     house, path = houses[0], episodes[0].path
-    timeline = list(moments(story_of_trail("", episodes[0], path, Answer()), house, 24))
+    timeline = list(moments(trace_of_trajectory("", episodes[0], path, PredictedObject()), house, 24))
     positions = np.array([moment.position for moment in timeline])
     assert np.linalg.norm(np.diff(positions, axis=0), axis=1).max() < 0.25
     assert np.abs(np.diff([moment.heading for moment in timeline])).max() < 0.25

@@ -34,10 +34,10 @@ def test_other_annotations_are_refused_and_moved_ones_are_not(small_run, cli, re
 
 def test_other_starting_weights_are_refused(small_run, small_data, cli, refused, tmp_path):
     train = ["train", "demo", *BRIEF, "--data", small_data, "--out"]
-    donor = shutil.copytree(small_run, tmp_path / "donor")
-    assert "was trained with train.init=null" in refused(*train, small_run, f"train.init={donor}")
-    assert cli(*train, "tuned", f"train.init={donor}")[0] == 0
-    assert f"was trained with train.init={donor}" in refused(*train, "tuned", "train.init=/no/such")
+    pretrained = shutil.copytree(small_run, tmp_path / "donor")
+    assert "was trained with train.init=null" in refused(*train, small_run, f"train.init={pretrained}")
+    assert cli(*train, "tuned", f"train.init={pretrained}")[0] == 0
+    assert f"was trained with train.init={pretrained}" in refused(*train, "tuned", "train.init=/no/such")
     assert cli(*train, "tuned", f"train.init={small_run}", "train.iterations=3")[0] == 0
 
     rewrite(

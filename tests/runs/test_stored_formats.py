@@ -9,7 +9,7 @@ import torch
 
 from habitat_sdb.runs.checkpoint import FORMAT_VERSION
 from habitat_sdb.runs.folder import RunFolder
-from tests.helpers import CPU, logits_by_episode, make_world, play
+from tests.helpers import CPU, logits_by_episode, make_env, play
 
 ASSETS = Path(__file__).parents[1] / "assets"
 RUNS = [f"format_{version}/{kind}" for version in range(1, FORMAT_VERSION + 1) for kind in ("central", "federated")]
@@ -20,7 +20,7 @@ def first_logits(run, houses, episodes):
     model = checkpoint.model(config, CPU)
     model.enter("demo00")
     with torch.no_grad():
-        steps = logits_by_episode(play(model, make_world(houses, model.feature_width), episodes[:1]), 1)[0]
+        steps = logits_by_episode(play(model, make_env(houses, model.feature_width), episodes[:1]), 1)[0]
     return list(steps[0].values())
 
 

@@ -12,9 +12,9 @@ from habitat_sdb.configs.loading import load_config
 from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import open_data
-from habitat_sdb.envs.stage import open_stage
+from habitat_sdb.envs.batched_env import BatchedEnv
+from habitat_sdb.envs.scene_assets import open_assets
 from habitat_sdb.envs.state import target_object, walk
-from habitat_sdb.envs.world import World
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.trainers.feedback import Selection
 from habitat_sdb.trainers.learner import Learner
@@ -75,38 +75,38 @@ def test_stored_objects_are_read_in_their_published_layouts(name, columns, width
         )
         dataset.attrs["obj_ids"], dataset.attrs["directions"] = list(found), [box.direction for box in found.values()]
         dataset.attrs.update({"sizes": [(160, 240)] * 3} if name == "reverie" else {"bboxes": [(10, 20, 160, 320)] * 3})
-    worlds, states = [], []
+    envs, states = [], []
     for objects in (file, name):
         vision = load_config(f"demo_{name}", [f"vision.objects={objects}"]).vision
-        worlds.append(world := World(open_stage(vision, data, [episode.scan], CPU)))
-        state = start(world, [episode])
+        envs.append(env := BatchedEnv(open_assets(vision, data, [episode.scan], CPU)))
+        state = start(env, [episode])
         assert target_object(state) == -1
-        states.append(walk(world.atlas, state, torch.tensor([episode.path[1:]])))
-    sensors = worlds[0].observe(states[0]).sensors
+        states.append(walk(env.graphs, state, torch.tensor([episode.path[1:]])))
+    sensors = envs[0].observe(states[0]).sensors
     assert (sensors["object_features"][0].numpy() == values[:, :width].astype(np.float32)).all()
     assert sensors["object_boxes"][0, :, 2:].tolist() == [[0.5, 0.25]] * 3
     assert target_object(states[0]) == target_object(states[1]) >= 0
-    assert worlds[0].stage.objects.class_logits(states[0].node_B).shape == (1, 3, columns - width)
+    assert envs[0].assets.objects.class_logits(states[0].node_B).shape == (1, 3, columns - width)
 
 
 def test_the_object_named_is_the_favourite_where_the_agent_walks_back_to():
     data, config = open_data(DataConfig(), "demo"), load_config("demo_reverie")
     episodes = read_episodes(data, "demo_reverie", "val_seen")[:24]
-    world = World(open_stage(config.vision, data, {episode.scan for episode in episodes}, CPU))
+    env = BatchedEnv(open_assets(config.vision, data, {episode.scan for episode in episodes}, CPU))
     model, favourite = tiny_model("policy.object_width=216", feature_width=216), {}
 
     places = []
 
-    def wander(atlas, env, step_B, option_BA, logits_BA):
-        places.append(zip(env.episode_B.tolist(), atlas.viewpoint_N[env.node_B].tolist(), strict=True))
-        action_B = (option_BA >= 0).byte().argmax(1) * (step_B < 3)
+    def wander(graphs, env, step_B, action_viewpoint_BA, logits_BA):
+        places.append(zip(env.episode_B.tolist(), graphs.viewpoint_N[env.node_B].tolist(), strict=True))
+        action_B = (action_viewpoint_BA >= 0).byte().argmax(1) * (step_B < 3)
         return Selection(action_B, action_B, env.progress_B)
 
-    played = play(model, world, episodes, wander)
+    played = play(model, env, episodes, wander)
     for here, step in zip(places, played, strict=True):
         favourite.update(zip(here, step.extras["object_logits"].argmax(1).tolist(), strict=True))
-    assert played.objects == [favourite[row, trail[-1]] for row, trail in enumerate(played.trails)]
-    assert any(trail[-1] in trail[:-1] for trail in played.trails)
+    assert played.objects == [favourite[row, trajectory[-1]] for row, trajectory in enumerate(played.trajectories)]
+    assert any(trajectory[-1] in trajectory[:-1] for trajectory in played.trajectories)
 
 
 def test_augmented_iterations_alternate_with_real_ones(cli, tmp_path, monkeypatch):
@@ -154,7 +154,7 @@ def test_lxmerts_cross_layers_and_word_predictor_go_into_both_branches(tmp_path)
     ]
     model = tiny_model(*sizes)
     config = LxmertConfig(
-        vocab_size=model.reader.vocabulary_size,
+        vocab_size=model.tokenizer.vocabulary_size,
         hidden_size=16,
         num_attention_heads=2,
         intermediate_size=24,

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from habitat_sdb.common.randomness import sample_actions
-from habitat_sdb.trainers.learner import Order
+from habitat_sdb.trainers.learner import EpisodeSampler
 
 SHORT = ["train.batch_size=3", "eval.episodes=6", "train.log_every=1", "train.schedule=constant", "policy.dropout=0.1"]
 
@@ -90,7 +90,7 @@ def test_a_missing_scene_is_named_before_training(real_root, tmp_path, refused):
 
 
 def test_each_pass_draws_every_episode_once():
-    drawn = [episode for step in range(5) for episode in Order(range(10), 0).at(4, step)]
+    drawn = [episode for step in range(5) for episode in EpisodeSampler(range(10), 0).at(4, step)]
     assert sorted(drawn[:10]) == sorted(drawn[10:]) == list(range(10)) and drawn[:10] != drawn[10:]
 
 

@@ -8,7 +8,7 @@ import torch
 from habitat_sdb.bench import launches, simulated_gpu
 from habitat_sdb.bench.suite import WORKLOADS
 from habitat_sdb.configs.loading import load_config
-from habitat_sdb.envs.world import World
+from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.runs.log import read_log
 from habitat_sdb.trainers.learner import Learner
 from tests.helpers import save_tiny_encoder
@@ -72,7 +72,7 @@ def test_a_run_waits_no_more_often_with_a_larger_batch_and_never_for_features(cl
     monkeypatch.setattr(Learner, "step", counted)
     # PyTorch groups gradients by their true device, which the simulation cannot hide.
     monkeypatch.setattr(Learner, "update_weights", lambda *arguments: torch.zeros(()))
-    monkeypatch.setattr(World, "expect", lambda *arguments: None)  # the next batch's houses
+    monkeypatch.setattr(BatchedEnv, "prefetch", lambda *arguments: None)  # the next batch's houses
     for size in (2, 16):
         with monkeypatch.context() as patches, pretend_gpu(patches) as waits:
             settings = [*SHORT, "benchmark.validation_splits=[]", f"train.batch_size={size}"]

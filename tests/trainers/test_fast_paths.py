@@ -21,29 +21,29 @@ MODELS = {
 }
 
 
-def one_step(settings, world, episodes, scale=1.0):
+def one_step(settings, env, episodes, scale=1.0):
     model = tiny_model(*settings, "train.batch_size=3", "train.lr=0", "train.max_grad_norm=1e9")
     for weight in model.policy.parameters():
         weight.data *= scale
     with torch.no_grad():
-        logits = logits_by_episode(play(model, world, episodes), len(episodes))
-    learner = Learner(model, world)
+        logits = logits_by_episode(play(model, env, episodes), len(episodes))
+    learner = Learner(model, env)
     learner.step(episodes, 0, 0)
     gradients = {name: p.grad for name, p in model.policy.named_parameters() if p.grad is not None}
     return logits, learner.take_means(), gradients
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_logits_losses_and_gradients_are_the_plain_ones(name, world, episodes, monkeypatch):
+def test_logits_losses_and_gradients_are_the_plain_ones(name, env, episodes, monkeypatch):
     with monkeypatch.context() as plain:
         plain.setattr(Duet, "head", lambda s, i, *rest, head=Duet.head: head(s, i._replace(detail=()), *rest))
-        expected = one_step(MODELS[name], world, episodes)
+        expected = one_step(MODELS[name], env, episodes)
     monkeypatch.setattr(cpu_kernels, "TIGHT_FROM_WIDTH", 0)
     monkeypatch.setattr(cpu_kernels, "SUMMED_FROM_ELEMENTS", 0)
     monkeypatch.setattr(cpu_kernels, "_ROWS_PER_PRODUCT", 20)
     # With such large weights, EnvDrop's recurrence multiplies a rounding error at every step.
     tolerance = 2e-3 if "envdrop" in name else 2e-4
-    *outputs, gradients = one_step(MODELS[name], world, episodes)
+    *outputs, gradients = one_step(MODELS[name], env, episodes)
     torch.testing.assert_close(outputs, expected[:2], atol=tolerance, rtol=tolerance)
     assert gradients.keys() == expected[2].keys()
     for key, plain in expected[2].items():
@@ -64,10 +64,10 @@ def test_a_large_layer_used_twice_gives_float64s_outputs_and_gradients(onednn, m
 
 
 @pytest.mark.parametrize("name", ["duet_sdb", "envdrop_sdb"])
-def test_bf16_gives_nearly_the_same_gradient_to_every_weight(name, world, episodes):
+def test_bf16_gives_nearly_the_same_gradient_to_every_weight(name, env, episodes):
     # With larger weights EnvDrop's recurrence is chaotic, and any rounding turns its gradient.
     exact, halved = (
-        one_step([*MODELS[name], "train.sample_weight=0", f"train.precision={precision}"], world, episodes, 0.3)[2]
+        one_step([*MODELS[name], "train.sample_weight=0", f"train.precision={precision}"], env, episodes, 0.3)[2]
         for precision in ("float32", "bf16")
     )
     assert exact.keys() == halved.keys()

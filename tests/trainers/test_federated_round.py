@@ -15,7 +15,7 @@ from habitat_sdb.trainers.federated.personalise import fit_alpha, fit_fusion, ha
 from habitat_sdb.trainers.federated.server import Message, aggregate
 from habitat_sdb.trainers.federated.trainer import draw_clients
 from habitat_sdb.trainers.learner import Learner
-from tests.helpers import make_world, random_episodes, random_house, tiny_model
+from tests.helpers import make_env, random_episodes, random_house, tiny_model
 
 EXACT = {"atol": 0, "rtol": 0}
 
@@ -26,7 +26,7 @@ class Federation:
         self.model = tiny_model(
             *(overrides or ["policy=envdrop", "sdb.hypotheses=0"]), "train.batch_size=3", scramble=False
         )
-        self.learner, self.plan = Learner(self.model, make_world(houses)), plan_for(method, self.model.policy)
+        self.learner, self.plan = Learner(self.model, make_env(houses)), plan_for(method, self.model.policy)
         self.episodes = [random_episodes([house], 2 + 2 * index) for index, house in enumerate(houses)]
         self.weights = {name: tensor.clone() for name, tensor in self.model.policy.state_dict().items()}
         self.states, self.rounds = [NEW_CLIENT] * 3, 0
@@ -192,7 +192,7 @@ def test_p10_the_order_of_clients_changes_nothing(policy):
 
 def test_a_diverged_client_spoils_nothing():
     clean, poisoned = Federation(), Federation()
-    poisoned.learner.world.stage.panoramas._features[24:48] = torch.nan
+    poisoned.learner.env.assets.panoramas._features[24:48] = torch.nan
     assert poisoned.round()[1].message is None and poisoned.states[1] is NEW_CLIENT
     clean.round([0, 2])
     torch.testing.assert_close(poisoned.weights, clean.weights, **EXACT)

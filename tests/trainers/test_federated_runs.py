@@ -51,10 +51,12 @@ def test_p7_houses_and_episodes_are_averaged_apart():
 
 def test_p7_both_runners_pick_each_houses_own_model(federated_run, cli):
     options = ["--split", "val_seen", "eval.episodes=72"]
-    (batched, trails), (_, habitat_trails) = (
+    (batched, trajectories), (_, habitat_trajectories) = (
         evaluated(cli, federated_run, *options, "--runner", r) for r in ("batched", "habitat")
     )
-    assert trails == habitat_trails and 0 < len(batched["personal_houses"]) < len(batched["per_house"]) == 24
+    assert (
+        trajectories == habitat_trajectories and 0 < len(batched["personal_houses"]) < len(batched["per_house"]) == 24
+    )
     assert evaluated(cli, federated_run, "--split", "val_seen")[0]["sr"] == logged(federated_run, "val_seen")[-1]["sr"]
 
 
@@ -86,14 +88,14 @@ def test_one_house_is_exported_alone(federated_run, cli, refused, tmp_path):
 
 
 def test_a_video_uses_the_personal_model(federated_run):
-    from habitat_sdb.reports.video.story import story_of_model
+    from habitat_sdb.reports.video.trace import trace_of_model
     from habitat_sdb.runs.folder import RunFolder
     from habitat_sdb.trainers.results import evaluate_run
 
     _, model, result = evaluate_run(RunFolder(federated_run), "val_seen")
     episodes = [episode for episode in result.episodes if episode.scan in model.personal.houses][::16]
-    assert [story_of_model("", model, result.data, e).trail for e in episodes] == [
-        result.predictions.trails[e.instr_id] for e in episodes
+    assert [trace_of_model("", model, result.data, e).trajectory for e in episodes] == [
+        result.predictions.trajectories[e.instr_id] for e in episodes
     ]
 
 

@@ -94,8 +94,8 @@ def test_the_encoder_trains_and_both_runners_use_the_trained_one(blocks, first_t
     tuned = [name for name in after if ".tuned." in name]
     assert all(not torch.equal(after[name], before[name]) for name in tuned) and any(first_trained in n for n in tuned)
     assert any("blocks:0:" in name for name in tuned) == (blocks == -1)
-    trails = []
+    trajectories = []
     for runner in ("batched", "habitat"):
         report = json.loads(cli("eval", tmp_path / "run", "--runner", runner, "--json")[1])
-        trails.append((tmp_path / report["predictions"]).read_text())
-    assert trails[0] == trails[1]
+        trajectories.append((tmp_path / report["predictions"]).read_text())
+    assert trajectories[0] == trajectories[1]

@@ -13,24 +13,24 @@ from tests.helpers import play, tiny_model
 TAUGHT = ["sdb.hypotheses=0", "train.sample_weight=0", "train.batch_size=6", "train.loss_terms.own=1"]
 
 
-def loss_of(model, world, episodes):
+def loss_of(model, env, episodes):
     model.policy.train()
-    return dagger_loss(model, world, episodes, torch.arange(6)).parts["auxiliary_loss"].item()
+    return dagger_loss(model, env, episodes, torch.arange(6)).parts["auxiliary_loss"].item()
 
 
 @pytest.mark.parametrize("static", [False, True])
-def test_a_term_that_looks_across_the_batch_sees_one_step_and_no_padding(static, world, episodes, monkeypatch):
+def test_a_term_that_looks_across_the_batch_sees_one_step_and_no_padding(static, env, episodes, monkeypatch):
     def own(logits, targets, extras):
         return logits[:, 0].mean().expand(len(logits)) ** 2
 
     monkeypatch.setitem(plugins.LOSS_TERMS, "own", own)
     model = tiny_model(*TAUGHT)
-    expected = sum(own(step.logits_BA, None, {}).sum().item() for step in play(model, world, episodes, teacher)) / 6
+    expected = sum(own(step.logits_BA, None, {}).sum().item() for step in play(model, env, episodes, teacher)) / 6
     monkeypatch.setattr(rollout, "runs_statically", lambda *arguments: static)
-    assert loss_of(model, world, episodes) == pytest.approx(expected, rel=1e-4)
+    assert loss_of(model, env, episodes) == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_policys_own_extras_may_have_any_form_at_any_step(world, episodes, monkeypatch):
+def test_a_policys_own_extras_may_have_any_form_at_any_step(env, episodes, monkeypatch):
     def own(logits, targets, extras):
         return extras["growing"][:, -1] * extras["scalar"] + extras.get("first", 0)
 
@@ -46,13 +46,13 @@ def test_a_policys_own_extras_may_have_any_form_at_any_step(world, episodes, mon
         return output._replace(extras=extras | once)
 
     model.policy.head = with_extras
-    assert loss_of(model, world, episodes) == pytest.approx(2 + 2 * sum(sizes) / 6)
+    assert loss_of(model, env, episodes) == pytest.approx(2 + 2 * sum(sizes) / 6)
 
 
-def test_a_term_or_a_cue_of_the_wrong_shape_is_named(world, episodes, monkeypatch):
+def test_a_term_or_a_cue_of_the_wrong_shape_is_named(env, episodes, monkeypatch):
     monkeypatch.setitem(plugins.LOSS_TERMS, "own", lambda logits, targets, extras: logits[:, :1])
     monkeypatch.setitem(plugins.CUES, "flat", lambda hypotheses: hypotheses.previous_BH[:, 0])
     with pytest.raises(UserError, match=r"own must return a tensor of shape \(6,\), not \(6, 1\)"):
-        loss_of(tiny_model(*TAUGHT), world, episodes)
+        loss_of(tiny_model(*TAUGHT), env, episodes)
     with pytest.raises(UserError, match=r"flat must return a tensor of shape \(6, 3\)"):
-        play(tiny_model("sdb.cues=[flat]"), world, episodes)
+        play(tiny_model("sdb.cues=[flat]"), env, episodes)

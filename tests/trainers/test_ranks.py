@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from habitat_sdb.cli.main import main
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.runs.log import read_log
-from habitat_sdb.trainers.learner import Order
+from habitat_sdb.trainers.learner import EpisodeSampler
 from tests.helpers import stored_weights
 
 # With no learning rate and no clipping, Adam's first moment is a fixed sum of the steps' gradients.
@@ -47,7 +47,7 @@ def run_all(folder, trained):
     # The first stage's only dropout is the Q-Former's own.
     torch.nn.Dropout.forward = lambda self, values: values
     torch.nn.functional.scaled_dot_product_attention = without_dropout(torch.nn.functional.scaled_dot_product_attention)
-    with ranks.joined():
+    with distributed.process_group():
         for name, job in JOBS.items():
             assert main(["train", *job, "--out", f"{folder}/{name}"]) == 0
         for runner in ("batched", "habitat"):
@@ -101,7 +101,7 @@ def test_every_episode_is_evaluated_once_by_either_runner(runs):
 
 def test_grouping_by_house_holds_few_at_a_time_and_draws_each_episode_once():
     episodes = [Episode(str(number), f"house{number % 6}", "", 0, (0,)) for number in range(60)]
-    batches = [Order(episodes, 0, 2).at(10, step) for step in range(6)]
+    batches = [EpisodeSampler(episodes, 0, 2).at(10, step) for step in range(6)]
     assert {len({episode.scan for episode in batch}) for batch in batches} == {2}
     assert len({episode.instr_id for batch in batches for episode in batch}) == 60
 

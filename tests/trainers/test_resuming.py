@@ -47,7 +47,7 @@ def whole(tmp_path_factory):
 
 def in_a_process(work, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["habitat_sdb.trainers.choice", "torch.utils.tensorboard", "torch._dynamo"])
+    context.set_forkserver_preload(["habitat_sdb.trainers.table", "torch.utils.tensorboard", "torch._dynamo"])
     (process := context.Process(target=work, args=(dict(os.environ), torch.get_num_threads(), *arguments))).start()
     return process
 

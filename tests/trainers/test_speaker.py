@@ -24,11 +24,11 @@ def speaker_run(tmp_path_factory):
 @pytest.fixture
 def setting(speaker_run):
     config = load_config("demo", ["policy=envdrop", "sdb.hypotheses=0", "train.batch_size=4"])
-    (training,), validation, world = open_splits(config)
+    (training,), validation, env = open_splits(config)
     return (
-        starting_model(config, world.stage.panoramas.width, None),
+        starting_model(config, env.assets.panoramas.width, None),
         open_trained("", str(speaker_run), config, CPU),
-        world,
+        env,
         training,
         validation,
     )
@@ -38,23 +38,23 @@ def test_the_speaker_names_the_goal_room_in_unseen_houses(setting):
     from habitat_sdb.data.generated.decor import ROOMS
     from habitat_sdb.data.generated.phrases import ROOM_NAMES
 
-    _, speaker, world, _, validation = setting
+    _, speaker, env, _, validation = setting
     episodes = validation["val_unseen"][::5]
 
     def last_room(text):
         ending = text.lower().rstrip(" .")
         return next((room for room, name in ROOM_NAMES.items() if ending.endswith((name, ROOMS[room].furniture))), None)
 
-    texts = module.describe(speaker, world, episodes)
+    texts = module.describe(speaker, env, episodes)
     assert sum(
         last_room(text) == last_room(e.instruction) for text, e in zip(texts, episodes, strict=True)
     ) > 0.5 * len(texts)
-    assert module.describe(speaker, world, episodes[:1]) == texts[:1]
+    assert module.describe(speaker, env, episodes[:1]) == texts[:1]
 
 
 def test_speaker_and_follower_share_one_mask_a_rollout(setting, monkeypatch):
-    follower, speaker, world, training, validation = setting
-    world.stage.panoramas.features(torch.tensor([0]))
+    follower, speaker, env, training, validation = setting
+    env.assets.panoramas.features(torch.tensor([0]))
     blanks, encode, tokens = {}, EnvDrop.encode_evidence, module.views_and_candidates
 
     def watch_follower(self, observation, history):
@@ -65,13 +65,13 @@ def test_speaker_and_follower_share_one_mask_a_rollout(setting, monkeypatch):
 
     def watch_speaker(observation, *rest):
         blanks.setdefault("speaker", observation.features_BVD[:8] == 0)
-        blanks.setdefault("paths", [(e.scan, e.path) for e in world.episodes])
+        blanks.setdefault("paths", [(e.scan, e.path) for e in env.episodes])
         return tokens(observation, *rest)
 
     monkeypatch.setattr(EnvDrop, "encode_evidence", watch_follower)
     monkeypatch.setattr(module, "views_and_candidates", watch_speaker)
     follower.policy.train()
-    module.BackTranslation(speaker, validation["val_seen"])(follower, world, training[::200][:8], torch.arange(8))
+    module.BackTranslation(speaker, validation["val_seen"])(follower, env, training[::200][:8], torch.arange(8))
     assert torch.equal(blanks["speaker"], blanks["follower"])
     first, second = blanks["speaker"].all(1).view(2, 4, -1)
     assert (first == first[0]).all() and (second == second[0]).all() and not torch.equal(first, second)

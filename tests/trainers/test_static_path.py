@@ -15,7 +15,7 @@ from habitat_sdb.trainers.device_check import check_training_step
 from habitat_sdb.trainers.evaluation import evaluate
 from habitat_sdb.trainers.learner import Learner
 from habitat_sdb.trainers.prediction import predict
-from tests.helpers import CPU, FEATURES, make_world, random_episodes, random_house, tiny_model
+from tests.helpers import CPU, FEATURES, make_env, random_episodes, random_house, tiny_model
 from tests.trainers.test_pinned_losses import RUNS, assert_pinned, curve
 
 ENVDROP = ["policy=envdrop", "policy.feature_dropout=0"]
@@ -41,14 +41,14 @@ def traced(monkeypatch):
 
 
 def make_static(monkeypatch):
-    monkeypatch.setattr(rollout, "runs_statically", lambda model, world: getattr(model.policy, "replayable", True))
+    monkeypatch.setattr(rollout, "runs_statically", lambda model, env: getattr(model.policy, "replayable", True))
 
 
-def gradients(settings, world, episodes):
+def gradients(settings, env, episodes):
     model = tiny_model(*settings, "train.batch_size=3", "train.lr=0", "train.max_grad_norm=1e9")
     for weight in model.policy.parameters():
         weight.data *= 0.5
-    learner = Learner(model, world)
+    learner = Learner(model, env)
     learner.step(episodes, 0, 0)
     found = {name: p.grad for name, p in model.policy.named_parameters() if p.grad is not None and p.grad.any()}
     return learner.take_means(), learner.decisions, found
@@ -56,14 +56,14 @@ def gradients(settings, world, episodes):
 
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-def test_one_pass_gives_the_step_by_step_gradients(name, static, world, episodes, monkeypatch):
+def test_one_pass_gives_the_step_by_step_gradients(name, static, env, episodes, monkeypatch):
     settings = MODELS[name] if static else [*MODELS[name], "train.sample_weight=0"]
     with monkeypatch.context() as patches:
         patches.setattr(replay, "learns_in_one_pass", lambda *arguments: False)
-        means, decisions, expected = gradients(settings, world, episodes)
+        means, decisions, expected = gradients(settings, env, episodes)
     if static:
         make_static(monkeypatch)
-    found = gradients(settings, world, episodes)
+    found = gradients(settings, env, episodes)
     assert found[:2] == (pytest.approx(means, rel=1e-4), decisions)
     largest = max(gradient.abs().max() for gradient in expected.values())
     for key in found[2] | expected:
@@ -89,42 +89,42 @@ def test_whole_graphs_give_the_pinned_losses(name, cli, tmp_path, traced, monkey
 
 def test_a_pass_of_r2r_needs_few_graphs_and_none_after_warming_up(real_data, traced):
     episodes = read_episodes(real_data, "r2r", "val_seen")
-    world = make_world([real_data.house(scan) for scan in sorted({episode.scan for episode in episodes})])
+    env = make_env([real_data.house(scan) for scan in sorted({episode.scan for episode in episodes})])
     sizes = ["width=8", "heads=1", "feedforward_width=8", "text_layers=0", "panorama_layers=0", "cross_layers=1"]
     settings = [*(f"policy.{size}" for size in sizes), "policy.bert=null", "sdb.rank=2", "compile=true", "train.lr=0"]
     model = build_model(load_config("duet_sdb_r2r", [*settings, "train.batch_size=8"]), FEATURES)
-    learner, graphs = Learner(model, world), []
+    learner, graphs = Learner(model, env), []
     for step in range(len(episodes) // 16 + 1):
         learner.step(episodes, 0, step)
         graphs.append(len(traced))
     assert graphs[len(graphs) // 2] == graphs[-1]
-    evaluate(model, world, episodes)
+    evaluate(model, env, episodes)
     assert model.compiler.failure is None and len(traced) == len(model.compiler.checks) <= 12
 
 
 @pytest.mark.parametrize("settings", [[], ["policy=goat"], [*ENVDROP, "policy.max_over_padding=true"]])
-def test_refilled_batches_give_the_same_evaluation(settings, world, houses, monkeypatch):
+def test_refilled_batches_give_the_same_evaluation(settings, env, houses, monkeypatch):
     episodes = random_episodes(houses, 23)
     model = tiny_model(*settings, "eval.batch_size=4")
     for weight in model.policy.parameters():
         weight.data *= 0.5
-    expected = predict(model, world, episodes)
+    expected = predict(model, env, episodes)
     make_static(monkeypatch)
-    found = predict(model, world, episodes)
-    assert found.trails == expected.trails
+    found = predict(model, env, episodes)
+    assert found.trajectories == expected.trajectories
     for name, steps in expected.traces.items():
         for ours, theirs in zip(found.traces[name], steps, strict=True):
             assert ours.route == theirs.route and ours.probabilities == pytest.approx(theirs.probabilities, abs=2e-4)
 
 
 def test_a_map_that_outgrows_its_room_is_given_more(monkeypatch):
-    crowded = random_house(0, size=150)
-    world, episodes = make_world([crowded]), random_episodes([crowded])
+    evicting = random_house(0, size=150)
+    env, episodes = make_env([evicting]), random_episodes([evicting])
     model = tiny_model("policy.max_steps=3")
-    expected = predict(model, world, episodes).trails, gradients(["policy.max_steps=3"], world, episodes)[0]
+    expected = predict(model, env, episodes).trajectories, gradients(["policy.max_steps=3"], env, episodes)[0]
     make_static(monkeypatch)
-    assert predict(model, world, episodes).trails == expected[0] and model.compiler.headroom > 1
-    assert gradients(["policy.max_steps=3"], world, episodes)[0] == pytest.approx(expected[1], rel=1e-4)
+    assert predict(model, env, episodes).trajectories == expected[0] and model.compiler.headroom > 1
+    assert gradients(["policy.max_steps=3"], env, episodes)[0] == pytest.approx(expected[1], rel=1e-4)
 
 
 def test_a_graph_drops_out_at_the_modules_rate_and_can_stop_without_a_second_graph(traced):
@@ -187,14 +187,14 @@ def broken_compiler(fault):
 @pytest.mark.parametrize("precision", ["float32", "bf16"])
 @pytest.mark.parametrize("fault", [None, "output", "gradient", "action", "crash", "backward"])
 def test_a_wrong_or_failing_graph_is_reported_once_and_changes_nothing(
-    fault, precision, world, episodes, monkeypatch, capsys
+    fault, precision, env, episodes, monkeypatch, capsys
 ):
     # A call that crashes has used up some of dropout's random numbers. A check must use none.
     dropout = 0 if fault in ("crash", "backward") else 0.1
 
     def train(*settings):
         model = tiny_model("train.batch_size=3", f"policy.dropout={dropout}", f"train.precision={precision}", *settings)
-        learner = Learner(model, world)
+        learner = Learner(model, env)
         for step in range(3):
             learner.step(episodes, 0, step)
         return learner.take_means()

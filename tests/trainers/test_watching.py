@@ -13,7 +13,7 @@ import pytest
 from habitat_sdb.common import preemption
 from habitat_sdb.runs import log
 from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.trainers import opening
+from habitat_sdb.trainers import startup
 from tests.small_runs import BRIEF
 
 STAMP = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d  "
@@ -61,7 +61,7 @@ def test_every_round_is_shown(train):
 
 def test_a_gpu_that_pytorch_cannot_use_is_announced(train, tmp_path, monkeypatch):
     (tmp_path / "nvidia0").touch()
-    monkeypatch.setattr(opening, "_DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(startup, "_DEVICE_FILES", tmp_path)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     assert "GPU IS NOT IN USE" in train()[2] and "GPU" not in train("train.iterations=3", "device=cpu")[2]
 

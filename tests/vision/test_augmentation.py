@@ -3,9 +3,9 @@ import torch
 
 from habitat_sdb.configs.schema import VisionConfig
 from habitat_sdb.vision import augmentation
-from habitat_sdb.vision.augmentation import Visits, relight
+from habitat_sdb.vision.augmentation import AugmentationSeeds, relight
 
-VISITS = Visits(torch.tensor([3, 70]), torch.tensor([0, 2]))
+VISITS = AugmentationSeeds(torch.tensor([3, 70]), torch.tensor([0, 2]))
 COLOURS = torch.tensor([[200, 30, 90], [15, 160, 240], [128, 128, 128]], dtype=torch.uint8)
 # What version 0.2.0 made of those colours, along each axis in turn.
 EXPECTED = [[[176, 25, 102], [21, 158, 186], [133, 124, 126]], [[243, 18, 115], [7, 181, 255], [142, 131, 138]]]

@@ -23,7 +23,7 @@ from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.rooms import camera_positions
 from habitat_sdb.vision.scene import Scene, build_scene
 from habitat_sdb.vision.sources import builtin
-from habitat_sdb.vision.sources.base import Shot
+from habitat_sdb.vision.sources.base import CameraPose
 from tests.helpers import CPU, psnr, save_tiny_encoder
 from tests.vision.labelled import HOUSE, write_room
 
@@ -115,7 +115,7 @@ def golden_scene():
 def draw_scene(scene):
     renderer = builtin.BuiltinRenderer(lambda scan: rooms_file(500, 8), CPU, budget_gb=0)
     renderer._load = lambda house: scene
-    shot = Shot(unconnected_house("rooms", camera_positions(1)), 0)
+    shot = CameraPose(unconnected_house("rooms", camera_positions(1)), 0)
     return renderer.look([shot], Rays.of_views(12, 8, 60, CPU))[0]
 
 

@@ -13,13 +13,13 @@ from habitat_sdb.common import disk_cache
 from habitat_sdb.configs.schema import DataConfig, VisionConfig
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.houses import unconnected_house
-from habitat_sdb.vision.augmentation import Visits
+from habitat_sdb.vision.augmentation import AugmentationSeeds
 from habitat_sdb.vision.panoramas import Panoramas
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.rooms import camera_positions
 from habitat_sdb.vision.sources import builtin
-from habitat_sdb.vision.sources.base import Shot
-from habitat_sdb.vision.sources.holding import Holding
+from habitat_sdb.vision.sources.base import CameraPose
+from habitat_sdb.vision.sources.scene_lru import SceneLru
 from tests.helpers import CPU, psnr, save_tiny_encoder
 from tests.vision.labelled import HOUSE, write_room
 
@@ -54,15 +54,15 @@ def test_a_tight_budget_changes_no_feature_and_holds_one_house(demo_data, empty_
 
 
 def test_the_next_houses_load_in_the_background_within_the_budget():
-    holding, threads = Holding(budget=35), {}
+    holding, threads = SceneLru(budget=35), {}
 
     def loader(key):
         return lambda: threads.update({key: threading.current_thread()}) or SimpleNamespace(bytes=10)
 
     holding.get("a", loader("a"))
-    holding.expect({key: loader(key) for key in "bcde"})
+    holding.prefetch({key: loader(key) for key in "bcde"})
     holding._loader.submit(int).result()
-    assert set(threads) == set("abcd") and holding.bytes == 30 and holding.crowded
+    assert set(threads) == set("abcd") and holding.bytes == 30 and holding.evicting
     assert holding.get("d", None).bytes == 10 and threads["d"] is not threading.current_thread()
 
 
@@ -119,7 +119,7 @@ def test_textures_are_held_no_finer_than_the_camera_can_use():
     views, sizes = [], []
     for budget, detail in enumerate((None, rays.pixels_per_radian), 1):
         renderer = builtin.BuiltinRenderer(lambda scan: rooms_file(50_000, 512), CPU, budget, detail)
-        views.append(renderer.look([Shot(house, viewpoint) for viewpoint in range(12)], rays))
+        views.append(renderer.look([CameraPose(house, viewpoint) for viewpoint in range(12)], rays))
         sizes.append(renderer.holding.bytes)
     assert sizes[1] < sizes[0] / 2 and psnr(*views) > 60
 
@@ -131,7 +131,7 @@ def test_augmented_visits_differ_keep_their_episodes_look_and_touch_no_cache(sou
     def opened(**settings):
         return Panoramas(VisionConfig(source=source, augment=True, **SMALL | settings), data, [HOUSE], CPU)
 
-    visits, here = Visits(torch.arange(12) // 2, torch.arange(12) % 2 * 2), torch.zeros(12, dtype=torch.long)
+    visits, here = AugmentationSeeds(torch.arange(12) // 2, torch.arange(12) % 2 * 2), torch.zeros(12, dtype=torch.long)
     for only in ({"lighting": 0, "colour": 0}, {"jitter_m": 0, "jitter_deg": 0}):
         panoramas = opened(**only)
         assert len(panoramas.features(here, visits).unique(dim=0)) == 12
@@ -139,4 +139,6 @@ def test_augmented_visits_differ_keep_their_episodes_look_and_touch_no_cache(sou
     mean_colour = panoramas.pixels(here.numpy(), visits).float().mean((1, 2, 3))
     assert (mean_colour[::2] - mean_colour[1::2]).abs().mean() < 0.4 * mean_colour[::2].diff(dim=0).abs().mean()
     plain = opened(lighting=0, colour=0, jitter_m=0, jitter_deg=0)
-    assert torch.equal(plain.pixels(np.array([0]), Visits(here[:1], here[:1])), opened().pixels(np.array([0])))
+    assert torch.equal(
+        plain.pixels(np.array([0]), AugmentationSeeds(here[:1], here[:1])), opened().pixels(np.array([0]))
+    )

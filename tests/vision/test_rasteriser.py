@@ -22,8 +22,8 @@ from habitat_sdb.vision.raster import cpu
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.rooms import camera_positions
 from habitat_sdb.vision.scene import build_scene
-from habitat_sdb.vision.sources.base import Shot
-from habitat_sdb.vision.sources.choice import open_renderer
+from habitat_sdb.vision.sources.base import CameraPose
+from habitat_sdb.vision.sources.factory import open_renderer
 from tests.helpers import CPU, psnr
 from tests.vision.labelled import needs_habitat_sim
 
@@ -38,7 +38,7 @@ def render_picture(mesh, axes, width, height, focal):
 def look_at_rooms(houses, viewpoints, rays, renderer="builtin"):
     """Houses are named by the seed of their scene."""
     source = open_renderer(renderer, lambda scan: rooms_file(50_000, 512, int(scan)), rays.device)
-    return source.look([Shot(*shot) for shot in zip(houses, viewpoints, strict=True)], rays).cpu()
+    return source.look([CameraPose(*shot) for shot in zip(houses, viewpoints, strict=True)], rays).cpu()
 
 
 def soup(seed, count=300, size=1.5):

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.schema import DataConfig, VisionConfig
 from habitat_sdb.data.folder import DataFolder
-from habitat_sdb.envs.stage import open_stage
+from habitat_sdb.envs.scene_assets import open_assets
 from habitat_sdb.vision.meshes.formats import read_mesh
 from tests.helpers import CPU
 from tests.vision import labelled
@@ -23,18 +23,18 @@ EVERY_FORM = [pytest.param(form, marks=needs_habitat_sim) if form == "habitat_si
 
 def open_room(root, **settings):
     vision = VisionConfig(**{"width": WIDTH, "height": HEIGHT, "encoder": "colours"} | settings)
-    return open_stage(vision, DataFolder(DataConfig(roots=[str(root)])), [SCAN], CPU)
+    return open_assets(vision, DataFolder(DataConfig(roots=[str(root)])), [SCAN], CPU)
 
 
 @pytest.mark.parametrize("form", EVERY_FORM)
 def test_a_labelled_cube_and_markers_at_the_neighbours_appear_where_the_conventions_say(form, tmp_path):
-    stage = open_room(write_room(tmp_path, form), **FORMS[form][1])
-    views = stage.panoramas.pixels(np.array([0]))[0].numpy()
+    assets = open_room(write_room(tmp_path, form), **FORMS[form][1])
+    views = assets.panoramas.pixels(np.array([0]))[0].numpy()
     expected, clear = labelled.expected_views(WIDTH, HEIGHT)
     wrong = (np.abs(views - expected).max(-1) > 3) & clear
     assert wrong.mean((1, 2)).max() < 0.02  # the markers
 
-    candidates, focal = stage.atlas.candidates, HEIGHT / 2 / np.tan(np.pi / 6)
+    candidates, focal = assets.graphs.candidates, HEIGHT / 2 / np.tan(np.pi / 6)
     assert len(candidates.view_NC[0]) == 3
     for view, (heading, elevation) in zip(candidates.view_NC[0].tolist(), candidates.direction_NC2[0], strict=True):
         toward = Rotation.from_euler("xz", [elevation, -heading]).apply([0, 1, 0])
@@ -67,10 +67,10 @@ def test_depth_is_metres_along_each_view_axis(form, tmp_path):
 
 
 def test_auto_takes_skyboxes_then_the_published_file_then_meshes(tmp_path):
-    from habitat_sdb.vision.sources.choice import settled
+    from habitat_sdb.vision.sources.factory import resolve_source
 
     def choice(**settings):
-        vision = settled(
+        vision = resolve_source(
             VisionConfig(source="auto", crop=0.9, **settings), DataFolder(DataConfig([str(tmp_path)])), [SCAN]
         )
         return vision.source, vision.width, vision.centre_crop

@@ -8,7 +8,7 @@ import torch
 from habitat_sdb.configs.schema import DataConfig, VisionConfig
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.vision import panoramas
-from habitat_sdb.vision.augmentation import Visits
+from habitat_sdb.vision.augmentation import AugmentationSeeds
 from habitat_sdb.vision.objects import CroppedObjects, StoredObjects
 from habitat_sdb.vision.panoramas import Panoramas
 from habitat_sdb.vision.stored import StoredFeatures
@@ -58,9 +58,9 @@ def test_preloading_waits_once_a_house_and_then_nothing_does(demo, waits):
 def test_an_augmented_step_waits_once(pixels, demo, waits):
     source = Panoramas(VisionConfig(augment=True, pixels=pixels, **SMALL), *demo, GPU)
     node_B = torch.tensor([25, 0, 14, 3, 20, 1, 9], device=GPU)
-    visits = Visits(node_B + 5, node_B % 3)
+    visits = AugmentationSeeds(node_B + 5, node_B % 3)
     assert counted(waits, lambda: source.features(node_B, visits)) == 1
-    alone = source.features(node_B[2:3], Visits(visits.seed_N[2:3], visits.hops_N[2:3]))
+    alone = source.features(node_B[2:3], AugmentationSeeds(visits.seed_N[2:3], visits.hops_N[2:3]))
     torch.testing.assert_close(source.features(node_B, visits)[2:3].cpu(), alone.cpu())
 
 

@@ -59,8 +59,8 @@ def write_other_benchmarks(
             shown = split != "test"
             texts = [f"{text} {FIND.format(box.name)}" for text in record.instructions]
             common = {"scan": record.scan, "path": record.path if shown else record.path[:1], "heading": record.heading}
-            sought = {"id": f"{record.path_id}_{object_id}", "path_id": record.path_id, "objId": int(object_id)}
-            reverie.append(common | {"instructions": texts} | (sought if shown else {"id": str(record.path_id)}))
+            target_object = {"id": f"{record.path_id}_{object_id}", "path_id": record.path_id, "objId": int(object_id)}
+            reverie.append(common | {"instructions": texts} | (target_object if shown else {"id": str(record.path_id)}))
             sightings = [{"image_id": record.path[-1], "target": _outline(box)}] * shown
             described = [{"full": text} for text in texts]
             soon.append(common | {"path_id": str(record.path_id), "instructions": described, "bboxes": sightings})

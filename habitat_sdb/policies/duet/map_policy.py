@@ -9,9 +9,9 @@ from habitat_sdb.common.tensors import gather_tokens
 from habitat_sdb.configs.policies import MapPolicyConfig
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.base import Evidence, Offer, Policy
-from habitat_sdb.policies.duet import topology
+from habitat_sdb.policies.duet import graph_map
 from habitat_sdb.policies.duet.encoders import CrossEncoder, scoring_head
-from habitat_sdb.policies.duet.topology import START_SLOT, Map, MapLayout
+from habitat_sdb.policies.duet.graph_map import START_SLOT, GraphMap, GraphMapLayout
 from habitat_sdb.policies.layers import initialise, normed_projection
 from habitat_sdb.policies.packing import Packing, padding_bias
 
@@ -22,7 +22,7 @@ class Places(NamedTuple):
     tokens_BMH: Tensor
     mask_BM: Tensor
     bias_B1MM: Tensor  # padding and the distances between places
-    option_BM: Tensor
+    action_viewpoint_BM: Tensor
 
 
 class MapPolicy(Policy):
@@ -62,37 +62,39 @@ class MapPolicy(Policy):
     def empty_history(self, seed_B: Tensor) -> Any:
         return self.empty_map(seed_B, width=0)
 
-    def empty_map(self, seed_B: Tensor, width: int) -> Map:
-        return topology.empty_map(len(seed_B), width, self.max_steps, seed_B.device)
+    def empty_map(self, seed_B: Tensor, width: int) -> GraphMap:
+        return graph_map.empty_map(len(seed_B), width, self.max_steps, seed_B.device)
 
     def offer_actions(self, observation: Observation, history: Any) -> tuple[Offer, Any]:
         """Action i leads to the place in slot i, if that is unvisited."""
-        map, slot_BC = topology.arrive(history, observation)
-        option_BM = map.viewpoint_BM.masked_fill(map.step_BM > 0, NO_VIEWPOINT)
-        return Offer(option_BM, topology.layout_of(map, slot_BC, observation.view_B)), map
+        map, slot_BC = graph_map.arrive(history, observation)
+        action_viewpoint_BM = map.viewpoint_BM.masked_fill(map.step_BM > 0, NO_VIEWPOINT)
+        return Offer(action_viewpoint_BM, graph_map.layout_of(map, slot_BC, observation.view_B)), map
 
     def route(
         self, history: Any, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
     ) -> tuple[Tensor, Any]:
         # A route on the map passes only through visited places, so it has at most a hop for each step.
-        return topology.go(history, action_B, logits_BA, ends_B, self.max_steps)
+        return graph_map.go(history, action_B, logits_BA, ends_B, self.max_steps)
 
     def overflowed(self, history: Any) -> Tensor:
         return history.viewpoint_BM[:, -1] != NO_VIEWPOINT
 
     def places(self, embedding_BMH: Tensor, offer: Offer) -> Places:
-        layout: MapLayout = offer.layout
+        layout: GraphMapLayout = offer.layout
         # An ended episode that waits in a static batch goes on counting steps.
         steps_BMH = self.global_steps(layout.step_BM.clamp_max(_MAX_STEPS - 1))
         tokens_BMH = embedding_BMH + steps_BMH + self.global_position(layout.position_BM7)
         mask_BM = with_stop(layout.occupied_BM)
         by_distance_B1MM = layout.distance_BMM[:, None] * self.distance_bias.weight
         bias_B1MM = by_distance_B1MM + (padding_bias(mask_BM) + self.distance_bias.bias)
-        return Places(tokens_BMH, mask_BM, bias_B1MM, offer.option_BA)
+        return Places(tokens_BMH, mask_BM, bias_B1MM, offer.action_viewpoint_BA)
 
     def read_map(self, places: Places, text: tuple[Tensor, ...], text_bias: Tensor) -> Tensor:
         """(B, M, H). The last layer works out only the places on offer."""
-        packing, wanted = (Packing(mask, self.evidence_width) for mask in (places.mask_BM, offered(places.option_BM)))
+        packing, wanted = (
+            Packing(mask, self.evidence_width) for mask in (places.mask_BM, offered(places.action_viewpoint_BM))
+        )
         return wanted.unpack(self.global_encoder(places.tokens_BMH, packing, places.bias_B1MM, text, text_bias, wanted))
 
 
@@ -101,8 +103,8 @@ def with_stop(mask_BA: Tensor) -> Tensor:
     return mask_BA | (torch.arange(mask_BA.size(1), device=mask_BA.device) == 0)
 
 
-def offered(option_BA: Tensor) -> Tensor:
-    return with_stop(option_BA != NO_VIEWPOINT)
+def offered(action_viewpoint_BA: Tensor) -> Tensor:
+    return with_stop(action_viewpoint_BA != NO_VIEWPOINT)
 
 
 def local_positions(position_BM7: Tensor, slot_BN: Tensor) -> Tensor:

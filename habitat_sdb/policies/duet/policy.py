@@ -10,11 +10,11 @@ from habitat_sdb.common.tensors import pick
 from habitat_sdb.configs.policies import DuetConfig
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Offer, Role
-from habitat_sdb.policies.duet import topology
+from habitat_sdb.policies.duet import graph_map
 from habitat_sdb.policies.duet.encoders import CrossEncoder, PanoramaEncoder, TextEncoder, scoring_head
 from habitat_sdb.policies.duet.foreign_weights import load_language_model
+from habitat_sdb.policies.duet.graph_map import GraphMap, GraphMapLayout
 from habitat_sdb.policies.duet.map_policy import MapPolicy, Places, grouped, local_positions, offered, with_stop
-from habitat_sdb.policies.duet.topology import Map, MapLayout
 from habitat_sdb.policies.layers import normed_projection
 from habitat_sdb.policies.packing import Packing, padding_bias
 from habitat_sdb.policies.steps import Steps
@@ -95,21 +95,21 @@ class Duet(MapPolicy):
         read = tuple(branch.read(text_TH, packing) if runs else () for branch, runs in branches)
         return instruction._replace(detail=read)
 
-    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[Map, Any]:
+    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[GraphMap, Any]:
         return self.empty_map(seed_B, self.config.width), ()
 
-    def offer_actions(self, observation: Observation, history: Map) -> tuple[Offer, Map]:
+    def offer_actions(self, observation: Observation, history: GraphMap) -> tuple[Offer, GraphMap]:
         offer, map = super().offer_actions(observation, history)
         if self.config.fusion == "local":
-            option_BA = F.pad(observation.candidate_viewpoint_BC, (1, 0), value=NO_VIEWPOINT)
-            explored_B1 = (offer.option_BA == NO_VIEWPOINT).all(1, keepdim=True)
-            offer = offer._replace(option_BA=option_BA.masked_fill(explored_B1, NO_VIEWPOINT))
+            action_viewpoint_BA = F.pad(observation.candidate_viewpoint_BC, (1, 0), value=NO_VIEWPOINT)
+            explored_B1 = (offer.action_viewpoint_BA == NO_VIEWPOINT).all(1, keepdim=True)
+            offer = offer._replace(action_viewpoint_BA=action_viewpoint_BA.masked_fill(explored_B1, NO_VIEWPOINT))
         return offer, map
 
-    def encode_evidence(self, observation: Observation, history: Map) -> tuple[Evidence, Map]:
+    def encode_evidence(self, observation: Observation, history: GraphMap) -> tuple[Evidence, GraphMap]:
         offer, map = self.offer_actions(observation, history)
         panorama, summary_BH, candidates_BCH = self._encode_panorama(observation)
-        map = topology.embed(map, offer.layout.candidate_slot_BC, summary_BH, candidates_BCH)
+        map = graph_map.embed(map, offer.layout.candidate_slot_BC, summary_BH, candidates_BCH)
         return self.evidence(panorama, map.embedding_BMH, offer), map
 
     def encode_steps(self, observation: Observation, offer: Offer, steps: Steps) -> Evidence:
@@ -118,7 +118,7 @@ class Duet(MapPolicy):
     def embed_steps(self, observation: Observation, offer: Offer, steps: Steps) -> tuple[Panorama, Tensor]:
         """Returns each decision's encoded panorama, and the embeddings of its map's places."""
         panorama, summary_DH, candidates_DCH = self._encode_panorama(observation)
-        return panorama, topology.embed_steps(offer.layout, summary_DH, candidates_DCH, steps)
+        return panorama, graph_map.embed_steps(offer.layout, summary_DH, candidates_DCH, steps)
 
     def _encode_panorama(self, observation: Observation) -> tuple[Panorama, Tensor, Tensor]:
         """Also returns the embeddings that the map takes: of the whole panorama, and of each candidate."""
@@ -136,7 +136,7 @@ class Duet(MapPolicy):
         return Evidence(
             tokens_BNH=torch.cat([local_BNH, places.tokens_BMH], 1),
             mask_BN=torch.cat([F.pad(panorama.mask_BP, (1, 0), value=True), places.mask_BM], 1),
-            option_BA=offer.option_BA,
+            action_viewpoint_BA=offer.action_viewpoint_BA,
             detail=Layout(places.bias_B1MM, slot_BC, _fusion_matrix(offer.layout), panorama.object_mask_BO),
             layout=offer.layout,
         )
@@ -153,7 +153,7 @@ class Duet(MapPolicy):
         local_text, global_text = instruction.detail or self.prepare(instruction).detail
         slots = layout.fusion_BM1C.size(1)
         text_bias = padding_bias(instruction.mask_BL)
-        offered_BA = offered(evidence.option_BA)
+        offered_BA = offered(evidence.action_viewpoint_BA)
         nearby_B1C = with_stop(F.pad(layout.candidate_slot_BC, (1, 0)) > 0)
         object_BO = layout.object_mask_BO
         local_BNH = places_BMH = evidence.tokens_BNH
@@ -173,7 +173,7 @@ class Duet(MapPolicy):
         if self._runs[1]:
             tokens_BMH = evidence.tokens_BNH[:, -slots:]
             mask_BM = evidence.mask_BN[:, -slots:]
-            places = Places(tokens_BMH, mask_BM, layout.global_bias_B1MM, evidence.option_BA)
+            places = Places(tokens_BMH, mask_BM, layout.global_bias_B1MM, evidence.action_viewpoint_BA)
             places_BMH = self.read_map(places, global_text, text_bias)
 
         share = self.global_share(places_BMH[:, 0], local_BNH[:, 0])
@@ -199,8 +199,8 @@ class Duet(MapPolicy):
         return self.fusion_head(torch.cat([global_BH, local_BH], 1)).float().sigmoid() if self.fusion_head else 0.5
 
     def route(
-        self, history: Map, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
-    ) -> tuple[Tensor, Map]:
+        self, history: GraphMap, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
+    ) -> tuple[Tensor, GraphMap]:
         if self.config.fusion == "local":
             action_B = pick(F.pad(evidence.layout.candidate_slot_BC, (1, 0)), action_B)
         return super().route(history, evidence, logits_BA, action_B, ends_B)
@@ -210,7 +210,7 @@ def _masked(logits: Tensor, allowed: Tensor) -> Tensor:
     return logits.masked_fill(~allowed, -torch.inf)
 
 
-def _fusion_matrix(map: MapLayout) -> Tensor:
+def _fusion_matrix(map: GraphMapLayout) -> Tensor:
     """Stop takes stop's logit, a candidate its own, and any other place the sum over visited candidates."""
     slot_BC = map.candidate_slot_BC
     slot_M1 = torch.arange(map.step_BM.size(1), device=slot_BC.device)[:, None]

@@ -20,23 +20,23 @@ from habitat_sdb.policies.wrapper import Wrapper
 class Pretraining(Wrapper):
     """It navigates as its DUET does."""
 
-    def __init__(self, host: Duet, config: PretrainConfig) -> None:
-        super().__init__(host)
-        own = host.config
-        width = host.config.width
+    def __init__(self, backbone: Duet, config: PretrainConfig) -> None:
+        super().__init__(backbone)
+        own = backbone.config
+        width = backbone.config.width
         self.heads = nn.ModuleDict()
         for branch in ("local", "global"):
             self.heads[f"{branch}_text"] = nn.ModuleList(BertLayer(*own.layer_sizes) for _ in range(own.cross_layers))
         self.heads["words"] = nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.LayerNorm(width, eps=BERT_EPS))
         self.heads["view_classes"] = scoring_head(width, width, config.view_classes)
-        if host.panorama.object_picture:
+        if backbone.panorama.object_picture:
             self.heads["object_classes"] = scoring_head(width, width, config.object_classes)
-        self.word_bias = nn.Parameter(torch.zeros(host.text.words.num_embeddings))
+        self.word_bias = nn.Parameter(torch.zeros(backbone.text.words.num_embeddings))
         initialise(self.heads)
 
     @property
     def duet(self) -> Duet:
-        return cast(Duet, self.host)
+        return cast(Duet, self.backbone)
 
     def own_groups(self) -> dict[str, list[nn.Parameter]]:
         return {"pretraining": [self.word_bias, *self.heads.parameters()]}

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from habitat_sdb.configs.policies import EnvDropConfig
 from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
+from habitat_sdb.policies.angle_features import view_direction
 from habitat_sdb.policies.base import VALUE, Evidence, HeadOutput, Instruction, Offer, Policy, Role
-from habitat_sdb.policies.bearings import view_direction
 from habitat_sdb.policies.cpu_kernels import Linear, linear, lstm_update
 from habitat_sdb.policies.dropout import Dropout, FeatureDropout
 from habitat_sdb.policies.envdrop.parts import DotAttention, Tokens, repeated_angles, views_and_candidates
@@ -97,11 +97,13 @@ class EnvDrop(Policy):
         return self.empty_history(seed_B), Memory(*instruction.detail)
 
     def offer_actions(self, observation: Observation, history: Tensor) -> tuple[Offer, Tensor]:
-        option_BA = super().offer_actions(observation, history)[0].option_BA
+        action_viewpoint_BA = super().offer_actions(observation, history)[0].action_viewpoint_BA
         if self.config.mask_visited:
             history = torch.cat([observation.viewpoint_B[:, None], history[:, :-1]], 1)
-            option_BA = option_BA.masked_fill((option_BA[..., None] == history[:, None]).any(2), NO_VIEWPOINT)
-        return Offer(option_BA), history
+            action_viewpoint_BA = action_viewpoint_BA.masked_fill(
+                (action_viewpoint_BA[..., None] == history[:, None]).any(2), NO_VIEWPOINT
+            )
+        return Offer(action_viewpoint_BA), history
 
     def encode_evidence(self, observation: Observation, history: Tensor) -> tuple[Evidence, Tensor]:
         offer, history = self.offer_actions(observation, history)
@@ -114,7 +116,9 @@ class EnvDrop(Policy):
         views, candidates = views_and_candidates(observation, self.config.angle_width, self.feature_dropout)
         mask_BN = F.pad(observation.candidate_mask_BC, (VIEWS, 0), value=True)
         pose = repeated_angles(view_direction(observation.view_B), self.config.angle_width)
-        return Evidence(views.features_BND, mask_BN, offer.option_BA, Detail(views.angles_BNA, candidates, pose))
+        return Evidence(
+            views.features_BND, mask_BN, offer.action_viewpoint_BA, Detail(views.angles_BNA, candidates, pose)
+        )
 
     def evidence_tokens(self, evidence: Evidence) -> Tensor:
         views = Tokens(evidence.tokens_BNH, evidence.detail.view_angles_BVA)
@@ -132,7 +136,9 @@ class EnvDrop(Policy):
         mixed_B1H = self.instruction_attention(drop(hidden_BH)[:, None], *instruction[:2])
         scores_BC = candidates.scores(self.candidate_scoring.query(drop(mixed_B1H)))[:, 0]
         # Stop is a candidate of all zeros, so its logit is 0.
-        logits_BA = F.pad(scores_BC.masked_fill(evidence.option_BA[:, 1:] == NO_VIEWPOINT, -torch.inf), (1, 0))
+        logits_BA = F.pad(
+            scores_BC.masked_fill(evidence.action_viewpoint_BA[:, 1:] == NO_VIEWPOINT, -torch.inf), (1, 0)
+        )
         extras = {VALUE: self.critic(hidden_BH)[:, 0]} if self.training else {}
         return HeadOutput(logits_BA, extras, Memory(mixed_B1H[:, 0], cell_BH))
 

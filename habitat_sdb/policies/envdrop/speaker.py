@@ -12,12 +12,12 @@ from habitat_sdb.policies.base import Trainable
 from habitat_sdb.policies.dropout import Dropout, FeatureDropout
 from habitat_sdb.policies.envdrop.parts import DotAttention
 from habitat_sdb.policies.recurrence import run_packed
-from habitat_sdb.policies.text import TextReader
+from habitat_sdb.policies.tokenizer import InstructionTokenizer
 
 _TOKENS_PER_WAIT = 8
 
 
-class Journey(NamedTuple):
+class PathFeatures(NamedTuple):
     taken_BTF: Tensor  # the candidate taken at each step; zeros for the final stop
     views_BTVF: Tensor
     mask_BT: Tensor
@@ -50,7 +50,7 @@ class Speaker(Trainable):
     def clipped_groups(self) -> list[tuple[str, ...]]:
         return [("encoder",), ("decoder",)]
 
-    def loss(self, journey: Journey, ids_BL: Tensor, mask_BL: Tensor) -> Tensor:
+    def loss(self, journey: PathFeatures, ids_BL: Tensor, mask_BL: Tensor) -> Tensor:
         """The cross-entropy of each token after the first, and 0 for any padding."""
         states_BLH, _ = self._decode(ids_BL[:, :-1], self._encode(journey), journey.mask_BT, None)
         real_BL = mask_BL[:, 1:]
@@ -59,11 +59,11 @@ class Speaker(Trainable):
         return loss * where_true(real_BL, real_BL)
 
     @torch.no_grad()
-    def describe(self, journey: Journey, reader: TextReader) -> list[str]:
+    def describe(self, journey: PathFeatures, tokenizer: InstructionTokenizer) -> list[str]:
         """Greedy, and never the unknown token."""
         path_BTH = self._encode(journey)
         state = None
-        first, last, unknown = reader.special_ids()
+        first, last, unknown = tokenizer.special_ids()
         words = [torch.full((len(path_BTH), 1), first, device=path_BTH.device)]
         ended_B1 = torch.zeros_like(words[0], dtype=torch.bool)
         for length in range(self.config.max_tokens):
@@ -74,9 +74,9 @@ class Speaker(Trainable):
             logits[..., unknown] = -torch.inf
             words.append(logits.argmax(2).masked_fill(ended_B1, last))
             ended_B1 = words[-1] == last
-        return reader.decode(torch.cat(words, 1).tolist())
+        return tokenizer.decode(torch.cat(words, 1).tolist())
 
-    def _encode(self, journey: Journey) -> Tensor:
+    def _encode(self, journey: PathFeatures) -> Tensor:
         steps_BTH = self.dropout(run_packed(self.path_lstm, journey.taken_BTF, journey.mask_BT)[0])
         seen = self.view_attention(steps_BTH.flatten(0, 1)[:, None], journey.views_BTVF.flatten(0, 1))
         return self.dropout(run_packed(self.post_lstm, self.dropout(seen.view_as(steps_BTH)), journey.mask_BT)[0])

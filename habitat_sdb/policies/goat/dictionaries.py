@@ -14,7 +14,7 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_text
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.policies.goat.policy import STREAMS, Goat
-from habitat_sdb.policies.text import TextReader
+from habitat_sdb.policies.tokenizer import InstructionTokenizer
 
 # Model-written. An entry is a word, or several that name one of Matterport3D's object categories.
 _WORDS = {
@@ -37,7 +37,7 @@ _ITERATIONS = 20
 
 
 @torch.no_grad()
-def fill_words(goat: Goat, reader: TextReader, texts: Sequence[str]) -> None:
+def fill_words(goat: Goat, tokenizer: InstructionTokenizer, texts: Sequence[str]) -> None:
     """Each entry becomes the mean, over its occurrences, of the state at its word's first token."""
     device = goat.dictionary_members.device
     kinds = [kind for kind in _WORDS if kind in goat.dictionaries]
@@ -48,10 +48,10 @@ def fill_words(goat: Goat, reader: TextReader, texts: Sequence[str]) -> None:
     count_Z = torch.zeros(len(entries))
     ordered = sorted(texts, key=len)
     for batch in (ordered[start : start + _BATCH] for start in range(0, len(ordered), _BATCH)):
-        tokens_BLH = goat.text(*reader(batch, device))
+        tokens_BLH = goat.text(*tokenizer(batch, device))
         found = []
         for episode, text in enumerate(batch):
-            token_at = reader.encode(text).char_to_token
+            token_at = tokenizer.encode(text).char_to_token
             for word in re.finditer(r"\w+", text):
                 row = row_of.get(word[0].lower())
                 token = token_at(word.start())

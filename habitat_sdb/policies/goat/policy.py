@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from habitat_sdb.configs.policies import GoatConfig
 from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Offer, Role
 from habitat_sdb.policies.cpu_kernels import Linear
+from habitat_sdb.policies.duet.graph_map import GraphMap
 from habitat_sdb.policies.duet.map_policy import grouped
 from habitat_sdb.policies.duet.policy import Duet, Panorama
-from habitat_sdb.policies.duet.topology import Map
 from habitat_sdb.policies.goat.adjustments import (
     ROBERTA_EPS,
     AdjustedPanorama,
@@ -103,7 +103,7 @@ class Goat(Duet):
         """No navigation loss reaches the pooling heads."""
         return super().federated_roles() | {"pooling": "local"}
 
-    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[Map, Any]:
+    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[GraphMap, Any]:
         return super().begin(instruction, seed_B)[0], torch.zeros_like(instruction.tokens_BLH[:, 0])
 
     def evidence(self, panorama: Panorama, embedding_BMH: Tensor, offer: Offer) -> Evidence:
@@ -114,19 +114,19 @@ class Goat(Duet):
     def _through_global_door(self, evidence: Evidence) -> Evidence:
         if not self.panorama.adjusting:
             return evidence
-        slots = evidence.option_BA.size(1)
+        slots = evidence.action_viewpoint_BA.size(1)
         places_BMH = self.global_door(evidence.tokens_BNH[:, -slots:], evidence.mask_BN[:, -slots:])
         return evidence._replace(tokens_BNH=torch.cat([evidence.tokens_BNH[:, :-slots], places_BMH], 1))
 
     def _with_global_memory(self, evidence: Evidence, memory_BH: Tensor) -> Evidence:
         """One more slot, which lies where stop does and cannot be chosen."""
         layout = evidence.detail
-        slots = evidence.option_BA.size(1)
+        slots = evidence.action_viewpoint_BA.size(1)
         slot_M = torch.arange(slots + 1, device=memory_BH.device) % slots
         return Evidence(
             torch.cat([evidence.tokens_BNH, (evidence.tokens_BNH[:, -slots] + memory_BH)[:, None]], 1),
             F.pad(evidence.mask_BN, (0, 1), value=True),
-            evidence.option_BA[:, slot_M],
+            evidence.action_viewpoint_BA[:, slot_M],
             layout._replace(
                 global_bias_B1MM=layout.global_bias_B1MM[:, :, slot_M][..., slot_M],
                 fusion_BM1C=layout.fusion_BM1C[:, slot_M],
@@ -135,12 +135,12 @@ class Goat(Duet):
 
     def head(self, instruction: Instruction, evidence: Evidence, memory: Any) -> HeadOutput:
         """The memory token stands between views and objects. As in the reference, only REVERIE's map also reads it."""
-        actions = evidence.option_BA.size(1)
+        actions = evidence.action_viewpoint_BA.size(1)
         if self.object_head:
             evidence = self._through_global_door(self._with_global_memory(evidence, memory))
         tokens_BNH = evidence.tokens_BNH
         mask_BN = evidence.mask_BN
-        slots = evidence.option_BA.size(1)
+        slots = evidence.action_viewpoint_BA.size(1)
         views = mask_BN.size(1) - slots - evidence.detail.object_mask_BO.size(1)
         remembered_B1H = tokens_BNH[:, :1] + memory[:, None]
         local_BNH = torch.cat([tokens_BNH[:, :views], remembered_B1H, tokens_BNH[:, views:-slots]], 1)

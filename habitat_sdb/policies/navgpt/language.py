@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from habitat_sdb.configs.policies import NavGptConfig
 from habitat_sdb.policies.navgpt.pretrained import build_parts
 from habitat_sdb.policies.navgpt.prompt import IMAGE, MARKER, Prompt, Prompter
-from habitat_sdb.policies.text import TextReader
+from habitat_sdb.policies.tokenizer import InstructionTokenizer
 from habitat_sdb.vision.encoders import feature_dtype
 
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
@@ -23,7 +23,7 @@ _TOKENS_PER_PASS = 8192
 _PICTURES_PER_PASS = 64
 
 
-class Sight(NamedTuple):
+class PromptInput(NamedTuple):
     """One episode's input at one step."""
 
     instruction: str
@@ -60,11 +60,13 @@ class LanguageModel(nn.Module):
         self.register_load_state_dict_post_hook(LanguageModel._forget_if_changed)
         self.requires_grad_(False).eval()
 
-    def read_with(self, reader: TextReader) -> None:
-        self.reader = reader
-        self._prompter = Prompter(self.config, reader, self.queries)
+    def set_tokenizer(self, tokenizer: InstructionTokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._prompter = Prompter(self.config, tokenizer, self.queries)
         own = self._parts.qformer_tokenizer
-        self._qformer_reader = TextReader(dataclasses.replace(self.config, max_tokens=512), own) if own else reader
+        self._qformer_tokenizer = (
+            InstructionTokenizer(dataclasses.replace(self.config, max_tokens=512), own) if own else tokenizer
+        )
 
     def learn(self) -> None:
         """For the first stage."""
@@ -79,7 +81,7 @@ class LanguageModel(nn.Module):
         return self
 
     @torch.no_grad()
-    def states(self, sights: Sequence[Sight]) -> tuple[list[Prompt], Tensor, Tensor]:
+    def states(self, sights: Sequence[PromptInput]) -> tuple[list[Prompt], Tensor, Tensor]:
         """The prompts, and the encoder's last states (B, P, W) with their mask."""
         prompts = [self._prompter(sight.instruction, sight.headings_deg) for sight in sights]
         keys = [
@@ -120,12 +122,12 @@ class LanguageModel(nn.Module):
             )
 
         keys = [("thought", _fingerprint(own[mask])) for own, mask in zip(states, mask_BP, strict=True)]
-        return self.reader.decode([ids.tolist() for ids in self._remembered(keys, generate, 16)])
+        return self.tokenizer.decode([ids.tolist() for ids in self._remembered(keys, generate, 16)])
 
-    def teach(self, sights: Sequence[Sight], thoughts: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def teach(self, sights: Sequence[PromptInput], thoughts: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Each token of the thoughts: its cross-entropy, and whether it was the likeliest."""
         inputs_BPW, mask_BP = self._inputs(sights, [self._prompter(s.instruction, s.headings_deg) for s in sights])
-        rows = [[*self.reader.pieces(text).ids, self._prompter.end_id] for text in thoughts]
+        rows = [[*self.tokenizer.pieces(text).ids, self._prompter.end_id] for text in thoughts]
         target_BL, real_BL = _padded([torch.tensor(row, device=mask_BP.device) for row in rows])
         previous_BL = F.pad(target_BL, (1, -1))
         logits = self._parts.t5(inputs_embeds=inputs_BPW, attention_mask=mask_BP, decoder_input_ids=previous_BL).logits
@@ -133,7 +135,7 @@ class LanguageModel(nn.Module):
         target_T = target_BL[real_BL]
         return F.cross_entropy(logits_TV, target_T, reduction="none"), logits_TV.argmax(1) == target_T
 
-    def _inputs(self, sights: Sequence[Sight], prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor]:
+    def _inputs(self, sights: Sequence[PromptInput], prompts: Sequence[Prompt]) -> tuple[Tensor, Tensor]:
         words = self._placed(self._parts.t5).shared
         if self._marker_W is None:
             self._marker_W = words.weight[: self._vocabulary_size].float().mean(0)
@@ -145,7 +147,7 @@ class LanguageModel(nn.Module):
             inputs_BPW = inputs_BPW.masked_scatter((ids_BP == IMAGE)[..., None], torch.cat(seen).to(inputs_BPW))
         return inputs_BPW, mask_BP
 
-    def _bridged(self, sights: Sequence[Sight]) -> list[Tensor]:
+    def _bridged(self, sights: Sequence[PromptInput]) -> list[Tensor]:
         """(queries, W) for each candidate."""
         texts = [sight.instruction for sight in sights for _ in sight.pictures]
         pictures = torch.cat([sight.pictures for sight in sights])
@@ -157,7 +159,7 @@ class LanguageModel(nn.Module):
                 keys = [("picture", prints[row]) for row in rows]
                 found = self._remembered(keys, lambda few: self._look(tokens_XPD[few, 0]), _PICTURES_PER_PASS)
                 tokens_XPD = torch.stack(found)
-            return self.bridge(tokens_XPD, *self._qformer_reader([texts[row] for row in rows], pictures.device))
+            return self.bridge(tokens_XPD, *self._qformer_tokenizer([texts[row] for row in rows], pictures.device))
 
         keys = [("bridged", *pair) for pair in zip(texts, prints, strict=True)]
         size = _PICTURES_PER_PASS if self._parts.vision else 8 * _PICTURES_PER_PASS

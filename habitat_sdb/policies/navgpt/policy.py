@@ -11,21 +11,21 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import gather_tokens, masked_mean
 from habitat_sdb.configs.policies import NavGptConfig
 from habitat_sdb.envs.observation import Observation
+from habitat_sdb.policies.angle_features import view_direction
 from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Offer, Role
-from habitat_sdb.policies.bearings import view_direction
 from habitat_sdb.policies.dropout import Dropout
-from habitat_sdb.policies.duet import topology
+from habitat_sdb.policies.duet import graph_map
+from habitat_sdb.policies.duet.graph_map import GraphMap
 from habitat_sdb.policies.duet.map_policy import MapPolicy, Places, grouped, local_positions, offered
-from habitat_sdb.policies.duet.topology import Map
 from habitat_sdb.policies.layers import BERT_EPS, PreNormLayer, normed_projection
-from habitat_sdb.policies.navgpt.language import LanguageModel, Sight
+from habitat_sdb.policies.navgpt.language import LanguageModel, PromptInput
 from habitat_sdb.policies.navgpt.prompt import IMAGE
 from habitat_sdb.policies.packing import Packing
-from habitat_sdb.policies.text import TextReader
+from habitat_sdb.policies.tokenizer import InstructionTokenizer
 
 
 class History(NamedTuple):
-    map: Map
+    map: GraphMap
     ids_BL: Tensor  # the instruction's, padded with -1
 
 
@@ -73,8 +73,8 @@ class NavGpt(MapPolicy):
         self.initialise(config.init)
         self.language = language
 
-    def read_with(self, reader: TextReader) -> None:
-        self.language.read_with(reader)
+    def set_tokenizer(self, tokenizer: InstructionTokenizer) -> None:
+        self.language.set_tokenizer(tokenizer)
 
     def load_pretrained(self) -> None:
         if self.config.qformer:
@@ -97,18 +97,18 @@ class NavGpt(MapPolicy):
     def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[History, tuple]:
         return History(self.empty_map(seed_B, self.evidence_width), instruction.detail), ()
 
-    def sights(self, observation: Observation, ids_BL: Tensor) -> list[Sight]:
+    def sights(self, observation: Observation, ids_BL: Tensor) -> list[PromptInput]:
         heading_BC = observation.candidate_direction_BC2[..., 0]
         facing_B1 = view_direction(observation.view_B)[:, :1]
         if self.config.wrap_headings:
             heading_BC = (heading_BC - facing_B1 + math.pi) % math.tau - math.pi
         else:
             heading_BC = (heading_BC + math.pi / 2) % math.tau - math.pi / 2 - facing_B1
-        texts = self.language.reader.decode([[id for id in row if id >= 0] for row in ids_BL.tolist()])
+        texts = self.language.tokenizer.decode([[id for id in row if id >= 0] for row in ids_BL.tolist()])
         columns = heading_BC.rad2deg().tolist(), gather_tokens(observation.features_BVD, observation.candidate_view_BC)
         counts = observation.candidate_mask_BC.sum(1).tolist()
         return [
-            Sight(text, headings[:count], pictures[:count])
+            PromptInput(text, headings[:count], pictures[:count])
             for text, headings, pictures, count in zip(texts, *columns, counts, strict=True)
         ]
 
@@ -126,14 +126,14 @@ class NavGpt(MapPolicy):
         slot_BC = offer.layout.candidate_slot_BC
         position_BC14 = local_positions(offer.layout.position_BM7, slot_BC)
         candidates_BCH, mask_BC = self.candidates(states_XQW, position_BC14, observation.candidate_mask_BC)
-        map = topology.embed(map, slot_BC, masked_mean(candidates_BCH, mask_BC), candidates_BCH)
+        map = graph_map.embed(map, slot_BC, masked_mean(candidates_BCH, mask_BC), candidates_BCH)
         places = self.places(map.embedding_BMH, offer)
         place_P = torch.arange(length, device=device)
         prompt = () if self.training else (states_BPW, mask_BP, (place_P >= start_B1) & (place_P < end_B1))
         evidence = Evidence(
             torch.cat([places.tokens_BMH, candidates_BCH], 1),
             torch.cat([places.mask_BM, mask_BC], 1),
-            places.option_BM,
+            places.action_viewpoint_BM,
             Detail(places.bias_B1MM, prompt),
             Instruction(tokens_BLW, place_BL < end_B1),
         )
@@ -141,15 +141,15 @@ class NavGpt(MapPolicy):
 
     def head(self, instruction: Instruction, evidence: Evidence, memory: tuple) -> HeadOutput:
         text = Packing(instruction.mask_BL, self.evidence_width)
-        slots = evidence.option_BA.size(1)
+        slots = evidence.action_viewpoint_BA.size(1)
         tokens_BMH = evidence.tokens_BNH[:, :slots]
         mask_BM = evidence.mask_BN[:, :slots]
         read = self.global_encoder.read(text.pack(instruction.tokens_BLH), text)
         places_BMH = self.read_map(
-            Places(tokens_BMH, mask_BM, evidence.detail.bias_B1MM, evidence.option_BA), read, text.bias
+            Places(tokens_BMH, mask_BM, evidence.detail.bias_B1MM, evidence.action_viewpoint_BA), read, text.bias
         )
         logits_BA = self.global_head(places_BMH)[..., 0].float()
-        return HeadOutput(logits_BA.masked_fill(~offered(evidence.option_BA), -torch.inf), {})
+        return HeadOutput(logits_BA.masked_fill(~offered(evidence.action_viewpoint_BA), -torch.inf), {})
 
     def think(self, instruction: Instruction, evidence: Evidence) -> list[str]:
         """Decodes from the prompt's states, with the instruction's replaced by the tokens that the policy acted on."""

@@ -26,7 +26,7 @@ _LAVIS_NAMES = (
 )
 
 
-class Bridge(nn.Module):
+class QFormerBridge(nn.Module):
     """From a picture's tokens to the language model's: all that the first stage trains."""
 
     def __init__(self, queries: torch.Tensor, picture_norm: nn.Module, qformer: Any, projection: nn.Module) -> None:
@@ -60,7 +60,7 @@ class Bridge(nn.Module):
 
 
 class Parts(NamedTuple):
-    bridge: Bridge
+    bridge: QFormerBridge
     t5: Any
     vision: Any = None  # takes normalised pixels
     qformer_tokenizer: str | None = None
@@ -74,7 +74,7 @@ def build_parts(config: NavGptConfig, vocabulary_size: int, feature_width: int) 
     if config.blip:
         blip = _downloaded("InstructBlipForConditionalGeneration", config.blip)
         shared = _without_last_norm(blip)
-        bridge = Bridge(blip.query_tokens.data, blip.last_norm, blip.qformer, blip.language_projection)
+        bridge = QFormerBridge(blip.query_tokens.data, blip.last_norm, blip.qformer, blip.language_projection)
         tokenizer = model_file(config.blip, "qformer_tokenizer/tokenizer.json").read_text("utf-8")
         return Parts(copy.deepcopy(bridge).float(), blip.language_model, shared, tokenizer)
 
@@ -102,7 +102,9 @@ def build_parts(config: NavGptConfig, vocabulary_size: int, feature_width: int) 
             if re.search(r"crossattention\.(attention\.value|output\.dense)\.weight", name):
                 weight.normal_(std=2 * weight.size(1) ** -0.5)
         projection.weight.normal_(std=float(t5.shared.weight.float().std()) * width**-0.5)
-    return Parts(Bridge(torch.randn(1, config.queries, width), nn.LayerNorm(feature_width), qformer, projection), t5)
+    return Parts(
+        QFormerBridge(torch.randn(1, config.queries, width), nn.LayerNorm(feature_width), qformer, projection), t5
+    )
 
 
 def _without_last_norm(blip: Any) -> nn.Module:

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_text
 from habitat_sdb.configs.policies import NavGptConfig
-from habitat_sdb.policies.text import TextReader
+from habitat_sdb.policies.tokenizer import InstructionTokenizer
 
 # In place of ids. All of the reference's added tokens have one embedding, so one marker serves for them.
 MARKER = -1
@@ -45,7 +45,7 @@ def read_template(setting: str) -> str:
 
 
 class Prompter:
-    def __init__(self, config: NavGptConfig, reader: TextReader, queries: int) -> None:
+    def __init__(self, config: NavGptConfig, tokenizer: InstructionTokenizer, queries: int) -> None:
         self._parts = re.split(
             r"(?:\[INST\])?(\{instruction\})(?:\[/INST\])?|(\{candidate\})", read_template(config.prompt)
         )
@@ -53,8 +53,8 @@ class Prompter:
             raise UserError("policy.prompt must hold {instruction} and {candidate} once each.")
         self._key = config.candidate
         self._picture = [MARKER, *[IMAGE] * queries, MARKER]
-        self._ids = lru_cache(1 << 16)(lambda text: reader.pieces(text).ids)
-        self.end_id = reader.encode("").ids[-1]
+        self._ids = lru_cache(1 << 16)(lambda text: tokenizer.pieces(text).ids)
+        self.end_id = tokenizer.encode("").ids[-1]
 
     def __call__(self, instruction: str, headings_deg: Sequence[float]) -> Prompt:
         """The instruction is tokenised apart from the rest, so nothing in it can pass for a marker or a field."""

@@ -27,7 +27,7 @@ _LOSS_SCALES = "sdb_loss_scales"
 
 
 class Memory(NamedTuple):
-    host: Any
+    backbone: Any
     seed_B: Tensor
     step_B: Tensor
     previous_BH: Tensor
@@ -47,21 +47,21 @@ def _evaluating(network: nn.Module) -> Iterator[None]:
 
 
 class Sdb(Wrapper):
-    def __init__(self, host: Policy, config: SdbConfig) -> None:
-        super().__init__(host)
+    def __init__(self, backbone: Policy, config: SdbConfig) -> None:
+        super().__init__(backbone)
         self.config = config
         several = config.hypotheses > 1
-        self.expansion = Expansion(config, host.instruction_width, host.evidence_width)
+        self.expansion = Expansion(config, backbone.instruction_width, backbone.evidence_width)
         self.controller = (
             Controller(3 + len(own_cues(config.cues))) if several and config.selection == "stable" else None
         )
         self.regulariser = Regulariser(config) if several and config.regularise else None
 
     def encode_instruction(self, ids_BL: Tensor, mask_BL: Tensor) -> Instruction:
-        return self._prepared(self.host.encode_instruction(ids_BL, mask_BL))
+        return self._prepared(self.backbone.encode_instruction(ids_BL, mask_BL))
 
     def encode_evidence(self, observation: Observation, history: Any) -> tuple[Evidence, Any]:
-        evidence, history = self.host.encode_evidence(observation, history)
+        evidence, history = self.backbone.encode_evidence(observation, history)
         return evidence._replace(instruction=evidence.instruction and self._prepared(evidence.instruction)), history
 
     def _prepared(self, instruction: Instruction) -> Instruction:
@@ -79,10 +79,10 @@ class Sdb(Wrapper):
         return instruction
 
     def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[Any, Memory]:
-        history, host_memory = self.host.begin(instruction._replace(detail=instruction.detail[0]), seed_B)
+        history, backbone_memory = self.backbone.begin(instruction._replace(detail=instruction.detail[0]), seed_B)
         previous_BH = torch.zeros_like(instruction.tokens_BLH[:, 0])
         average_BK = previous_BH.new_zeros(len(seed_B), self.config.hypotheses)
-        return history, Memory(host_memory, seed_B, torch.zeros_like(seed_B), previous_BH, average_BK)
+        return history, Memory(backbone_memory, seed_B, torch.zeros_like(seed_B), previous_BH, average_BK)
 
     def head(self, instruction: Instruction, evidence: Evidence, memory: Memory) -> HeadOutput:
         config = self.config
@@ -118,7 +118,7 @@ class Sdb(Wrapper):
     def _expand(self, instruction: Instruction, evidence: Evidence, memory: Memory) -> tuple[Tensor, HeadOutput | None]:
         """Returns the bank of contexts (Eqs. 1-9) and, if a cue needs it, the host's output on each."""
         bank_BKLH = self.expansion(instruction, self._readable(evidence), memory.step_B, memory.seed_B).float()
-        trials = self._try(bank_BKLH, instruction.mask_BL, evidence, memory.host) if self._needs_trials else None
+        trials = self._try(bank_BKLH, instruction.mask_BL, evidence, memory.backbone) if self._needs_trials else None
         return bank_BKLH, trials
 
     def _weigh(self, descriptor_BKH: Tensor, previous_BH: Tensor, logits_BKA: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -129,7 +129,7 @@ class Sdb(Wrapper):
             return self.controller(cues_BK3), cues_BK3
 
     def _readable(self, evidence: Evidence) -> Evidence:
-        return Evidence(self.host.evidence_tokens(evidence), evidence.mask_BN, evidence.option_BA)
+        return Evidence(self.backbone.evidence_tokens(evidence), evidence.mask_BN, evidence.action_viewpoint_BA)
 
     @property
     def _needs_trials(self) -> bool:
@@ -140,7 +140,7 @@ class Sdb(Wrapper):
         mask_BL = instruction.mask_BL
         read = self._readable(evidence)
         anchor_B1LH = self.expansion.contexts(instruction.tokens_BLH[:, None], None, mask_BL, read).float()
-        anchor = self.host.head(Instruction(anchor_B1LH[:, 0], mask_BL), evidence, memory.host)
+        anchor = self.backbone.head(Instruction(anchor_B1LH[:, 0], mask_BL), evidence, memory.backbone)
         extras = {WEIGHTS: F.one_hot(torch.zeros_like(memory.step_B), self.config.hypotheses).float()}
         if self.controller:
             extras[CUES] = memory.average_BK.new_zeros(*memory.average_BK.shape, self.controller.hidden.in_features)
@@ -162,7 +162,7 @@ class Sdb(Wrapper):
             trials = zip_tensors(
                 lambda first, rest: torch.cat([first[:, None], rest.unflatten(0, (len(rows), -1))], 1).flatten(0, 1),
                 anchor,
-                self._try(others_BSLH, instruction.mask_BL, evidence, memory.host),
+                self._try(others_BSLH, instruction.mask_BL, evidence, memory.backbone),
             )
         weighed = self._select(torch.cat([anchor_B1LH, others_BSLH], 1), instruction.mask_BL, evidence, memory, trials)
         return zip_tensors(lambda every, some: every.index_copy(0, rows, some), alone, weighed)
@@ -185,7 +185,7 @@ class Sdb(Wrapper):
         if self.training or config.execution == "soft":
             with full_precision(bank_BKLH):
                 context_BLH = (weight_BK[:, None] @ bank_BKLH.flatten(2)).view_as(bank_BKLH[:, 0])  # Eq. 13
-            output = self.host.head(Instruction(context_BLH, mask_BL), evidence, memory.host)
+            output = self.backbone.head(Instruction(context_BLH, mask_BL), evidence, memory.backbone)
         else:
             if self.controller:
                 weight_BK = moving_average(memory.average_BK, weight_BK, ~memory.average_BK.any(1), config.rho)
@@ -196,7 +196,7 @@ class Sdb(Wrapper):
                     trials, torch.arange(len(slot_B), device=slot_B.device) * config.hypotheses + slot_B
                 )
             else:
-                output = self.host.head(Instruction(context_BLH, mask_BL), evidence, memory.host)
+                output = self.backbone.head(Instruction(context_BLH, mask_BL), evidence, memory.backbone)
 
         extras[WEIGHTS] = weight_BK
         if self.training and self.regulariser:
@@ -218,10 +218,10 @@ class Sdb(Wrapper):
         batch, hypotheses = bank_BKLH.shape[:2]
         rows = torch.arange(batch * hypotheses, device=mask_BL.device) // hypotheses
         # A replayable policy has no dropout but ours. Any other may have, so it goes into evaluation mode.
-        without_dropout = dropout_suspended() if self.host.replayable else _evaluating(self.host)
+        without_dropout = dropout_suspended() if self.backbone.replayable else _evaluating(self.backbone)
         with without_dropout, nullcontext() if self.config.confidence_grad else torch.no_grad():
             mask_BL, evidence, memory = select_rows((mask_BL, evidence, memory), rows)
-            return self.host.head(Instruction(bank_BKLH.flatten(0, 1), mask_BL), evidence, memory)
+            return self.backbone.head(Instruction(bank_BKLH.flatten(0, 1), mask_BL), evidence, memory)
 
     def own_groups(self) -> dict[str, list[nn.Parameter]]:
         parts = {
@@ -234,18 +234,18 @@ class Sdb(Wrapper):
     def optimiser_overrides(self) -> dict[str, dict[str, float]]:
         """The loss only ever pushes omega and m down, so their own small rate sets how fast they decay."""
         own = {_LOSS_SCALES: {"lr": self.config.loss_scale_lr, "weight_decay": 0.0}} if self.regulariser else {}
-        return self.host.optimiser_overrides() | own
+        return self.backbone.optimiser_overrides() | own
 
     def federated_roles(self) -> dict[str, Role]:
         """omega and m play no part in the imitation loss, by which layers are chosen."""
         own: dict[str, Role] = {_LOSS_SCALES: "shared"} if self.regulariser else {}
-        return self.host.federated_roles() | own
+        return self.backbone.federated_roles() | own
 
-    def gauges(self) -> dict[str, float]:
+    def logged_scalars(self) -> dict[str, float]:
         own = {}
         if self.regulariser:
             own["sdb_omega"] = F.softplus(self.regulariser.theta_omega)
             own["sdb_floor"] = F.softplus(self.regulariser.theta_floor)
         if self.expansion.shifts:
             own["sdb_gamma"] = self.expansion.shifts.theta_gamma.sigmoid()
-        return self.host.gauges() | {name: value.item() for name, value in own.items()}
+        return self.backbone.logged_scalars() | {name: value.item() for name, value in own.items()}

@@ -35,7 +35,7 @@ def routes(agents: Sequence[Agent], episode: Episode, house: House) -> Figure:
     walks = [(list(episode.path), _REFERENCE, 7.0)]
     for number, (agent, colour) in enumerate(zip(agents, COLOURS, strict=False)):
         if story := agent.stories.get(episode.instr_id):
-            walks.append((story.trail, colour, max(3.6 - 1.6 * number, 1)))
+            walks.append((story.trajectory, colour, max(3.6 - 1.6 * number, 1)))
     floor_N = storeys(house)
     place_N2 = house.position_N3[:, :2]
     floors = np.unique(floor_N[np.concatenate([walk for walk, *_ in walks])])

@@ -28,13 +28,13 @@ from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.envs.metrics import mean_scores, summarise_by_house
-from habitat_sdb.reports import lettering, tables
+from habitat_sdb.reports import tables, typography
 from habitat_sdb.reports.escaping import csv_bytes
 from habitat_sdb.reports.page import charts, episode_figures
 from habitat_sdb.reports.page.agents import Agent
 from habitat_sdb.vision.rays import Rays
-from habitat_sdb.vision.sources.base import Shot
-from habitat_sdb.vision.sources.choice import for_filming, open_source
+from habitat_sdb.vision.sources.base import CameraPose
+from habitat_sdb.vision.sources.factory import for_filming, open_source
 
 _FOLDER = Path(__file__).parent
 _STRIP = (640, 160)
@@ -102,7 +102,7 @@ class Report:
             for file in _figure_files(figures_folder):
                 file.unlink(missing_ok=True)
             write_bytes(figures_folder / _TABLE, csv_bytes(self._episode_rows()))
-        with matplotlib.rc_context({**_STYLE, "font.family": lettering.families()}):
+        with matplotlib.rc_context({**_STYLE, "font.family": typography.families()}):
             for name, title, figure in self._figures():
                 if figure is None:
                     continue
@@ -123,7 +123,7 @@ class Report:
             scores=self._score_table(),
             figures=drawn,
             fonts=[
-                _encoded(font.read_bytes()) for font, letters in lettering.FONTS.items() if re.search(letters, data)
+                _encoded(font.read_bytes()) for font, letters in typography.FONTS.items() if re.search(letters, data)
             ],
             data=data,
             script=script,
@@ -140,7 +140,7 @@ class Report:
     def _draw_strips(self) -> None:
         stood = defaultdict(set)
         for story in (story for agent in self._agents for story in agent.stories.values()):
-            stood[story.episode.scan].update(story.trail)
+            stood[story.episode.scan].update(story.trajectory)
         device = resolve_device(self._config.device)
         source = open_source(self._vision, self._data, device, finest=True)
         rays = Rays.of_strip(*_STRIP, device)
@@ -150,7 +150,7 @@ class Report:
                 viewpoints[start : start + _STRIPS_AT_ONCE] for start in range(0, len(viewpoints), _STRIPS_AT_ONCE)
             ):
                 for viewpoint, pixels in zip(
-                    few, source.look([Shot(house, v) for v in few], rays).cpu().numpy(), strict=True
+                    few, source.look([CameraPose(house, v) for v in few], rays).cpu().numpy(), strict=True
                 ):
                     Image.fromarray(pixels).save(picture := io.BytesIO(), "jpeg", quality=70)
                     self._strips[scan][viewpoint] = picture.getvalue()

@@ -25,11 +25,11 @@ from habitat_sdb.reports.video.canvas import (
     Box,
     Canvas,
 )
-from habitat_sdb.reports.video.story import Moment, Story, moments
 from habitat_sdb.reports.video.top_down import TopDownMap
+from habitat_sdb.reports.video.trace import EpisodeTrace, Moment, moments
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.rays import Rays
-from habitat_sdb.vision.sources.base import Lens, PictureSource, Shot
+from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
 
 _VIEW_VFOV_DEG = 62
 _OUTLINE = ((-1, -1), (1, -1), (1, 1), (-1, 1), (-1, -1))
@@ -62,10 +62,10 @@ _TALL = Layout(
 )
 
 
-class Painter:
+class FrameRenderer:
     def __init__(
         self,
-        story: Story,
+        story: EpisodeTrace,
         house: House,
         source: PictureSource,
         scores: Scores,
@@ -79,7 +79,7 @@ class Painter:
         self._source = source
         self._scores = scores
         self._size = size
-        self._trail = story.trail
+        self._trajectory = story.trajectory
         self._layout = layout = _WIDE if size[0] > 1.25 * size[1] else _TALL
         # Drawing at twice the size and shrinking smooths every edge.
         self._oversampling = 2 if size[1] <= 1080 else 1
@@ -91,7 +91,7 @@ class Painter:
         left, top = layout.map[:2]
         right, bottom = layout.weights.at(*layout.weights[2:])
         map_box = layout.map if has_weights else Box(left, top, right - left, bottom - top)
-        self._map = TopDownMap(map_box, house, story.episode.path, self._trail)
+        self._map = TopDownMap(map_box, house, story.episode.path, self._trajectory)
         self._map.draw_background(canvas, source)
         self._card(layout.instruction, "INSTRUCTION")
         text_box = Box(*layout.instruction.at(14, 32), layout.instruction.width - 28, layout.instruction.height - 38)
@@ -132,11 +132,11 @@ class Painter:
         decision = self._story.decisions[moment.decision]
         width, height = canvas.pixels(box)
         axes = camera_axes(moment.heading, moment.elevation)
-        ends = self._trail[moment.reached : moment.reached + 2]
+        ends = self._trajectory[moment.reached : moment.reached + 2]
         offset_N3 = moment.position - self._house.position_N3[ends]
         nearer = int(np.linalg.norm(offset_N3, axis=1).argmin())
-        shot = Shot(self._house, ends[nearer], offset_N3[nearer], axes)
-        canvas.paste(self._source.picture(shot, Lens(width, height, focal_length(height, _VIEW_VFOV_DEG))), box)
+        shot = CameraPose(self._house, ends[nearer], offset_N3[nearer], axes)
+        canvas.paste(self._source.picture(shot, Intrinsics(width, height, focal_length(height, _VIEW_VFOV_DEG))), box)
 
         action = ["stop", "move"][len(decision.route)] if len(decision.route) < 2 else f"{len(decision.route)} hops"
         canvas.label(box.at(12, 26), f"step {moment.decision + 1}: {action}", 17, TEXT, 0)
@@ -146,33 +146,33 @@ class Painter:
             canvas.rectangle(card := Box(*box.at(12, box.height - 92), box.width - 24, 80), SHADOW)
             canvas.text(card.at(12, 14), "THOUGHT", 11, MUTED)
             canvas.paragraph(Box(*card.at(12, 24), card.width - 24, 52), decision.thought, 18)
-        if moment.ended and self._story.answer.direction:
-            self._draw_answer(canvas, box)
+        if moment.ended and self._story.predicted_object.direction:
+            self._draw_predicted_object(canvas, box)
         if moment.ended and self._scores:
             verdict, colour = ("Success", REFERENCE) if self._scores["sr"] else ("Failure", FAILURE)
             text = f"{verdict}: {self._scores['ne']:.1f} m from the goal, SPL {self._scores['spl']:.0%}"
             canvas.label(box.at(box.width / 2, box.height - 40), text, 24, colour)
 
-    def _draw_answer(self, canvas: Canvas, view: Box) -> None:
+    def _draw_predicted_object(self, canvas: Canvas, view: Box) -> None:
         """The camera has turned to the named object, so its box is in the middle."""
-        answer = self._story.answer
+        predicted_object = self._story.predicted_object
         zoom = focal_length(round(view.height), _VIEW_VFOV_DEG) / boxes.FOCAL
         height, width = np.minimum(
-            np.multiply(answer.size or (0.1, 0.075), (boxes.HEIGHT, boxes.WIDTH)) * zoom, view.height - 120
+            np.multiply(predicted_object.size or (0.1, 0.075), (boxes.HEIGHT, boxes.WIDTH)) * zoom, view.height - 120
         )
         colour = AGENT if "rgs" not in self._scores else REFERENCE if self._scores["rgs"] else FAILURE
         corners = [view.at((view.width + x * width) / 2, (view.height + y * height) / 2) for x, y in _OUTLINE]
         canvas.line(corners, colour, 3)
-        name = "object" if answer.object_id is None else f"object {answer.object_id}"
+        name = "object" if predicted_object.object_id is None else f"object {predicted_object.object_id}"
         canvas.label((corners[0][0], corners[0][1] - 16), name, 15, colour, 0)
 
     def _draw_panorama(self, canvas: Canvas, moment: Moment) -> None:
         """All round the last viewpoint reached, with the agent's heading in the middle."""
         box = self._layout.panorama
-        here = self._trail[moment.reached]
+        here = self._trajectory[moment.reached]
         position_N3 = self._house.position_N3
         if self._strip is None or self._strip[0] != here:
-            strip = self._source.look([Shot(self._house, here)], self._strip_rays)[0]
+            strip = self._source.look([CameraPose(self._house, here)], self._strip_rays)[0]
             self._strip = here, Image.fromarray(strip.cpu().numpy())
         picture = self._strip[1]
         canvas.paste(ImageChops.offset(picture, -round(moment.heading / math.tau * picture.width), 0), box)
@@ -186,7 +186,7 @@ class Painter:
             across = box.width * (0.5 + float(wrap(heading - moment.heading)) / math.tau)
             down = box.height / 2 - box.width * float(elevation) / math.tau
             x, y = box.at(min(max(across, 22), box.width - 22), min(max(down, 14), box.height - 40))
-            chosen = self._trail[moment.reached + 1 : moment.reached + 2] == [neighbour]
+            chosen = self._trajectory[moment.reached + 1 : moment.reached + 2] == [neighbour]
             canvas.disc((x, y), 11 if chosen else 8, AGENT if chosen else SHADOW, TEXT)
             if deciding_here and neighbour in probabilities:
                 canvas.label((x, y + 25), f"{probabilities[neighbour]:.0%}", 13, AGENT if chosen else TEXT)

@@ -22,12 +22,12 @@ from habitat_sdb.data.predictions import Predictions
 from habitat_sdb.envs.metrics import score_predictions
 from habitat_sdb.policies.model import Model
 from habitat_sdb.reports.tables import picture_label
-from habitat_sdb.reports.video.frames import Painter
-from habitat_sdb.reports.video.story import Story, story_of_model
+from habitat_sdb.reports.video.frames import FrameRenderer
+from habitat_sdb.reports.video.trace import EpisodeTrace, trace_of_model
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.inputs import split_digests
 from habitat_sdb.runs.origin import Origin, titled
-from habitat_sdb.vision.sources.choice import for_filming, open_source
+from habitat_sdb.vision.sources.factory import for_filming, open_source
 
 DEFAULT_SIZE = (1280, 720)
 DEFAULT_FPS = 24
@@ -37,14 +37,14 @@ _GIF_FILTER = "fps=10,scale='min(720,iw)':-1:flags=area,split[a][b];[a]palettege
 class Take(NamedTuple):
     """A story, and what it comes from."""
 
-    story: Story
+    story: EpisodeTrace
     tags: list[str]  # for the file's name
     request: dict[str, Any]
     source: dict[str, Any]
 
 
 def take_of_model(name: str, model: Model, origin: Origin, data: DataFolder, episode: Episode) -> Take:
-    story = story_of_model(titled(name, origin.caveats), model, data, episode)
+    story = trace_of_model(titled(name, origin.caveats), model, data, episode)
     return Take(story, origin.tags, origin.request, origin.source | {"title": story.title})
 
 
@@ -70,11 +70,11 @@ def record(
     source = open_source(vision, data, device, finest=True)
     columns = []
     for story in stories:
-        told = Predictions({episode.instr_id: story.trail}, {episode.instr_id: story.answer})
-        scores = score_predictions(data, [episode], told, config.rules)
+        told = Predictions({episode.instr_id: story.trajectory}, {episode.instr_id: story.predicted_object})
+        scores = score_predictions(data, [episode], told, config.metric_options)
         shown = scores[episode.instr_id] if has_goals([episode]) else {}
         share = size[0] // len(stories), size[1]
-        painter = Painter(story, data.house(episode.scan), source, shown, picture_label(vision), share, device)
+        painter = FrameRenderer(story, data.house(episode.scan), source, shown, picture_label(vision), share, device)
         columns.append(painter.frames(fps))
     slot.clear_for(made)
     _write_mp4(slot.path, columns[0] if len(columns) == 1 else _side_by_side(columns, size), size, fps)

@@ -9,8 +9,8 @@ from PIL import Image
 from habitat_sdb.data.angles import camera_axes
 from habitat_sdb.data.houses import House
 from habitat_sdb.reports.video.canvas import AGENT, CARD, REFERENCE, SHADOW, TEXT, Box, Canvas
-from habitat_sdb.reports.video.story import Moment
-from habitat_sdb.vision.sources.base import Lens, PictureSource, Shot
+from habitat_sdb.reports.video.trace import Moment
+from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
 
 _MARGIN_M = 3.5
 _ALTITUDE_M = 30.0
@@ -19,12 +19,12 @@ _FLOOR_BELOW_CAMERA_M = 1.5
 
 
 class TopDownMap:
-    def __init__(self, box: Box, house: House, reference: Sequence[int], trail: Sequence[int]) -> None:
+    def __init__(self, box: Box, house: House, reference: Sequence[int], trajectory: Sequence[int]) -> None:
         self._box = box
         self._house = house
         self._reference = list(reference)
-        self._trail = list(trail)
-        points = house.position_N3[[*reference, *trail]]
+        self._trajectory = list(trajectory)
+        points = house.position_N3[[*reference, *trajectory]]
         low = points.min(0)
         high = points.max(0)
         self._centre = np.append((low + high)[:2] / 2, high[2])
@@ -36,8 +36,8 @@ class TopDownMap:
         focal = self._units_per_metre * canvas.scale * (_ALTITUDE_M + _FLOOR_BELOW_CAMERA_M)
         eye = self._centre + np.array([0, 0, _ALTITUDE_M])
         down = camera_axes(0.0, -math.pi / 2)
-        lens = Lens(*canvas.pixels(self._box), focal, near_m=_ALTITUDE_M - _CUT_ABOVE_CAMERA_M)
-        picture = source.picture(Shot(self._house, 0, eye - self._house.position_N3[0], down), lens)
+        lens = Intrinsics(*canvas.pixels(self._box), focal, near_m=_ALTITUDE_M - _CUT_ABOVE_CAMERA_M)
+        picture = source.picture(CameraPose(self._house, 0, eye - self._house.position_N3[0], down), lens)
         canvas.paste(Image.blend(picture, Image.new("RGB", picture.size, CARD), 0.4), self._box)
 
     def draw_background(self, canvas: Canvas, source: PictureSource) -> None:
@@ -62,7 +62,9 @@ class TopDownMap:
             canvas.label(box.at(58, box.height - 16), "reference", 12, REFERENCE, 0)
 
     def draw_agent(self, canvas: Canvas, moment: Moment) -> None:
-        places = self._place(np.vstack([self._house.position_N3[self._trail[: moment.reached + 1]], moment.position]))
+        places = self._place(
+            np.vstack([self._house.position_N3[self._trajectory[: moment.reached + 1]], moment.position])
+        )
         canvas.line(places, AGENT, 3.5)
         headings = moment.heading + np.linspace(-0.7, 0.7, 9)
         canvas.polygon(

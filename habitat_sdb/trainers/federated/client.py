@@ -50,7 +50,7 @@ def client_update(
 ) -> Update:
     """Depends on its arguments alone: `learner` is a workspace, whose weights and optimiser are replaced."""
     model = learner.model
-    device = learner.world.atlas.device
+    device = learner.env.graphs.device
     clock = Stopwatch("alpha", "fusion", "train")
     config = model.config
     policy = model.policy
@@ -62,7 +62,7 @@ def client_update(
     def batch_loss(number: int) -> Tensor:
         batch, seed_B = learner.draw(episodes, config.train.batch_size, seed + 1, number)
         with learner.forward_pass():
-            return imitation_loss(model, learner.world, batch, seed_B).total
+            return imitation_loss(model, learner.env, batch, seed_B).total
 
     # Eqs. 3-4. On its first visit a client has no model of its own, and takes the global one whole.
     policy.load_state_dict(global_weights | {name: own[name] for name in plan.private if name in own})

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from habitat_sdb.common import preemption, ranks
+from habitat_sdb.common import distributed, preemption
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
-from habitat_sdb.envs.world import World
+from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.personal import PersonalModels
 from habitat_sdb.runs.clients import NEW_CLIENT, ClientStore, Weights, clients_folder, delete_all_but
@@ -44,7 +44,7 @@ def _on_cpu(reply: Reply) -> Reply:
 
 def _state_budget(memory_gb: float, device: torch.device) -> float:
     """Returns the bytes of client state to hold on the training device."""
-    if ranks.count() > 1:
+    if distributed.world_size() > 1:
         return 0  # ranks hand clients to each other through the disk
     if device.type == "cuda":
         return min(memory_gb * 2**30, torch.cuda.mem_get_info(device)[0] / 4)
@@ -56,7 +56,7 @@ class Homes(ABC):
     feature_width: int
     # What the server can validate on.
     validation: dict[str, list[Episode]]
-    world: World
+    env: BatchedEnv
     notes: Mapping[str, list[str]] = {}  # houses by what is odd about them
     saves_every_round = False
 
@@ -89,9 +89,9 @@ class SimulatedHomes(Homes):
     """All in this process or, with several ranks, shared out among them afresh each round."""
 
     def __init__(self, config: Config) -> None:
-        (training,), self.validation, self.world = open_splits(config)
+        (training,), self.validation, self.env = open_splits(config)
         self._config = config
-        self.feature_width = self.world.stage.panoramas.width
+        self.feature_width = self.env.assets.panoramas.width
         by_house = defaultdict(list)
         for episode in training:
             by_house[episode.scan].append(episode)
@@ -108,18 +108,18 @@ class SimulatedHomes(Homes):
         }
         # FedVLN's code passes one optimiser through all its clients, which leaks between them.
         self._shares_optimiser = config.protocol == "paper" and config.federated.method.startswith("fedvln")
-        if self._shares_optimiser and ranks.count() > 1:
+        if self._shares_optimiser and distributed.world_size() > 1:
             raise UserError("With protocol=paper, FedVLN's clients follow one another, so it runs on one rank only.")
 
     def start(self, model: Model, plan: Plan, run: RunFolder, progress: Mapping[str, Any]) -> None:
         settings = self._config.federated
         examples = sum(map(len, self._episodes.values()))
-        self._learner = Learner(model, self.world, iterations=expected_iterations(self._config, examples))
+        self._learner = Learner(model, self.env, iterations=expected_iterations(self._config, examples))
         self._plan = plan
         # Fine-tuned models belong to the run's end, and lapse when it is extended.
         self._personal = set(progress["personal"] if plan.keeps_own_model else ())
         self._folder = clients_folder(run.checkpoint_path("latest"))
-        budget = _state_budget(settings.memory_gb, self.world.atlas.device)
+        budget = _state_budget(settings.memory_gb, self.env.graphs.device)
         self._store = ClientStore(self._folder, progress["clients"], budget, (p.name for p in self._folder.glob("*")))
         self._tuned = False
 
@@ -154,25 +154,25 @@ class SimulatedHomes(Homes):
         return self._shared_out(self.houses, visit)
 
     def _shared_out(self, houses: Sequence[str], visit: Callable[[str], Reply]) -> Iterator[Reply]:
-        if ranks.count() == 1:
+        if distributed.world_size() == 1:
             yield from map(visit, houses)
             return
         # The largest first, each to the rank with least to do.
-        loads = [0] * ranks.count()
+        loads = [0] * distributed.world_size()
         owner = {}
         for scan in sorted(houses, key=lambda scan: -len(self._episodes[scan])):
             owner[scan] = loads.index(min(loads))
             loads[owner[scan]] += len(self._episodes[scan])
-        own = [scan for scan in houses if owner[scan] == ranks.rank()]
+        own = [scan for scan in houses if owner[scan] == distributed.rank()]
         replies = {}
-        with ranks.alone(), suppress(preemption.Preempted):
+        with distributed.alone(), suppress(preemption.Preempted):
             replies = {scan: _on_cpu(visit(scan)) for scan in own}
-        if ranks.anyone(preemption.requested()):
+        if distributed.any_rank(preemption.requested()):
             raise preemption.Preempted
-        for pending in ranks.gathered(self._store.pending):
+        for pending in distributed.all_gather_object(self._store.pending):
             self._store.pending |= pending
         for scan in houses:
-            yield ranks.sent_from(owner[scan], replies.pop(scan, Reply(scan, None, {})))
+            yield distributed.broadcast(owner[scan], replies.pop(scan, Reply(scan, None, {})))
 
     def commit(self, accepted: Sequence[str], round: int) -> None:
         counted = {*accepted, _SHARED}
@@ -186,7 +186,7 @@ class SimulatedHomes(Homes):
 
     def checkpointed(self) -> None:
         listed = self._store.checkpointed()
-        ranks.on_leader(lambda: delete_all_but(self._folder, listed))
+        distributed.on_main(lambda: delete_all_but(self._folder, listed))
 
     def personal_models(self, weights: Weights) -> PersonalModels:
         def weights_of(scan: str) -> Weights:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_json, write_json
 from habitat_sdb.configs.schema import PrivacyConfig
@@ -22,7 +22,7 @@ class Ledger:
         self._private = config.mode != "none"
         self._draws = Counter[str]()
         if self._private and progress["step"]:
-            self._draws = ranks.on_leader(lambda: self._stored(progress, houses))
+            self._draws = distributed.on_main(lambda: self._stored(progress, houses))
 
     def check_budget(self, coming: Iterable[Sequence[str]]) -> None:
         """`coming` lists the houses of each round that is left, which follow from the seed."""
@@ -37,7 +37,7 @@ class Ledger:
     def charge(self, drawn: Sequence[str]) -> None:
         if self._private:
             self._draws.update(drawn)
-            ranks.on_leader(lambda: write_json(self._path, dict(self._draws)))
+            distributed.on_main(lambda: write_json(self._path, dict(self._draws)))
 
     def spent(self) -> dict[str, float]:
         return {"epsilon": self._epsilon(self._draws)} if self._private else {}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from habitat_sdb.common import preemption, ranks
+from habitat_sdb.common import distributed, preemption
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.plugins import AGGREGATORS
 from habitat_sdb.common.timing import stopwatch
@@ -23,9 +23,9 @@ from habitat_sdb.trainers.federated.homes import Homes, SimulatedHomes
 from habitat_sdb.trainers.federated.ledger import Ledger
 from habitat_sdb.trainers.federated.methods import plan_for
 from habitat_sdb.trainers.federated.server import Message, aggregate, fault_in
-from habitat_sdb.trainers.opening import announce, is_finished
 from habitat_sdb.trainers.results import save_validation
 from habitat_sdb.trainers.setup import starting_model
+from habitat_sdb.trainers.startup import announce, is_finished
 
 
 def draw_clients(houses: list[str], participation: float, seed: int, round: int) -> list[str]:
@@ -81,7 +81,12 @@ class FederatedTrainer:
             if not concluded:
                 concluded = self._conclude(done)
             bar = tqdm(
-                range(done + 1, rounds + 1), "Federating", rounds, initial=done, unit="round", disable=ranks.quiet()
+                range(done + 1, rounds + 1),
+                "Federating",
+                rounds,
+                initial=done,
+                unit="round",
+                disable=distributed.quiet(),
             )
             for round in bar:
                 bar.set_postfix(loss=(loss := self._round(round)))
@@ -154,7 +159,7 @@ class FederatedTrainer:
         else:
             moved = aggregate(shared, messages(), settings.server_lr)
         if private.mode == "central":
-            moved = ranks.on_leader(
+            moved = distributed.on_main(
                 lambda: privacy.noised(copied_to_cpu(moved), private, settings.server_lr / len(drawn))
             )
         self._ledger.charge(drawn)
@@ -193,7 +198,7 @@ class FederatedTrainer:
         self._model.policy.load_state_dict(self._global)
         homes = self._homes
         model = self._model._replace(personal=self._homes.personal_models(self._global))
-        results = {split: evaluate(model, homes.world, episodes) for split, episodes in homes.validation.items()}
+        results = {split: evaluate(model, homes.env, episodes) for split, episodes in homes.validation.items()}
         for split, result in results.items():
             self._log.write(round, split, {**result.scores, **result.by_house, "houses": self.config.vision.houses})
             self._log.say(f"Round {round:,}: {split} SR {result.scores['sr']:.1%}")

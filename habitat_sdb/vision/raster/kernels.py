@@ -116,8 +116,8 @@ def cluster_is_visible(box: Array, camera: Array, tiles: Array, shell: Any, widt
     bottom = -HUGE
     nearest = HUGE
     for corner in range(8):
-        world = box[(corner & 1) * 3], box[1 + (corner >> 1 & 1) * 3], box[2 + (corner >> 2) * 3]
-        point = _project(camera, world)
+        env = box[(corner & 1) * 3], box[1 + (corner >> 1 & 1) * 3], box[2 + (corner >> 2) * 3]
+        point = _project(camera, env)
         outside &= _sides_outside(point, width, height)
         nearness = ONE / max(point[2], ONE)
         left = min(left, point[0] * nearness)

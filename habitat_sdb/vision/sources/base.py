@@ -15,7 +15,7 @@ from habitat_sdb.vision.cameras import NEAR_M
 from habitat_sdb.vision.rays import Rays
 
 
-class Shot(NamedTuple):
+class CameraPose(NamedTuple):
     house: House
     viewpoint: int
     offset_3: np.ndarray = np.zeros(3)  # metres from the viewpoint; a photograph cannot follow it
@@ -26,7 +26,7 @@ class Shot(NamedTuple):
         return self.house.position_N3[self.viewpoint] + self.offset_3
 
 
-class Lens(NamedTuple):
+class Intrinsics(NamedTuple):
     """A pinhole camera. With one, a shot's turn holds the camera's right, down and forward axes."""
 
     width: int
@@ -43,22 +43,22 @@ class PictureSource(ABC):
         """All that a house's pictures are made from. Raises UserError if one is missing."""
 
     @abstractmethod
-    def look(self, shots: Sequence[Shot], rays: Rays) -> Tensor:
+    def look(self, shots: Sequence[CameraPose], rays: Rays) -> Tensor:
         """uint8 RGB, shaped (N, *rays.shape), on the rays' device. Shots may be in any mix of houses."""
 
     @abstractmethod
-    def picture(self, shot: Shot, lens: Lens) -> Image.Image: ...
+    def picture(self, shot: CameraPose, lens: Intrinsics) -> Image.Image: ...
 
-    def depth(self, shots: Sequence[Shot], lens: Lens) -> Tensor:
+    def depth(self, shots: Sequence[CameraPose], lens: Intrinsics) -> Tensor:
         """(N, H, W) metres along each camera's axis; 0 where there is nothing."""
         raise UserError("Photographs hold no depth. Use vision.source=mesh.")
 
     @property
-    def crowded(self) -> bool:
+    def evicting(self) -> bool:
         """Whether houses are being dropped from memory to make room for others."""
         return False
 
-    def expect(self, houses: Sequence[House]) -> None:  # noqa: B027
+    def prefetch(self, houses: Sequence[House]) -> None:  # noqa: B027
         """These houses will be looked at next, in this order, and may start loading."""
 
     def release(self, house: House) -> None:  # noqa: B027

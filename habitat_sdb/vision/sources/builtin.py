@@ -13,18 +13,18 @@ from habitat_sdb.vision import scene_cache, version
 from habitat_sdb.vision.cameras import pinhole
 from habitat_sdb.vision.detail import Camerawork
 from habitat_sdb.vision.meshes.formats import read_mesh
-from habitat_sdb.vision.raster.choice import rasteriser_for
+from habitat_sdb.vision.raster.factory import rasteriser_for
 from habitat_sdb.vision.raster.kernels import NEARNESS_SCALE
 from habitat_sdb.vision.scene import Scene, build_scene
-from habitat_sdb.vision.sources.base import Lens
+from habitat_sdb.vision.sources.base import Intrinsics
 from habitat_sdb.vision.sources.mesh import MeshSource
 
 _BANDS = 8
 
 
 class BuiltinRenderer(MeshSource):
-    def expect(self, houses: Sequence[House]) -> None:
-        self.holding.expect({self._key(house): partial(self._load, house) for house in houses})
+    def prefetch(self, houses: Sequence[House]) -> None:
+        self.holding.prefetch({self._key(house): partial(self._load, house) for house in houses})
 
     def _key_of(self, house: House) -> str:
         camerawork = self._pixels_per_radian and (self._pixels_per_radian, house.position_N3.tolist())
@@ -39,7 +39,7 @@ class BuiltinRenderer(MeshSource):
             scene_cache.write(key, scene)
         return scene.to(self._device)
 
-    def _draw(self, scenes: Sequence[Scene], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Lens) -> Tensor:
+    def _draw(self, scenes: Sequence[Scene], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics) -> Tensor:
         if len(scenes) > 1:
             return self._rasterise(scenes, pinhole(position_F3, axes_F33, *lens), lens.height, lens.width)
         # A lone picture is drawn as bands, since on a CPU each frame has one thread.
@@ -49,7 +49,9 @@ class BuiltinRenderer(MeshSource):
         bands = self._rasterise([scenes[0]] * _BANDS, cameras_F12, rows, lens.width)
         return bands.view(1, -1, lens.width)[:, : lens.height]
 
-    def _measure(self, scenes: Sequence[Scene], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Lens) -> Tensor:
+    def _measure(
+        self, scenes: Sequence[Scene], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics
+    ) -> Tensor:
         nearness_FHW = self._rasterise(scenes, pinhole(position_F3, axes_F33, *lens), lens.height, lens.width, False)
         return (lens.near_m * float(NEARNESS_SCALE) / nearness_FHW).nan_to_num_(posinf=0)
 

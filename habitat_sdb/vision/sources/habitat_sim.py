@@ -24,7 +24,7 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.habitat_import import load_libraries_privately
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.meshes.glb import read_glb
-from habitat_sdb.vision.sources.base import Lens
+from habitat_sdb.vision.sources.base import Intrinsics
 from habitat_sdb.vision.sources.gpu_transfer import GpuTransfer
 from habitat_sdb.vision.sources.mesh import MeshSource
 
@@ -81,7 +81,7 @@ class _Simulator:
         self._sensors: dict[tuple, Any] = {}
         weakref.finalize(self, self._simulator.close, False)
 
-    def see(self, position_3: np.ndarray, axes_33: np.ndarray, lens: Lens, kind: str, on_gpu: bool) -> Tensor:
+    def see(self, position_3: np.ndarray, axes_33: np.ndarray, lens: Intrinsics, kind: str, on_gpu: bool) -> Tensor:
         import magnum
 
         node = self._simulator.get_agent(0).scene_node
@@ -93,7 +93,7 @@ class _Simulator:
         frame = sensor.get_observation()
         return frame if on_gpu else torch.from_numpy(np.ascontiguousarray(frame))
 
-    def _sensor(self, lens: Lens, kind: str, on_gpu: bool) -> Any:
+    def _sensor(self, lens: Intrinsics, kind: str, on_gpu: bool) -> Any:
         import habitat_sim
         import magnum
 
@@ -155,7 +155,7 @@ def try_gpu_transfer(gpu: int) -> None:
     open_context(torch.device("cuda", gpu))
     simulator = _Simulator("NONE", gpu)
     for kind in ("COLOR", "DEPTH"):
-        simulator.see(np.zeros(3), np.eye(3), Lens(8, 8, 4), kind, on_gpu=True).cpu()
+        simulator.see(np.zeros(3), np.eye(3), Intrinsics(8, 8, 4), kind, on_gpu=True).cpu()
 
 
 class _LoadedHouse(_Simulator):
@@ -182,14 +182,16 @@ class HabitatSimRenderer(MeshSource):
     def _load(self, house: House) -> _LoadedHouse:
         return _LoadedHouse(self._locate(house.scan), self._device)
 
-    def _draw(self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Lens) -> Tensor:
+    def _draw(self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics) -> Tensor:
         return self._seen(scenes, position_F3, axes_F33, lens, "COLOR").view(torch.int32)[..., 0] & 0xFFFFFF
 
-    def _measure(self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Lens) -> Tensor:
+    def _measure(
+        self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics
+    ) -> Tensor:
         return self._seen(scenes, position_F3, axes_F33, lens, "DEPTH")
 
     def _seen(
-        self, scenes: Sequence[_LoadedHouse], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Lens, kind: str
+        self, scenes: Sequence[_LoadedHouse], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics, kind: str
     ) -> Tensor:
         def draw(on_gpu: bool) -> Tensor:
             # habitat-sim copies on CUDA's default stream, which PyTorch's other streams do not wait for.

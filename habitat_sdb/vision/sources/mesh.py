@@ -16,14 +16,14 @@ from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.cameras import CUBE_AXES
 from habitat_sdb.vision.meshes.formats import scene_files
-from habitat_sdb.vision.raster.choice import rasteriser_for
+from habitat_sdb.vision.raster.factory import rasteriser_for
 from habitat_sdb.vision.rays import Rays
-from habitat_sdb.vision.sources.base import Lens, PictureSource, Shot
-from habitat_sdb.vision.sources.holding import Holding, default_budget
+from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
+from habitat_sdb.vision.sources.scene_lru import SceneLru, default_budget
 
 _STRAIGHT_AHEAD = np.eye(3)[None]
 # One for each renderer and device, so that a process holds one copy of a house.
-_holdings: WeakValueDictionary[tuple, Holding[Any]] = WeakValueDictionary()
+_holdings: WeakValueDictionary[tuple, SceneLru[Any]] = WeakValueDictionary()
 
 
 class MeshSource(PictureSource):
@@ -41,7 +41,7 @@ class MeshSource(PictureSource):
         self._device = device
         self._pixels_per_radian = pixels_per_radian
         self._keys: dict[House, Hashable] = {}
-        self.holding = _holdings.setdefault((type(self), device, budget_gb), Holding(_budget(budget_gb, device)))
+        self.holding = _holdings.setdefault((type(self), device, budget_gb), SceneLru(_budget(budget_gb, device)))
 
     @abstractmethod
     def _key_of(self, house: House) -> Hashable: ...
@@ -50,32 +50,34 @@ class MeshSource(PictureSource):
     def _load(self, house: House) -> Any: ...
 
     @abstractmethod
-    def _draw(self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Lens) -> Tensor:
+    def _draw(self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics) -> Tensor:
         """(F, H, W) int32 colours, 0x00BBGGRR."""
 
     @abstractmethod
-    def _measure(self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Lens) -> Tensor:
+    def _measure(
+        self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics
+    ) -> Tensor:
         """(F, H, W) depths."""
 
     def files(self, house: House) -> list[Path]:
         return scene_files(self._locate(house.scan))
 
-    def look(self, shots: Sequence[Shot], rays: Rays) -> Tensor:
+    def look(self, shots: Sequence[CameraPose], rays: Rays) -> Tensor:
         size = rays.face_size
-        faces_FSS = self._frames(self._draw, shots, Lens(size, size, size / 2 - 1), CUBE_AXES)
+        faces_FSS = self._frames(self._draw, shots, Intrinsics(size, size, size / 2 - 1), CUBE_AXES)
         rgb_NP3 = rasteriser_for(self._device).resample(faces_FSS.view(-1, 6, size, size), rays.taps_P)
         return rgb_NP3.view(-1, *rays.shape)
 
-    def picture(self, shot: Shot, lens: Lens) -> Image.Image:
+    def picture(self, shot: CameraPose, lens: Intrinsics) -> Image.Image:
         colours_1HW = self._frames(self._draw, [shot], lens).cpu()
         return Image.frombytes("RGB", (lens.width, lens.height), colours_1HW.numpy().tobytes(), "raw", "RGBX")
 
-    def depth(self, shots: Sequence[Shot], lens: Lens) -> Tensor:
+    def depth(self, shots: Sequence[CameraPose], lens: Intrinsics) -> Tensor:
         return self._frames(self._measure, shots, lens)
 
     @property
-    def crowded(self) -> bool:
-        return self.holding.crowded
+    def evicting(self) -> bool:
+        return self.holding.evicting
 
     def release(self, house: House) -> None:
         self.holding.drop(self._key(house))
@@ -86,7 +88,11 @@ class MeshSource(PictureSource):
         return self._keys[house]
 
     def _frames(
-        self, draw: Callable[..., Tensor], shots: Sequence[Shot], lens: Lens, axes_C33: np.ndarray = _STRAIGHT_AHEAD
+        self,
+        draw: Callable[..., Tensor],
+        shots: Sequence[CameraPose],
+        lens: Intrinsics,
+        axes_C33: np.ndarray = _STRAIGHT_AHEAD,
     ) -> Tensor:
         """Draws C frames for each shot, in as many houses at a time as the budget holds."""
         houses = list(dict.fromkeys(shot.house for shot in shots))
@@ -104,7 +110,12 @@ class MeshSource(PictureSource):
         return frames_NCHW[upload(np.argsort(order), self._device)].flatten(0, 1)
 
     def _draw_group(
-        self, draw: Callable[..., Tensor], group: list[House], shots: list[Shot], lens: Lens, axes_C33: np.ndarray
+        self,
+        draw: Callable[..., Tensor],
+        group: list[House],
+        shots: list[CameraPose],
+        lens: Intrinsics,
+        axes_C33: np.ndarray,
     ) -> Tensor:
         scenes = {house: self.holding.get(self._key(house), partial(self._load, house)) for house in group}
         position_F3 = np.array([shot.position_3 for shot in shots]).repeat(len(axes_C33), 0)

@@ -17,9 +17,9 @@ from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.cameras import lens_rays
-from habitat_sdb.vision.raster.choice import rasteriser_for
+from habitat_sdb.vision.raster.factory import rasteriser_for
 from habitat_sdb.vision.rays import Rays
-from habitat_sdb.vision.sources.base import Lens, PictureSource, Shot
+from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
 
 # Published features come from faces that the simulator's script shrank to this size.
 SIMULATOR_FACE = 512
@@ -40,7 +40,7 @@ class Skyboxes(PictureSource):
     def files(self, house: House) -> list[Path]:
         return [path for paths in self._photographs(house) for path in paths]
 
-    def look(self, shots: Sequence[Shot], rays: Rays) -> Tensor:
+    def look(self, shots: Sequence[CameraPose], rays: Rays) -> Tensor:
         # Finer faces than the rays can use would alias.
         size = min(2 ** math.ceil(math.log2(2 * rays.pixels_per_radian)), self._finest)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -51,7 +51,7 @@ class Skyboxes(PictureSource):
         turns_N9 = upload(to_camera_N33.swapaxes(1, 2).reshape(-1, 9), self._device)
         return rasteriser_for(self._device).look_up(faces, turns_N9, rays.unit_P3).view(-1, *rays.shape)
 
-    def picture(self, shot: Shot, lens: Lens) -> Image.Image:
+    def picture(self, shot: CameraPose, lens: Intrinsics) -> Image.Image:
         return Image.fromarray(self.look([shot], self._lens_rays(lens))[0].cpu().numpy())
 
     def _photographs(self, house: House) -> list[list[Path]]:

@@ -15,16 +15,16 @@ from omegaconf import OmegaConf
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.tensors import resolve_device
-from habitat_sdb.configs.schema import DataConfig, Rules, VisionConfig
+from habitat_sdb.configs.schema import DataConfig, MetricOptions, VisionConfig
 from habitat_sdb.data.angles import VIEW_HEADINGS
-from habitat_sdb.data.episodes import Answer
+from habitat_sdb.data.episodes import PredictedObject
 from habitat_sdb.data.folder import open_data
-from habitat_sdb.envs.lab.dataset import GraphEpisode, heading_rotation, to_habitat
+from habitat_sdb.envs.batched_env import BatchedEnv
+from habitat_sdb.envs.habitat.dataset import GraphEpisode, heading_rotation, to_habitat
 from habitat_sdb.envs.metrics import Scores, score_episodes
 from habitat_sdb.envs.observation import SENSOR_UUIDS
-from habitat_sdb.envs.stage import open_stage
+from habitat_sdb.envs.scene_assets import open_assets
 from habitat_sdb.envs.state import distance_to_goal, walk
-from habitat_sdb.envs.world import World
 from habitat_sdb.vision.panoramas import Panoramas
 
 # Matterport3D's most is 13. Every environment has the same spaces unless its houses need more.
@@ -49,9 +49,9 @@ class GraphSimulator(habitat.Simulator):
     def include(self, scans: Iterable[str]) -> None:
         if unknown := set(scans) - self._scans:
             self._scans |= unknown
-            self.world = World(open_stage(self._vision, self._data, self._scans, self._device))
-            self.candidate_slots = max(self.world.atlas.candidates.view_NC.size(1), MIN_CANDIDATE_SLOTS)
-            self.object_slots = self.world.stage.objects.slots if self.world.stage.objects else 0
+            self.env = BatchedEnv(open_assets(self._vision, self._data, self._scans, self._device))
+            self.candidate_slots = max(self.env.graphs.candidates.view_NC.size(1), MIN_CANDIDATE_SLOTS)
+            self.object_slots = self.env.assets.objects.slots if self.env.assets.objects else 0
 
     @cached_property
     def sensor_suite(self) -> SensorSuite:
@@ -67,23 +67,25 @@ class GraphSimulator(habitat.Simulator):
 
     def reset(self) -> dict:
         seed = next(self.look_seeds, None)
-        self.state = self.world.reset([self._episode], torch.tensor([seed or 0]), training=seed is not None)
-        self._answer: Answer | None = None
-        self.trail = [self._episode.path[0]]
+        self.state = self.env.reset([self._episode], torch.tensor([seed or 0]), training=seed is not None)
+        self._predicted_object: PredictedObject | None = None
+        self.trajectory = [self._episode.path[0]]
         self._look()
         return {}
 
     def step(self, action: int | None) -> dict:
         """Hops to candidate `action - 1`. An empty slot is a wall: the agent stays where it is."""
         if action and action > self.candidate_slots:
-            self._answer = self.world.answer(int(self.state.node_B), action - 1 - self.candidate_slots)
+            self._predicted_object = self.env.predicted_object(
+                int(self.state.node_B), action - 1 - self.candidate_slots
+            )
             self._scores = None
             action = 0
         self._collided = bool(action and self.readings["candidate_viewpoint"][action - 1] < 0)
         if action and not self._collided:
             viewpoint = int(self.readings["candidate_viewpoint"][action - 1])
-            self.state = walk(self.world.atlas, self.state, torch.tensor([[viewpoint]], device=self._device))
-            self.trail.append(viewpoint)
+            self.state = walk(self.env.graphs, self.state, torch.tensor([[viewpoint]], device=self._device))
+            self.trajectory.append(viewpoint)
             self._look()
         return {}
 
@@ -99,34 +101,34 @@ class GraphSimulator(habitat.Simulator):
     def previous_step_collided(self) -> bool:
         return self._collided
 
-    def scores(self, rules: Rules) -> Scores:
+    def scores(self, rules: MetricOptions) -> Scores:
         if self._scores is None:
-            trail_1T, _ = self.world.atlas.nodes([self._episode.scan], [self.trail])
-            answers = {self._episode.instr_id: self._answer} if self._answer else {}
-            scores = score_episodes(self.world.atlas, [self._episode], trail_1T, answers, rules)
+            trajectory_1T, _ = self.env.graphs.nodes([self._episode.scan], [self.trajectory])
+            predicted_objects = {self._episode.instr_id: self._predicted_object} if self._predicted_object else {}
+            scores = score_episodes(self.env.graphs, [self._episode], trajectory_1T, predicted_objects, rules)
             self._scores = {key: value.item() for key, value in scores.items()}
         return self._scores
 
     def distance_to_goal(self) -> float:
-        return distance_to_goal(self.world.atlas, self.state).item()
+        return distance_to_goal(self.env.graphs, self.state).item()
 
     def panorama(self) -> np.ndarray:
         """The 36 views from here, (36, H, W, 3) uint8 RGB."""
-        return self._panoramas.pixels(self.state.node_B.cpu().numpy(), self.world.visits(self.state))[0].cpu().numpy()
+        return self._panoramas.pixels(self.state.node_B.cpu().numpy(), self.env.visits(self.state))[0].cpu().numpy()
 
     def depth(self) -> np.ndarray:
         """The 36 views' depths in metres, (36, H, W)."""
-        return self._panoramas.depth(self.state.node_B.cpu().numpy(), self.world.visits(self.state))[0].cpu().numpy()
+        return self._panoramas.depth(self.state.node_B.cpu().numpy(), self.env.visits(self.state))[0].cpu().numpy()
 
     @property
     def vision(self) -> VisionConfig:
-        return self.world.stage.vision
+        return self.env.assets.vision
 
     @property
     def _panoramas(self) -> Panoramas:
-        if not isinstance(self.world.stage.panoramas, Panoramas):
+        if not isinstance(self.env.assets.panoramas, Panoramas):
             raise UserError("Stored features hold no pixels. Use vision.source=mesh or skybox.")
-        return self.world.stage.panoramas
+        return self.env.assets.panoramas
 
     def render(self, mode: str = "rgb") -> np.ndarray:
         return self.panorama()[int(self.state.view_B)]
@@ -138,7 +140,7 @@ class GraphSimulator(habitat.Simulator):
     def _look(self) -> None:
         self._scores = None
         self._collided = False
-        observation = self.world.observe(self.state)
+        observation = self.env.observe(self.state)
         self.readings = {uuid: batched[0].cpu().numpy() for uuid, batched in observation.sensors.items()}
         for uuid, batched in zip(SENSOR_UUIDS, observation[:-1], strict=True):
             reading = batched[0].cpu().numpy()

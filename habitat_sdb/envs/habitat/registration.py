@@ -2,7 +2,7 @@
 
 import multiprocessing
 
-from habitat_sdb.envs.lab import dataset, measures, schemas, sensors, simulator, task
+from habitat_sdb.envs.habitat import dataset, measures, schemas, sensors, simulator, task
 
 __all__ = ["dataset", "measures", "schemas", "sensors", "simulator", "task"]
 

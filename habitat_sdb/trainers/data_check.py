@@ -13,11 +13,11 @@ from habitat_sdb.data.benchmarks.splits import load_split, read_split_records
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.houses import House
 from habitat_sdb.policies.model import build_model
-from habitat_sdb.policies.text import tokenizer_definition
+from habitat_sdb.policies.tokenizer import tokenizer_definition
 from habitat_sdb.vision.encoders import build_encoder
 from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.objects import StoredObjects
-from habitat_sdb.vision.sources.choice import open_source, settled
+from habitat_sdb.vision.sources.factory import open_source, resolve_source
 from habitat_sdb.vision.sources.skybox import check_photograph
 from habitat_sdb.vision.stored import StoredFeatures
 
@@ -41,7 +41,7 @@ def fetch_models(config: Config) -> list[str]:
     ]
 
 
-class Readiness:
+class DataCheck:
     def __init__(self, config: Config) -> None:
         self.problems: dict[str, None] = {}
         benchmark = config.benchmark
@@ -50,7 +50,7 @@ class Readiness:
         scans = {r.scan for split in splits for r in self._try(read_split_records, data, benchmark.name, split) or ()}
         self.houses = [house for scan in sorted(scans) if (house := self._try(data.house, scan))]
         self.episodes = sum(len(self._try(load_split, data, benchmark, split) or ()) for split in splits)
-        self.vision = settled(config.vision, data, scans)
+        self.vision = resolve_source(config.vision, data, scans)
         if self.houses:
             self._check_pictures(self.vision, data)
 

@@ -9,8 +9,8 @@ from gym import spaces
 
 from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.data.houses import MAX_VIEWPOINTS
-from habitat_sdb.envs.lab.dataset import GraphEpisode
-from habitat_sdb.envs.lab.simulator import GraphSimulator
+from habitat_sdb.envs.habitat.dataset import GraphEpisode
+from habitat_sdb.envs.habitat.simulator import GraphSimulator
 from habitat_sdb.envs.observation import OBJECT_FEATURES
 
 _TEXT_BYTES = {"house": 255, "pictures": 1024}
@@ -49,7 +49,7 @@ class GraphObservationSensor(GraphSensor):
             "view": (0, VIEWS - 1, (), np.int64),
             "position": (-np.inf, np.inf, (3,), np.float64),
             "direction": (-np.pi, np.pi, (2,), np.float64),
-            "features": (-np.inf, np.inf, (VIEWS, self._sim.world.stage.panoramas.width), np.float32),
+            "features": (-np.inf, np.inf, (VIEWS, self._sim.env.assets.panoramas.width), np.float32),
         }[field]
         return spaces.Box(low, high, (*slots, *shape), dtype)
 
@@ -62,7 +62,7 @@ class GraphObjectSensor(GraphObservationSensor):
     """`object_features` or `object_boxes`."""
 
     def _get_observation_space(self, *args: Any, **kwargs: Any) -> spaces.Box:
-        objects = self._sim.world.stage.objects
+        objects = self._sim.env.assets.objects
         width = (objects.width if self._name == OBJECT_FEATURES else objects.box_width) if objects else 0
         return spaces.Box(-np.inf, np.inf, (self._sim.object_slots, width), np.float32)
 

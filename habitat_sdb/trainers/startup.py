@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from habitat_sdb import __version__
-from habitat_sdb.common import ranks
+from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError, counted
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.policies.model import Model
@@ -39,7 +39,9 @@ def announce(log: RunLog, model: Model, resumed_at: int, amounts: Mapping[str, i
     model.compiler.say = log.say
     size = sum(weight.numel() for weight in model.policy.parameters() if weight.requires_grad)
     start = f"resumes {config.policy.name} from step {resumed_at:,}" if resumed_at else f"trains {config.policy.name}"
-    log.say(f"habitat-sdb {__version__} {start} on {where}, {counted(ranks.count(), 'rank')}: {size:,} parameters")
+    log.say(
+        f"habitat-sdb {__version__} {start} on {where}, {counted(distributed.world_size(), 'rank')}: {size:,} parameters"
+    )
     log.say(
         f"{config.benchmark.name}: {', '.join(counted(number, noun) for noun, number in amounts.items())}; "
         f"{config.vision.houses} pictures from {config.vision.source}; "

@@ -9,35 +9,35 @@ import torch
 
 from habitat_sdb.configs.schema import VisionConfig
 from habitat_sdb.data.folder import DataFolder
-from habitat_sdb.envs.atlas import Atlas
+from habitat_sdb.envs.nav_graphs import NavGraphs
 from habitat_sdb.vision.encoders import check_checksum
 from habitat_sdb.vision.features import FeatureSource
 from habitat_sdb.vision.objects import CroppedObjects, Objects, StoredObjects
 from habitat_sdb.vision.panoramas import Panoramas
-from habitat_sdb.vision.sources.choice import settled
+from habitat_sdb.vision.sources.factory import resolve_source
 from habitat_sdb.vision.stored import StoredFeatures
 
 
 @dataclasses.dataclass
-class Stage:
+class SceneAssets:
     data: DataFolder
-    atlas: Atlas
+    graphs: NavGraphs
     panoramas: FeatureSource
     # With its source chosen and its checksum filled in.
     vision: VisionConfig = dataclasses.field(default_factory=VisionConfig)
     objects: Objects | None = None
 
 
-_open_stages: WeakValueDictionary[str, Stage] = WeakValueDictionary()
+_open_assets: WeakValueDictionary[str, SceneAssets] = WeakValueDictionary()
 
 
-def open_stage(vision: VisionConfig, data: DataFolder, scans: Iterable[str], device: torch.device) -> Stage:
+def open_assets(vision: VisionConfig, data: DataFolder, scans: Iterable[str], device: torch.device) -> SceneAssets:
     """Users of the same houses in one process share one encoder, and one copy of each feature."""
     scans = sorted(set(scans))
-    vision = settled(vision, data, scans)
+    vision = resolve_source(vision, data, scans)
     key = repr((dataclasses.replace(vision, checksum=None), data.config, data.roots, scans, device))
-    stage = _open_stages.get(key)
-    if stage is None:
+    assets = _open_assets.get(key)
+    if assets is None:
         houses = [data.house(scan) for scan in scans]
         features = (StoredFeatures if vision.stored else Panoramas)(vision, data, houses, device)
         objects: Objects | None = None
@@ -46,6 +46,6 @@ def open_stage(vision: VisionConfig, data: DataFolder, scans: Iterable[str], dev
         elif vision.objects:
             objects = CroppedObjects(vision, data, houses, cast(Panoramas, features), device)
         pinned = dataclasses.replace(vision, checksum=features.checksum)
-        stage = _open_stages[key] = Stage(data, Atlas(houses, device), features, pinned, objects)
-    check_checksum(vision, stage.vision.checksum)
-    return stage
+        assets = _open_assets[key] = SceneAssets(data, NavGraphs(houses, device), features, pinned, objects)
+    check_checksum(vision, assets.vision.checksum)
+    return assets

@@ -11,22 +11,22 @@ from habitat_sdb.common.shapes import is_static
 from habitat_sdb.common.tensors import select_rows
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.angles import VIEWS, nearest_view
-from habitat_sdb.data.episodes import Answer, Episode
+from habitat_sdb.data.episodes import Episode, PredictedObject
 from habitat_sdb.envs.observation import OBJECT_BOXES, OBJECT_FEATURES, Observation
-from habitat_sdb.envs.stage import Stage
+from habitat_sdb.envs.scene_assets import SceneAssets
 from habitat_sdb.envs.state import EnvState
-from habitat_sdb.vision.augmentation import Visits
+from habitat_sdb.vision.augmentation import AugmentationSeeds
 from habitat_sdb.vision.objects import NO_OBJECT
 
 
-class World:
+class BatchedEnv:
     """The episodes' state is an `EnvState`, which the caller holds and `envs.state.walk` advances."""
 
     is_batched = True
 
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
-        self.atlas = stage.atlas
+    def __init__(self, assets: SceneAssets) -> None:
+        self.assets = assets
+        self.graphs = assets.graphs
         self._feature_scale_BD: Tensor | None = None
         self._static_widths = {"reference": 16, "goals": 16}
 
@@ -39,28 +39,28 @@ class World:
         finally:
             self._feature_scale_BD = None
 
-    def expect(self, episodes: Sequence[Episode]) -> None:
+    def prefetch(self, episodes: Sequence[Episode]) -> None:
         """These episodes come next, in this order, so their houses may start loading."""
-        self.stage.panoramas.expect([episode.scan for episode in episodes])
+        self.assets.panoramas.prefetch([episode.scan for episode in episodes])
 
     def reset(self, episodes: Sequence[Episode], seed_B: Tensor, training: bool = False) -> EnvState:
         """`seed_B` is on the CPU. In training it keys any augmentation."""
         self.episodes = episodes
-        self._augments = training and self.stage.vision.augment
+        self._augments = training and self.assets.vision.augment
         if is_static():
             scans = list(dict.fromkeys(episode.scan for episode in episodes))
             if not self.renders_every_step:
-                self.stage.panoramas.preload(scans)
-            if self.stage.objects:
-                self.stage.objects.preload(scans)
+                self.assets.panoramas.preload(scans)
+            if self.assets.objects:
+                self.assets.objects.preload(scans)
         return self.start(episodes, seed_B)
 
     def start(self, episodes: Sequence[Episode], seed_B: Tensor) -> EnvState:
         """Returns the episodes' first state, without making them the world's own."""
-        device = self.atlas.device
+        device = self.graphs.device
         paths = [episode.path for episode in episodes]
         scans = [episode.scan for episode in episodes]
-        reference_BR, length_B = self.atlas.nodes(scans, paths, self._width("reference", max(map(len, paths))))
+        reference_BR, length_B = self.graphs.nodes(scans, paths, self._width("reference", max(map(len, paths))))
         goals = [list(self._goal_objects(episode)) for episode in episodes]
         width = self._width("goals", 1 + max(map(len, goals)))
         view_B = upload(nearest_view(np.array([episode.heading for episode in episodes])), device)
@@ -89,12 +89,12 @@ class World:
         """Returns the last three arguments as they turn out. Only Habitat's environments can change them."""
         return route_BW, ends_B, object_B
 
-    def visits(self, state: EnvState) -> Visits | None:
-        return Visits(state.seed_B, state.hops_B) if self._augments else None
+    def visits(self, state: EnvState) -> AugmentationSeeds | None:
+        return AugmentationSeeds(state.seed_B, state.hops_B) if self._augments else None
 
-    def answer(self, node: int, named_object: int) -> Answer | None:
+    def predicted_object(self, node: int, named_object: int) -> PredictedObject | None:
         """Returns the object that an agent names by its place among those at a node."""
-        listed = self.stage.objects.listed[node] if self.stage.objects else ()
+        listed = self.assets.objects.listed[node] if self.assets.objects else ()
         return listed[named_object] if 0 <= named_object < len(listed) else None
 
     def own_measures(self) -> list[dict[str, float]]:
@@ -103,7 +103,7 @@ class World:
 
     @property
     def renders_every_step(self) -> bool:
-        return self._augments or self.stage.vision.gives_pixels
+        return self._augments or self.assets.vision.gives_pixels
 
     def _width(self, name: str, needed: int) -> int:
         """Static widths only ever double, so that they take few values in a run."""
@@ -114,34 +114,34 @@ class World:
         return self._static_widths[name]
 
     def _goal_objects(self, episode: Episode) -> Iterator[tuple[int, int]]:
-        if episode.target and self.stage.objects:
+        if episode.target and self.assets.objects:
             for goal, viewpoint in enumerate(episode.target.viewpoints):
-                node = self.atlas.first_node[episode.scan] + viewpoint
-                yield node, self.stage.objects.sought(node, episode.target, goal)
+                node = self.graphs.first_node[episode.scan] + viewpoint
+                yield node, self.assets.objects.target_object(node, episode.target, goal)
 
     def _sense(self, state: EnvState, live_B: Tensor | None) -> Observation:
         sensors = {}
-        if self.stage.objects:
-            sensors[OBJECT_FEATURES], sensors[OBJECT_BOXES] = self.stage.objects.observe(state.node_B, is_static())
-        viewpoint_B, position_B3 = select_rows((self.atlas.viewpoint_N, self.atlas.position_N3), state.node_B)
+        if self.assets.objects:
+            sensors[OBJECT_FEATURES], sensors[OBJECT_BOXES] = self.assets.objects.observe(state.node_B, is_static())
+        viewpoint_B, position_B3 = select_rows((self.graphs.viewpoint_N, self.graphs.position_N3), state.node_B)
         return Observation(
             viewpoint_B,
             position_B3,
             state.view_B,
-            *select_rows(self.atlas.candidates, state.node_B),
+            *select_rows(self.graphs.candidates, state.node_B),
             features_BVD=self._features(state, live_B),
             sensors=sensors,
         ).trimmed()
 
     def _features(self, state: EnvState, live_B: Tensor | None) -> Tensor:
-        panoramas = self.stage.panoramas
+        panoramas = self.assets.panoramas
         if not self.renders_every_step:
             return panoramas.features(state.node_B, preloaded=is_static())
         if live_B is None:
             return panoramas.features(state.node_B, self.visits(state))
         # Rendering needs the poses on the host, and costs far more than this wait.
         rows = live_B.nonzero()[:, 0]
-        features_BVD = torch.zeros(len(live_B), VIEWS, panoramas.width, device=self.atlas.device)
+        features_BVD = torch.zeros(len(live_B), VIEWS, panoramas.width, device=self.graphs.device)
         if not len(rows):
             return features_BVD
         live = select_rows(state, rows)

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from habitat_sdb.data.angles import VIEW_HEADINGS, direction_of, nearest_view, wrap
-from habitat_sdb.data.episodes import Answer, Episode
+from habitat_sdb.data.episodes import Episode, PredictedObject
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
 from habitat_sdb.data.predictions import views_along
 from habitat_sdb.policies.decisions import Decision
 from habitat_sdb.policies.model import Model
-from habitat_sdb.trainers.evaluation import open_world
+from habitat_sdb.trainers.evaluation import open_env
 from habitat_sdb.trainers.prediction import predict
 
 _PAUSE_S = 0.7
@@ -23,14 +23,14 @@ _TURN_RAD_PER_S = 2.8
 _GAZE_RAD = math.radians(-8)
 
 
-class Story(NamedTuple):
+class EpisodeTrace(NamedTuple):
     title: str
     episode: Episode
     decisions: list[Decision]
-    answer: Answer = Answer()
+    predicted_object: PredictedObject = PredictedObject()
 
     @property
-    def trail(self) -> list[int]:
+    def trajectory(self) -> list[int]:
         return [
             self.episode.path[0],
             *(viewpoint for decision in self.decisions for viewpoint in decision.route),
@@ -38,10 +38,10 @@ class Story(NamedTuple):
 
     def stands(self, house: House) -> list[tuple[int, float]]:
         """The viewpoint and heading at each decision."""
-        trail = self.trail
+        trajectory = self.trajectory
         hops = np.cumsum([0, *(len(decision.route) for decision in self.decisions[:-1])])
-        views = views_along(house, self.episode, trail)
-        return [(trail[hop], float(VIEW_HEADINGS[views[hop]])) for hop in hops]
+        views = views_along(house, self.episode, trajectory)
+        return [(trajectory[hop], float(VIEW_HEADINGS[views[hop]])) for hop in hops]
 
 
 class Moment(NamedTuple):
@@ -53,17 +53,29 @@ class Moment(NamedTuple):
     ended: bool = False
 
 
-def story_of_model(title: str, model: Model, data: DataFolder, episode: Episode) -> Story:
-    world = open_world(model.config, data, [episode], model.config.runner)
-    walked = predict(model, world, [episode], think=getattr(model.policy, "thinks", False))
-    return Story(title, episode, walked.traces[episode.instr_id], walked.answers.get(episode.instr_id, Answer()))
+def trace_of_model(title: str, model: Model, data: DataFolder, episode: Episode) -> EpisodeTrace:
+    env = open_env(model.config, data, [episode], model.config.runner)
+    walked = predict(model, env, [episode], think=getattr(model.policy, "thinks", False))
+    return EpisodeTrace(
+        title,
+        episode,
+        walked.traces[episode.instr_id],
+        walked.predicted_objects.get(episode.instr_id, PredictedObject()),
+    )
 
 
-def story_of_trail(title: str, episode: Episode, trail: Sequence[int], answer: Answer) -> Story:
-    return Story(title, episode, [*(Decision([viewpoint], {}) for viewpoint in trail[1:]), Decision([], {})], answer)
+def trace_of_trajectory(
+    title: str, episode: Episode, trajectory: Sequence[int], predicted_object: PredictedObject
+) -> EpisodeTrace:
+    return EpisodeTrace(
+        title,
+        episode,
+        [*(Decision([viewpoint], {}) for viewpoint in trajectory[1:]), Decision([], {})],
+        predicted_object,
+    )
 
 
-def moments(story: Story, house: House, fps: int) -> Iterator[Moment]:
+def moments(story: EpisodeTrace, house: House, fps: int) -> Iterator[Moment]:
     """The agent pauses at each decision, then turns toward each hop and glides along it."""
 
     def eased(seconds: float) -> np.ndarray:
@@ -89,9 +101,9 @@ def moments(story: Story, house: House, fps: int) -> Iterator[Moment]:
                 now = now._replace(position=tuple(origin.position + share * offset))
                 yield now
             now = now._replace(reached=now.reached + 1)
-    if story.answer.direction:
+    if story.predicted_object.direction:
         origin = now
-        direction = story.answer.direction
+        direction = story.predicted_object.direction
         turn = float(wrap(direction[0] - now.heading))
         tilt = direction[1] - now.elevation
         for share in eased(0.2 + max(abs(turn), abs(tilt)) / _TURN_RAD_PER_S):

@@ -22,12 +22,12 @@ def default_budget(device: torch.device) -> float:
     return (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available) / 3
 
 
-class Holding(Generic[T]):
+class SceneLru(Generic[T]):
     """A house's size is known only once it has loaded, so room is made for the largest so far."""
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
-        self.crowded = False
+        self.evicting = False
         self._held: OrderedDict[Hashable, Future[T]] = OrderedDict()
         self._largest = 0
         self._loader = ThreadPoolExecutor(1, "habitat-sdb-loader")
@@ -53,7 +53,7 @@ class Holding(Generic[T]):
         self._largest = max(self._largest, value.bytes)
         return value
 
-    def expect(self, loads: Mapping[Hashable, Callable[[], T]]) -> None:
+    def prefetch(self, loads: Mapping[Hashable, Callable[[], T]]) -> None:
         """Starts loading as many of these, in order, as fit together."""
         wanted = dict(list(loads.items())[: self.capacity])
         for key, load in wanted.items():
@@ -71,6 +71,6 @@ class Holding(Generic[T]):
         for key in [key for key in self._held if key not in spared]:
             if self.bytes + self._largest <= self.budget:
                 break
-            self.crowded = True
+            self.evicting = True
             self.drop(key)
         return self.bytes + self._largest <= self.budget

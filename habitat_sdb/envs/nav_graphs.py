@@ -24,7 +24,7 @@ class Candidates(NamedTuple):
     direction_NC2: Tensor
 
 
-class Atlas:
+class NavGraphs:
     def __init__(self, houses: Sequence[House], device: torch.device) -> None:
         self.houses = houses
         self.device = device

@@ -12,7 +12,7 @@ from torch import Tensor
 from habitat_sdb.common.shapes import largest, room_for
 from habitat_sdb.common.tensors import first_true, full_precision, gather_tokens, pick
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.bearings import angle_features, view_direction
+from habitat_sdb.policies.angle_features import angle_features, view_direction
 from habitat_sdb.policies.steps import Steps
 
 START_SLOT = 1
@@ -20,7 +20,7 @@ _DISTANCE_SCALE_M = 30
 _HOP_SCALE = 10
 
 
-class Map(NamedTuple):
+class GraphMap(NamedTuple):
     here_B: Tensor
     viewpoint_BM: Tensor
     position_BM3: Tensor
@@ -42,7 +42,7 @@ class Map(NamedTuple):
         return self.embedding_sum_BMH / self.sightings_BM.clamp_min(1)[..., None]
 
 
-class MapLayout(NamedTuple):
+class GraphMapLayout(NamedTuple):
     """What the network reads of the map at one step, beside the embeddings."""
 
     occupied_BM: Tensor
@@ -52,14 +52,14 @@ class MapLayout(NamedTuple):
     candidate_slot_BC: Tensor  # 0 for padding
 
 
-def empty_map(batch: int, width: int, max_steps: int, device: torch.device) -> Map:
+def empty_map(batch: int, width: int, max_steps: int, device: torch.device) -> GraphMap:
     # A step in Matterport3D finds about two new places, and seldom four on average.
     slots = room_for(8 * (max_steps // 2 + 1))
 
     def full(value: float, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.full((batch, *shape), value, dtype=dtype, device=device)
 
-    return Map(
+    return GraphMap(
         here_B=full(0, torch.long),
         viewpoint_BM=full(NO_VIEWPOINT, torch.long, slots),
         position_BM3=full(0, torch.double, slots, 3),
@@ -73,12 +73,12 @@ def empty_map(batch: int, width: int, max_steps: int, device: torch.device) -> M
     )
 
 
-def layout_of(map: Map, slot_BC: Tensor, view_B: Tensor) -> MapLayout:
+def layout_of(map: GraphMap, slot_BC: Tensor, view_B: Tensor) -> GraphMapLayout:
     distance_BMM = map.distance_BMM.nan_to_num(posinf=0).float()
-    return MapLayout(map.occupied_BM, map.step_BM, position_features(map, view_B), distance_BMM, slot_BC)
+    return GraphMapLayout(map.occupied_BM, map.step_BM, position_features(map, view_B), distance_BMM, slot_BC)
 
 
-def arrive(old: Map, observation: Observation) -> tuple[Map, Tensor]:
+def arrive(old: GraphMap, observation: Observation) -> tuple[GraphMap, Tensor]:
     """Adds the current viewpoint and its neighbours. Also returns each candidate's slot (0 for padding)."""
     seen_BS = torch.cat([observation.viewpoint_B[:, None], observation.candidate_viewpoint_BC], 1)
     seen_BS3 = torch.cat([observation.position_B3[:, None], observation.candidate_position_BC3], 1)
@@ -95,7 +95,7 @@ def arrive(old: Map, observation: Observation) -> tuple[Map, Tensor]:
     return _relaxed(new, is_here_BM, _points_at(size, slot_BC).any(2)), slot_BC
 
 
-def embed(map: Map, slot_BC: Tensor, panorama_BH: Tensor, candidates_BCH: Tensor) -> Map:
+def embed(map: GraphMap, slot_BC: Tensor, panorama_BH: Tensor, candidates_BCH: Tensor) -> GraphMap:
     """This place is now known by its panorama, and an unvisited one by the mean of its sightings."""
     is_here_BM = _is_here(map)
     sighted_BMC = _points_at(map.step_BM.size(1), slot_BC) & (map.step_BM == 0)[..., None]
@@ -107,7 +107,7 @@ def embed(map: Map, slot_BC: Tensor, panorama_BH: Tensor, candidates_BCH: Tensor
     )
 
 
-def embed_steps(layout: MapLayout, panorama_DH: Tensor, candidates_DCH: Tensor, steps: Steps) -> Tensor:
+def embed_steps(layout: GraphMapLayout, panorama_DH: Tensor, candidates_DCH: Tensor, steps: Steps) -> Tensor:
     """Returns the embeddings that `embed` would have left at each of D decisions, (D, M, H)."""
     sighted_DMC = _points_at(layout.step_BM.size(1), layout.candidate_slot_BC).float()
     with full_precision(candidates_DCH):
@@ -118,7 +118,7 @@ def embed_steps(layout: MapLayout, panorama_DH: Tensor, candidates_DCH: Tensor, 
     return torch.where(layout.step_BM[..., None] > 0, visited_DMH, sums_DMH / sightings_DM.clamp_min(1)[..., None])
 
 
-def _is_here(map: Map) -> Tensor:
+def _is_here(map: GraphMap) -> Tensor:
     return torch.arange(map.step_BM.size(1), device=map.here_B.device) == map.here_B[:, None]
 
 
@@ -127,7 +127,7 @@ def _points_at(size: int, slot_BC: Tensor) -> Tensor:
     return (torch.arange(size, device=slot_BC.device)[:, None] == slot_BC[:, None]) & (slot_BC > 0)[:, None]
 
 
-def _assign_slots(old: Map, seen_BS: Tensor) -> tuple[Tensor, int]:
+def _assign_slots(old: GraphMap, seen_BS: Tensor) -> tuple[Tensor, int]:
     known_B1M = F.pad(old.viewpoint_BM, (0, 1), value=NO_VIEWPOINT)[:, None]
     known_BS, slot_BS = first_true(seen_BS[..., None] == known_B1M)
     count_BS = old.occupied_BM.sum(1, keepdim=True) + (~known_BS).cumsum(1)
@@ -136,7 +136,7 @@ def _assign_slots(old: Map, seen_BS: Tensor) -> tuple[Tensor, int]:
     return torch.where(known_BS, slot_BS, count_BS.clamp_max(last)), last + 1
 
 
-def _resized(old: Map, size: int) -> Map:
+def _resized(old: GraphMap, size: int) -> GraphMap:
     """Grows, or shrinks once the episodes with the largest maps have left the batch."""
     extra = size - old.viewpoint_BM.size(1)
     if not extra:
@@ -144,7 +144,7 @@ def _resized(old: Map, size: int) -> Map:
     slots = (0, extra)
     vectors = (0, 0, 0, extra)
     pairs = (0, extra, 0, extra)
-    return Map(
+    return GraphMap(
         old.here_B,
         F.pad(old.viewpoint_BM, slots, value=NO_VIEWPOINT),
         F.pad(old.position_BM3, vectors),
@@ -158,7 +158,7 @@ def _resized(old: Map, size: int) -> Map:
     )
 
 
-def _relaxed(map: Map, is_here_BM: Tensor, adjacent_BM: Tensor) -> Map:
+def _relaxed(map: GraphMap, is_here_BM: Tensor, adjacent_BM: Tensor) -> GraphMap:
     """Adds the edges from here, then one Floyd-Warshall pass through here."""
     here_B = map.here_B
     slot_M = torch.arange(is_here_BM.size(1), device=is_here_BM.device)
@@ -180,7 +180,7 @@ def _relaxed(map: Map, is_here_BM: Tensor, adjacent_BM: Tensor) -> Map:
     )
 
 
-def position_features(map: Map, view_B: Tensor) -> Tensor:
+def position_features(map: GraphMap, view_B: Tensor) -> Tensor:
     """(B, M, 7): each slot's direction from the agent, and its straight, map and hop distances."""
     offset_BM3 = map.position_BM3 - gather_tokens(map.position_BM3, map.here_B[:, None])
     east, north, up = offset_BM3.unbind(2)
@@ -195,7 +195,7 @@ def position_features(map: Map, view_B: Tensor) -> Tensor:
     return torch.cat([angle_features(relative_BM5[..., :2]), relative_BM5[..., 2:].float()], 2)
 
 
-def route_to(map: Map, slot_B: Tensor, most_hops: int) -> Tensor:
+def route_to(map: GraphMap, slot_B: Tensor, most_hops: int) -> Tensor:
     """The viewpoints on the map's shortest route from here, (B, hops) padded with NO_VIEWPOINT."""
     toward_BM = pick(map.first_hop_BMM.mT, slot_B)
     place_B = map.here_B
@@ -207,7 +207,7 @@ def route_to(map: Map, slot_B: Tensor, most_hops: int) -> Tensor:
     return map.viewpoint_BM.gather(1, torch.stack(slots, 1)[:, 1:])
 
 
-def go(map: Map, slot_B: Tensor, logits_BA: Tensor, ends_B: Tensor, most_hops: int) -> tuple[Tensor, Map]:
+def go(map: GraphMap, slot_B: Tensor, logits_BA: Tensor, ends_B: Tensor, most_hops: int) -> tuple[Tensor, GraphMap]:
     """The route to each slot. An episode that ends walks back to the place where stopping looked most likely."""
     stop_BM = map.stop_BM.scatter(1, map.here_B[:, None], logits_BA.float().softmax(1)[:, :1])
     return route_to(map, torch.where(ends_B, stop_BM.argmax(1), slot_B), most_hops), map._replace(stop_BM=stop_BM)

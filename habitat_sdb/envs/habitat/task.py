@@ -8,10 +8,10 @@ from gym import spaces
 from habitat.core.embodied_task import SimulatorTaskAction
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import Rules
+from habitat_sdb.configs.schema import MetricOptions
 from habitat_sdb.data.episodes import MAX_INSTRUCTION_BYTES
-from habitat_sdb.envs.lab.dataset import GraphEpisode
-from habitat_sdb.envs.lab.simulator import GraphSimulator
+from habitat_sdb.envs.habitat.dataset import GraphEpisode
+from habitat_sdb.envs.habitat.simulator import GraphSimulator
 
 
 @habitat.registry.register_task_action
@@ -43,7 +43,7 @@ class GraphTask(habitat.EmbodiedTask):
                 if find(entry.get("type")) is None:
                     raise UserError(f"{name}'s type {entry.get('type')} is not registered. Add plugins=[its_module].")
         sim.include(episode.scene_id for episode in dataset.episodes)
-        self.rules = Rules(*(config[name] for name in Rules._fields))
+        self.metric_options = MetricOptions(*(config[name] for name in MetricOptions._fields))
         if any(len(episode.graph.instruction.encode()) > sim.instruction_bytes for episode in dataset.episodes):
             sim.instruction_bytes = MAX_INSTRUCTION_BYTES
         super().__init__(config=config, sim=sim, dataset=dataset)

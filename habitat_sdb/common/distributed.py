@@ -21,7 +21,7 @@ _alone = False
 
 
 @contextmanager
-def joined() -> Iterator[None]:
+def process_group() -> Iterator[None]:
     """Joins the job that torchrun or srun started, if there is one. Only the first rank prints results."""
     cluster.adopt_slurm()
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or dist.is_initialized():
@@ -37,10 +37,10 @@ def joined() -> Iterator[None]:
     with cluster.failing_together(store.clone(), own):
         backend = cluster.backend(store, own, size, gpu)
         dist.init_process_group(backend, timeout=_TIMEOUT, world_size=size, rank=own, store=store)
-        with open(os.devnull, "w") as nowhere, redirect_stdout(sys.stdout if leads() else nowhere):
+        with open(os.devnull, "w") as nowhere, redirect_stdout(sys.stdout if is_main() else nowhere):
             yield
         # No rank leaves while another could still fail.
-        anyone(False)
+        any_rank(False)
     dist.destroy_process_group()
 
 
@@ -56,95 +56,97 @@ def alone() -> Iterator[None]:
         _alone = before
 
 
-def count() -> int:
+def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() and not _alone else 1
 
 
 def rank() -> int:
-    return dist.get_rank() if count() > 1 else 0
+    return dist.get_rank() if world_size() > 1 else 0
 
 
-def leads() -> bool:
+def is_main() -> bool:
     return rank() == 0
 
 
 def quiet() -> bool | None:
     """For tqdm's `disable`."""
-    return None if leads() else True
+    return None if is_main() else True
 
 
-def share(items: Sequence[T]) -> Sequence[T]:
+def shard(items: Sequence[T]) -> Sequence[T]:
     """This rank's run of the items."""
-    return items[len(items) * rank() // count() : len(items) * (rank() + 1) // count()]
+    return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
 
 
-def total(value: Tensor) -> Tensor:
+def all_reduce(value: Tensor) -> Tensor:
     """The sum over ranks, without gradient."""
     value = value.detach()
-    if count() > 1:
+    if world_size() > 1:
         dist.all_reduce(value := value.clone())
     return value
 
 
 def mean(values: Tensor, counted: Tensor | None = None) -> Tensor:
     """This rank's term of the mean over all ranks' values, or over `counted` of them."""
-    return values.sum() / total(torch.tensor(values.numel()) if counted is None else counted).clamp_min(1)
+    return values.sum() / all_reduce(torch.tensor(values.numel()) if counted is None else counted).clamp_min(1)
 
 
-def anyone(flag: bool) -> bool:
-    return bool(total(torch.tensor(int(flag)))) if count() > 1 else flag
+def any_rank(flag: bool) -> bool:
+    return bool(all_reduce(torch.tensor(int(flag)))) if world_size() > 1 else flag
 
 
-def gathered(value: T) -> list[T]:
-    values: list[Any] = [value] * count()
-    if count() > 1:
+def all_gather_object(value: T) -> list[T]:
+    values: list[Any] = [value] * world_size()
+    if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
 
 
-def sent_from(source: int, value: T) -> T:
+def broadcast(source: int, value: T) -> T:
     held = [value]
-    if count() > 1:
+    if world_size() > 1:
         dist.broadcast_object_list(held, source)
     return held[0]
 
 
-def on_leader(work: Callable[[], T]) -> T:
+def on_main(work: Callable[[], T]) -> T:
     """Only the first rank does the work. All get its result, or its error."""
-    if count() == 1:
+    if world_size() == 1:
         return work()
     outcome: Any = None
-    if leads():
+    if is_main():
         try:
             outcome = work()
         except (UserError, OSError) as error:
             outcome = error
-    if isinstance(outcome := sent_from(0, outcome), Exception):
+    if isinstance(outcome := broadcast(0, outcome), Exception):
         raise outcome
     return outcome
 
 
-def copy_from_leader(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors if count() > 1 else ():
+def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors if world_size() > 1 else ():
         dist.broadcast(tensor.detach(), 0)
 
 
-def every_row(rows_BH: Tensor) -> tuple[Tensor, int]:
+def all_gather(rows_BH: Tensor) -> tuple[Tensor, int]:
     """All ranks' rows, with gradient, and where this rank's begin."""
-    if count() == 1:
+    if world_size() == 1:
         return rows_BH, 0
-    from torch.distributed.nn.functional import all_reduce
+    from torch.distributed.nn import functional as with_gradient
 
-    sizes = gathered(len(rows_BH))
+    sizes = all_gather_object(len(rows_BH))
     first = sum(sizes[: rank()])
-    return all_reduce(torch.nn.functional.pad(rows_BH, (0, 0, first, sum(sizes) - first - len(rows_BH)))), first
+    return with_gradient.all_reduce(
+        torch.nn.functional.pad(rows_BH, (0, 0, first, sum(sizes) - first - len(rows_BH)))
+    ), first
 
 
 def sum_gradients(parameters: Sequence[Tensor]) -> None:
     """A weight that no rank used keeps no gradient, so that the optimiser skips it as it would on one."""
-    if count() == 1:
+    if world_size() == 1:
         return
-    used = total(torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32)).tolist()
+    used = all_reduce(torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32)).tolist()
     parameters = [p for p, users in zip(parameters, used, strict=True) if users]
     flat = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in parameters])
     dist.all_reduce(flat)

@@ -35,7 +35,7 @@ def finds(locate: Callable[[str], Path], names: Iterable[str]) -> bool:
     return False
 
 
-def settled(vision: VisionConfig, data: DataFolder, scans: Iterable[str]) -> VisionConfig:
+def resolve_source(vision: VisionConfig, data: DataFolder, scans: Iterable[str]) -> VisionConfig:
     """With nothing left to choose. `auto` takes the papers' pictures where they are to be had."""
     source = vision.source
     published = PUBLISHED_FEATURES.get(vision.encoder)

@@ -18,14 +18,14 @@ _GROUP = "image_encoder"
 _PANORAMAS_PER_PASS = {"cuda": 4, "cpu": 1}
 
 
-class Sighted(Wrapper):
+class TrainableEncoder(Wrapper):
     """Only the trained weights are part of its state. The encoder stays in evaluation mode, so that batch
     statistics never tie an episode to its batch."""
 
-    def __init__(self, host: Policy, config: VisionConfig) -> None:
+    def __init__(self, backbone: Policy, config: VisionConfig) -> None:
         from timm.models import group_parameters
 
-        super().__init__(host)
+        super().__init__(backbone)
         self.replayable = False  # replaying would encode every panorama twice
         encoder = TimmEncoder(config)
         check_checksum(config, encoder.checksum)
@@ -47,7 +47,7 @@ class Sighted(Wrapper):
             # Only pixels wait for the backward pass: a rollout's activations would take a hundred gigabytes.
             passes = pixels_BVHW3.split(_PANORAMAS_PER_PASS[pixels_BVHW3.device.type])
             features_BVD = torch.cat([checkpoint(self._encode, few, use_reentrant=False) for few in passes])
-        return self.host.encode_evidence(observation._replace(features_BVD=features_BVD), history)
+        return self.backbone.encode_evidence(observation._replace(features_BVD=features_BVD), history)
 
     def _encode(self, pixels_BVHW3: Tensor) -> Tensor:
         with torch.autocast(pixels_BVHW3.device.type, torch.bfloat16, enabled=pixels_BVHW3.is_cuda):
@@ -57,4 +57,4 @@ class Sighted(Wrapper):
         return {_GROUP: list(self.tuned.values())}
 
     def optimiser_overrides(self) -> dict[str, dict[str, float]]:
-        return self.host.optimiser_overrides() | {_GROUP: {"lr": self._rate}}
+        return self.backbone.optimiser_overrides() | {_GROUP: {"lr": self._rate}}

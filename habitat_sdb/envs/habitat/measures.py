@@ -4,7 +4,7 @@ from typing import Any
 
 import habitat
 
-from habitat_sdb.envs.lab.simulator import GraphSimulator
+from habitat_sdb.envs.habitat.simulator import GraphSimulator
 
 # These shape the gym wrapper's reward, and are not scores.
 REWARD_MEASURES = ("progress", "success")
@@ -32,7 +32,7 @@ class GraphScore(GraphMeasure):
 
     def get_metric(self) -> float:
         # A test split has no targets, and so no grounding scores.
-        return self._sim.scores(self._task.rules).get(self._name, 0.0)
+        return self._sim.scores(self._task.metric_options).get(self._name, 0.0)
 
 
 @habitat.registry.register_measure
@@ -40,7 +40,7 @@ class GraphSuccess(GraphMeasure):
     """1 once the agent has stopped where the benchmark counts it a success, so that lingering there earns nothing."""
 
     def get_metric(self) -> float:
-        return float(self._task.is_stop_called and self._sim.scores(self._task.rules)["sr"])
+        return float(self._task.is_stop_called and self._sim.scores(self._task.metric_options)["sr"])
 
 
 @habitat.registry.register_measure

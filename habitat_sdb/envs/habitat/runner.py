@@ -11,30 +11,30 @@ from torch import Tensor
 
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
-from habitat_sdb.envs.lab.dataset import GraphDataset, wrap_episodes
-from habitat_sdb.envs.lab.measures import REWARD_MEASURES
-from habitat_sdb.envs.lab.schemas import habitat_config
+from habitat_sdb.envs.batched_env import BatchedEnv
+from habitat_sdb.envs.habitat.dataset import GraphDataset, wrap_episodes
+from habitat_sdb.envs.habitat.measures import REWARD_MEASURES
+from habitat_sdb.envs.habitat.schemas import habitat_config
 from habitat_sdb.envs.metrics import OBJECT_SCORE_KEYS, SCORE_KEYS
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation, action_to_stop, action_toward, stack_readings
-from habitat_sdb.envs.stage import Stage
+from habitat_sdb.envs.scene_assets import SceneAssets
 from habitat_sdb.envs.state import EnvState
-from habitat_sdb.envs.world import World
 from habitat_sdb.vision.objects import NO_OBJECT
 
 
-class HabitatWorld(World):
+class HabitatEnvs(BatchedEnv):
     """Observations and moves go through the environments, one for each episode of the batch."""
 
     is_batched = False
 
-    def __init__(self, stage: Stage, config: Config, episodes: Sequence[Episode]) -> None:
-        super().__init__(stage)
+    def __init__(self, assets: SceneAssets, config: Config, episodes: Sequence[Episode]) -> None:
+        super().__init__(assets)
         self._config = habitat_config(config)
         self._envs = list[habitat.Env]()
         # Each batch is assigned, so the dataset only has to tell the environments the houses and the longest text.
         self._dataset = GraphDataset()
         wordiest = {e.scan: e for e in sorted(episodes, key=lambda e: len(e.instruction.encode()))}
-        self._dataset.episodes = wrap_episodes(list(wordiest.values()), stage.data)
+        self._dataset.episodes = wrap_episodes(list(wordiest.values()), assets.data)
 
     def reset(self, episodes: Sequence[Episode], seed_B: Tensor, training: bool = False) -> EnvState:
         state = super().reset(episodes, seed_B, training)
@@ -43,38 +43,38 @@ class HabitatWorld(World):
         self._envs += [habitat.Env(self._config, self._dataset) for _ in episodes[len(self._envs) :]]
         habitat.logger.setLevel(level)
         self._readings = []
-        for env, episode, seed in zip(
-            self._envs, wrap_episodes(episodes, self.stage.data), seed_B.tolist(), strict=False
+        for single_env, episode, seed in zip(
+            self._envs, wrap_episodes(episodes, self.assets.data), seed_B.tolist(), strict=False
         ):
-            env.sim.look_seeds = iter([seed] if training else [])
-            env.current_episode = episode
-            self._readings.append(env.reset())
+            single_env.sim.look_seeds = iter([seed] if training else [])
+            single_env.current_episode = episode
+            self._readings.append(single_env.reset())
         return state
 
     def _sense(self, state: EnvState, live_B: Tensor | None) -> Observation:
-        return stack_readings([self._readings[row] for row in state.episode_B.tolist()], self.atlas.device)
+        return stack_readings([self._readings[row] for row in state.episode_B.tolist()], self.graphs.device)
 
     def execute(self, state: EnvState, route_BW: Tensor, ends_B: Tensor, object_B: Tensor) -> tuple[Tensor, ...]:
         """An environment may end its episode part of the way along a route, as at `max_episode_steps`."""
         rows, routes, ends, objects = (part.tolist() for part in (state.episode_B, route_BW, ends_B, object_B))
         for index, row in enumerate(rows):
-            env = self._envs[row]
+            single_env = self._envs[row]
             for hop, viewpoint in enumerate(routes[index]):
-                if env.episode_over:
+                if single_env.episode_over:
                     routes[index][hop] = NO_VIEWPOINT
                 elif viewpoint != NO_VIEWPOINT:
-                    self._readings[row] = env.step(action_toward(self._readings[row], viewpoint))
-            if env.episode_over:
+                    self._readings[row] = single_env.step(action_toward(self._readings[row], viewpoint))
+            if single_env.episode_over:
                 ends[index] = True
                 objects[index] = NO_OBJECT
             elif ends[index]:
-                env.step(action_to_stop(self._readings[row], objects[index]))
+                single_env.step(action_to_stop(self._readings[row], objects[index]))
         return route_BW.new_tensor(routes), ends_B.new_tensor(ends), object_B.new_tensor(objects)
 
     def own_measures(self) -> list[dict[str, float]]:
         own = []
-        for env in self._envs[: len(self.episodes)]:
-            measures = env.task.measurements.measures
+        for single_env in self._envs[: len(self.episodes)]:
+            measures = single_env.task.measurements.measures
             names = [name for name in measures if name not in (*SCORE_KEYS, *OBJECT_SCORE_KEYS, *REWARD_MEASURES)]
             own.append(dict(_numbers({name: measures[name].get_metric() for name in names})))
         return own

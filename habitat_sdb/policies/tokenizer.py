@@ -28,7 +28,7 @@ def tokenizer_definition(name: str, with_objects: bool = False) -> str:
     return BertWordPieceTokenizer({word: index for index, word in enumerate(words)}).to_str()
 
 
-class TextReader:
+class InstructionTokenizer:
     def __init__(self, config: PolicyConfig, definition: str | None = None) -> None:
         self.definition = definition or tokenizer_definition(config.tokenizer, bool(config.object_width))
         self._tokenizer = Tokenizer.from_str(self.definition)
