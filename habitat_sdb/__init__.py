@@ -14,6 +14,9 @@ __version__ = "0.3.0"
 _EXPORTS = {
     "CheckpointAgent": "runs.agent",
     **dict.fromkeys(("Evidence", "HeadOutput", "Instruction", "Policy"), "policies.base"),
+    "NavigationTask": "trainers.navigation",
+    "Trainer": "configs.trainers",
+    "TrainingTask": "trainers.task",
     "PolicyConfig": "configs.policies",
     "UserError": "common.errors",
     "habitat_config": "envs.habitat.schemas",
@@ -21,7 +24,7 @@ _EXPORTS = {
     "register_aggregator": "common.plugins",
     "register_cue": "common.plugins",
     "register_loss_term": "common.plugins",
-    "register_policy": "policies.model",
+    "register_policy": "configs.policies",
 }
 __all__ = list(_EXPORTS)
 

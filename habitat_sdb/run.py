@@ -19,7 +19,7 @@ from omegaconf import MISSING, DictConfig
 from habitat_sdb.common import preemption
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.process import tune_process
-from habitat_sdb.configs.loading import FOLDER
+from habitat_sdb.configs.loading import EXPERIMENTS
 from habitat_sdb.configs.schema import Config
 
 _OUT = "habitat_baselines.checkpoint_folder"
@@ -31,7 +31,7 @@ class ConfigWithHabitat(Config):
     habitat_baselines: Any = MISSING
 
 
-@hydra.main(version_base=None, config_path=str(FOLDER), config_name="demo")
+@hydra.main(version_base=None, config_path=str(EXPERIMENTS), config_name="demo")
 def main(config: DictConfig) -> None:
     from habitat.config.default import patch_config
     from habitat_baselines.run import execute_exp

@@ -7,7 +7,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from habitat_sdb.cli.main import main
-from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.folder import DataFolder
 from tests.helpers import make_env, random_episodes, random_house
 from tests.small_runs import BRIEF, write_data

@@ -12,8 +12,8 @@ from tokenizers import BertWordPieceTokenizer
 
 from habitat_sdb.common.randomness import seeds_from_texts
 from habitat_sdb.common.tensors import select_rows
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.loading import load_config
-from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House

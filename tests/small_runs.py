@@ -2,7 +2,7 @@
 
 import json
 
-from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.folder import open_data
 
 BRIEF = ["train.iterations=2", "train.batch_size=2", "train.sample_weight=0", "train.schedule=constant"]

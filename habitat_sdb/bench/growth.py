@@ -9,7 +9,8 @@ from typing import Any
 from habitat_sdb.bench.measuring import Result
 from habitat_sdb.bench.processes import workspace
 from habitat_sdb.common.files import read_json, write_json
-from habitat_sdb.configs.schema import Config, DataConfig
+from habitat_sdb.configs.data import DataConfig
+from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.folder import DataFolder, open_data, scene_file
 
 _PER_CLIENT = 16

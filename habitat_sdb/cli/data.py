@@ -5,8 +5,8 @@ from argparse import Namespace
 
 from habitat_sdb.cli.options import data_folders, experiment_config, leading_experiment
 from habitat_sdb.common.errors import UserError
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.loading import load_config
-from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.folder import DataFolder, scene_file
 
 

@@ -11,7 +11,7 @@ from habitat_sdb.reports.tables import print_scores
 from habitat_sdb.reports.video.recording import record_model
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.trainers.results import EvaluationJob, evaluate_run
-from habitat_sdb.trainers.table import TRAINERS
+from habitat_sdb.trainers.training import train
 
 _CONTROLS = {
     "  instructions shuffled": {"benchmark": {"shuffle_instructions": True}},
@@ -22,7 +22,7 @@ _CONTROLS = {
 def run(arguments: Namespace) -> None:
     folder = RunFolder(arguments.out)
     config = training_config("demo", arguments)
-    TRAINERS[config.trainer](config, folder).train()
+    train(config, folder)
     job = EvaluationJob(folder, None)
     model, result = job.run()
     rows = {"trained agent": result.scores}

@@ -5,6 +5,8 @@ import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 
+import msgspec
+
 from habitat_sdb.cli.options import evaluation_changes
 from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import counted
@@ -39,7 +41,7 @@ def _evaluate(arguments: Namespace) -> None:
         print(f"In {picture_label(config.vision)};", *(f"{key}={value}" for key, value in settings.items()))
         scans = {episode.scan for episode in result.episodes}
         personal = sorted(scans.intersection(model.personal.houses if model.personal else ()))
-        if "clients" in checkpoint.progress:
+        if checkpoint.progress.is_federation:
             print(f"Personal models in {len(personal)} of {counted(len(scans), 'house')}; the global one elsewhere")
         if result.scores:
             print_scores(split_rows(job.split, result.scores, result.by_house))
@@ -72,8 +74,8 @@ def _evaluate(arguments: Namespace) -> None:
         }
         about["checkpoint"] = {
             "path": str(checkpoint.path),
-            "step": checkpoint.progress["step"],
-            "chosen_by": _choice(checkpoint),
+            "step": checkpoint.progress.step,
+            "chosen_by": msgspec.to_builtins(checkpoint.progress.chosen_by),
         }
         print(json.dumps(result.scores | about | {"personal_houses": personal} | result.by_house))
 
@@ -87,18 +89,13 @@ def _why_no_submission(job: EvaluationJob, episodes: int) -> str | None:
     return job.origin.unfinished and f"the run is {job.origin.unfinished}"
 
 
-def _choice(checkpoint: Checkpoint) -> dict | None:
-    best = checkpoint.progress.get("best")
-    return best if best and best["step"] == checkpoint.progress["step"] else None
-
-
 def describe(checkpoint: Checkpoint) -> str:
-    step = checkpoint.progress["step"]
+    step = checkpoint.progress.step
     unfinished = checkpoint.unfinished
-    if "clients" in checkpoint.progress:
+    if checkpoint.progress.is_federation:
         text = f"Checkpoint of round {step:,}" + ", the last" * (checkpoint.path.stem == "latest" and not unfinished)
     else:
-        text = f"{'Released checkpoint' if 'released' in checkpoint.progress else 'Checkpoint'} of step {step:,}"
-    if best := _choice(checkpoint):
-        text += f", the best by {best['split']} {best['metric'].upper()} ({best['value']:.1%})"
+        text = f"{'Released checkpoint' if checkpoint.progress.kind == 'released' else 'Checkpoint'} of step {step:,}"
+    if best := checkpoint.progress.chosen_by:
+        text += f", the best by {best.split} {best.metric.upper()} ({best.value:.1%})"
     return f"{text}. The run is {unfinished}." if unfinished else text

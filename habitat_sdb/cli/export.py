@@ -7,6 +7,7 @@ import torch
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.runs.checkpoint import save_checkpoint
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.progress import Progress
 
 
 def run(arguments: Namespace) -> None:
@@ -20,9 +21,9 @@ def run(arguments: Namespace) -> None:
         raise UserError(f"{out.path} is not empty. Choose another --out.")
     model.enter(arguments.house)
     # Nothing of the other houses goes with it, not even their names.
-    config.federated.clients = [arguments.house]
-    progress = {"step": checkpoint.progress["step"], "house": arguments.house, "unfinished": checkpoint.unfinished}
-    save_checkpoint(out.checkpoint_path("best"), model, progress)
+    config = config.with_changes({"federated.clients": [arguments.house]})
+    progress = Progress("exported", checkpoint.progress.step, house=arguments.house, unfinished=checkpoint.unfinished)
+    save_checkpoint(out.checkpoint_path("best"), model._replace(config=config), progress)
     out.write_configs(config)
     print(f"Wrote {arguments.house}'s model to {out.path}")
     if checkpoint.unfinished:

@@ -25,8 +25,7 @@ def training_config(experiment: str, arguments: Namespace) -> Config:
 
 
 def located(config: Config, arguments: Namespace) -> Config:
-    config.data.roots = data_folders(arguments) or config.data.roots
-    return locate(config)
+    return locate(config.with_changes({"data.roots": data_folders(arguments) or config.data.roots}))
 
 
 def data_folders(arguments: Namespace) -> list[str]:

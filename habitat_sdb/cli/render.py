@@ -10,7 +10,7 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import atomic_path
 from habitat_sdb.common.outputs import check_output
 from habitat_sdb.common.tensors import resolve_device
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.angles import HEADINGS, VIEWS
 from habitat_sdb.data.houses import unconnected_house
 from habitat_sdb.vision.rays import Rays

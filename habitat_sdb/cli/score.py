@@ -10,8 +10,8 @@ from habitat_sdb.cli.options import data_folders
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_json, write_json
 from habitat_sdb.common.outputs import check_output
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.datasets import layout_of
-from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.episodes import has_goals
 from habitat_sdb.data.folder import open_data
@@ -56,5 +56,6 @@ def run(arguments: Namespace) -> None:
         print_scores({arguments.split: scores})
     else:
         print(
-            f"{len(trajectories):,} predictions are valid. {arguments.split} has no public goals, so there are no scores."
+            f"{len(trajectories):,} predictions are valid. {arguments.split} has no public goals, "
+            "so there are no scores."
         )

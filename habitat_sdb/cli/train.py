@@ -1,14 +1,13 @@
 """`habitat-sdb train`."""
 
 from argparse import Namespace
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from habitat_sdb.cli.options import training_config
 from habitat_sdb.common.errors import counted
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.reports.tables import picture_label, print_scores, split_rows
+from habitat_sdb.runs.progress import Progress
 
 
 def run(arguments: Namespace) -> None:
@@ -16,35 +15,32 @@ def run(arguments: Namespace) -> None:
     # Imported after the settings are checked, so that a mistake in them is reported at once.
     from habitat_sdb.common import distributed
     from habitat_sdb.runs.folder import RunFolder
-    from habitat_sdb.trainers.table import TRAINERS
+    from habitat_sdb.trainers.training import train
 
     folder = RunFolder(arguments.out or Path("runs", Path(arguments.experiment).stem))
     with distributed.process_group():
-        print_progress(config, folder.path, TRAINERS[config.trainer](config, folder).train())
+        trained = train(config, folder)
+        print_progress(trained.config, folder.path, trained.progress)
 
 
-def print_progress(config: Config, path: Path, progress: Mapping[str, Any]) -> None:
-    federated = config.trainer == "federated"
-    length = counted(progress["step"], "round" if federated else "iteration")
+def print_progress(config: Config, path: Path, progress: Progress) -> None:
+    federated = progress.is_federation
+    length = counted(progress.step, progress.unit)
     if federated:
         length += f" of {config.federated.method}"
     print(f"{path} after {length} ({picture_label(config.vision)})")
     rows: dict = {}
-    for split, scores in progress["scores"].items():
-        rows |= split_rows(split, scores, progress.get("by_house", {}).get(split, {}))
+    for split, scores in progress.scores.items():
+        rows |= split_rows(split, scores, progress.by_house.get(split, {}))
     if rows:
         print_scores(rows)
     if federated:
-        reached = f"reached in round {progress['target_round']}" if progress["target_round"] else "not reached"
-        if "homes" not in progress:
-            print(
-                f"Personal models in {counted(len(progress['personal']), 'house')}; the global model serves elsewhere."
-            )
-        if "epsilon" in progress:
-            print(
-                f"Privacy ({config.privacy.mode}): epsilon {progress['epsilon']:.3g} at delta {config.privacy.delta:g}."
-            )
-        if "epsilon" in progress and config.train.init:
+        reached = f"reached in round {progress.target_round}" if progress.target_round else "not reached"
+        if progress.kind != "deployed":
+            print(f"Personal models in {counted(len(progress.personal), 'house')}; the global model serves elsewhere.")
+        if progress.epsilon is not None:
+            print(f"Privacy ({config.privacy.mode}): epsilon {progress.epsilon:.3g} at delta {config.privacy.delta:g}.")
+        if progress.epsilon is not None and config.train.init:
             print(
                 f"That covers these rounds alone. Whatever {config.train.init} was trained on is NOT protected by it."
             )

@@ -23,14 +23,14 @@ def idle_in_training(config: Config) -> dict[str, str]:
         (_AUGMENTATION, config.vision.augment, "vision.augment=true"),
         (("vision.tune_lr",), config.vision.tune, "vision.tune"),
         (_BACK_TRANSLATION, config.back_translation.speaker, "back_translation.speaker"),
-        (("reasoning",), config.trainer == "reasoning", "trainer=reasoning"),
+        _own_section(config, "reasoning"),
     )
     return _idle_anywhere(config) | {key: switch for keys, on, switch in switches if not on for key in keys}
 
 
 def unread_overrides(config: Config) -> dict[str, str]:
     """Further keys that this run would not read. Experiments share them among methods, so only a user's are refused."""
-    federated = config.trainer == "federated"
+    federated = config.is_federated
     method = config.federated.method
     sdb_keys = [f"sdb.{key}" for key in vars(config.sdb) if key != "hypotheses"]
     switches = (
@@ -38,8 +38,8 @@ def unread_overrides(config: Config) -> dict[str, str]:
         (sdb_keys, config.sdb.hypotheses, "sdb.hypotheses above 0"),
         (_ACTOR_CRITIC, config.train.objective == "actor_critic", "train.objective=actor_critic"),
         (("train.expert",), config.train.objective == "dagger", "train.objective=dagger"),
-        (("speaker",), config.trainer == "speaker", "trainer=speaker"),
-        (("pretrain",), config.trainer == "pretrain", "trainer=pretrain"),
+        _own_section(config, "speaker"),
+        _own_section(config, "pretrain"),
         (_ALPHA, not federated or method == "pfednavi", "federated.method=pfednavi"),
         (
             ("federated.finetune_epochs",),
@@ -49,6 +49,11 @@ def unread_overrides(config: Config) -> dict[str, str]:
         (("privacy.mode",), not federated or method != "alone", "a federated.method that sends weights"),
     )
     return {key: switch for keys, on, switch in switches if not on for key in keys}
+
+
+def _own_section(config: Config, trainer: str) -> tuple[tuple[str], bool, str]:
+    """Returns the switch of a section that only the trainer of that name reads."""
+    return (trainer,), config.trainer == trainer, f"trainer={trainer}"
 
 
 def idle_in_evaluation(config: Config) -> dict[str, str]:

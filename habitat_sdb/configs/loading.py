@@ -19,34 +19,30 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from habitat_sdb.common.errors import UserError, did_you_mean
-from habitat_sdb.configs.policies import DuetConfig, EnvDropConfig, GoatConfig, NavGptConfig, PolicyConfig
+from habitat_sdb.configs.policies import POLICY_SCHEMAS
 from habitat_sdb.configs.schema import Config
 
-FOLDER = Path(__file__).parent
+EXPERIMENTS = Path(__file__).parent / "experiments"
+STUDIES = Path(__file__).parent / "studies"
 DEFAULT_EXPERIMENT = "duet_sdb_r2r"
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 32
 _MAX_VALUES = 20_000
 
-_store = ConfigStore.instance()
-_store.store(name="habitat_sdb_schema", node=Config)
-_policy_schemas: dict[str, type[PolicyConfig]] = {}
+ConfigStore.instance().store(name="habitat_sdb_schema", node=Config)
+# The built-in policies register themselves, as a plug-in does.
+for _folder in ("duet", "envdrop", "goat", "navgpt"):
+    importlib.import_module(f"habitat_sdb.policies.{_folder}.config")
 
 
-def register_policy_schema(schema: type[PolicyConfig]) -> None:
-    _policy_schemas[schema.name] = schema
-    _store.store(group="policy", name=schema.name, node=schema)
-
-
-for _schema in (DuetConfig, EnvDropConfig, GoatConfig, NavGptConfig):
-    register_policy_schema(_schema)
+def names_in(folder: Path) -> list[str]:
+    """Returns the names of a folder's YAML files."""
+    return sorted(path.stem for path in folder.glob("*.yaml"))
 
 
 def options(group: str = "") -> list[str]:
-    """The choices in one of Hydra's groups; with no group, the named experiments."""
-    if group == "policy":
-        return sorted(_policy_schemas)
-    return sorted(path.stem for path in (FOLDER / group).glob("*.yaml"))
+    """Returns the choices in one of Hydra's groups or, with no group, the named experiments."""
+    return sorted(POLICY_SCHEMAS) if group == "policy" else names_in(EXPERIMENTS / group)
 
 
 def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -75,7 +71,7 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
     for group, choice in choices.items():
         if choice not in options(group):
             raise UserError(f"{group} must be one of {', '.join(options(group))}, not '{choice}'.")
-    with own_hydra(), initialize_config_dir(str(FOLDER), version_base=None):
+    with own_hydra(), initialize_config_dir(str(EXPERIMENTS), version_base=None):
         tree = compose(str(experiment), [f"{group}={choice}" for group, choice in choices.items()])
     return from_settings(cast(dict, OmegaConf.to_container(tree)), *layers)
 
@@ -83,16 +79,19 @@ def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config
 def from_settings(settings: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
     """A Config from a whole tree of plain values, with each of `layers` laid over it."""
     name = settings["policy"]["name"]
-    if name not in _policy_schemas:
+    if name not in POLICY_SCHEMAS:
         raise UserError(f"The policy '{name}' is not registered. Name its module with plugins=[module].")
     tree = OmegaConf.structured(Config)
-    tree.policy = _policy_schemas[name]
+    tree.policy = POLICY_SCHEMAS[name]
     try:
         for layer in (settings, *layers):
+            # A stored config has both.
+            if "paper" in layer and "protocol" not in layer:
+                raise UserError("The switches under `paper` follow from `protocol`. Set protocol=paper instead.")
             for key, value in layer.items():
                 _check_shape(tree, key, value)
             tree.merge_with(layer)
-        return cast(Config, OmegaConf.to_object(tree))
+        return cast(Config, OmegaConf.to_object(tree)).with_derived_settings()
     except (ConfigKeyError, ConfigAttributeError) as error:
         known = flatten(cast(dict, OmegaConf.to_container(tree)))
         remedy = _suggestion(str(error.full_key), list(known)) or "docs/configuration.md lists the keys."

@@ -2,17 +2,12 @@
 
 import os
 from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
 
 from habitat_sdb.configs.datasets import names_a_file
 from habitat_sdb.configs.schema import Config
 
-# Each of these may also be a name in a data folder or on the hub.
-_FILES = {
-    "vision": ("object_names",),
-    "policy": ("image_dictionary", "text_dictionary", "front_dictionary", "qformer", "bert"),
-    "reasoning": ("train", "validation"),
-}
-_FOLDERS = {"vision": ("encoder",), "policy": ("tokenizer", "bert", "blip", "language_model")}
 _BUILT_IN = ("demo", "colours")
 
 
@@ -25,32 +20,30 @@ def absolute_split(split: str) -> str:
 
 
 def pin_paths(config: Config) -> Config:
-    data = config.data
+    """Returns the config with every path absolute. A name in a data folder or on the hub stays as it is."""
     benchmark = config.benchmark
     vision = config.vision
-    data.roots = list(map(absolute, data.roots))
-    for name, location in vars(data).items():
+    pinned: dict[str, Any] = {
+        "data.roots": list(map(absolute, config.data.roots)),
+        "benchmark.train_split": absolute_split(benchmark.train_split),
+        "benchmark.validation_splits": list(map(absolute_split, benchmark.validation_splits)),
+        "benchmark.augmented": benchmark.augmented and absolute_split(benchmark.augmented),
+        "train.init": config.train.init and absolute(config.train.init),
+        "back_translation.speaker": config.back_translation.speaker and absolute(config.back_translation.speaker),
+    }
+    for name, location in vars(config.data).items():
         if isinstance(location, str):
-            setattr(data, name, absolute(location))
-    benchmark.train_split = absolute_split(benchmark.train_split)
-    benchmark.validation_splits = list(map(absolute_split, benchmark.validation_splits))
-    benchmark.augmented = benchmark.augmented and absolute_split(benchmark.augmented)
+            pinned[f"data.{name}"] = absolute(location)
     if vision.stored:
-        vision.source = _absolute_if(os.path.isfile, vision.source)
+        pinned["vision.source"] = _absolute_if(os.path.isfile, vision.source)
     if vision.stored_objects:
-        vision.objects = _absolute_if(os.path.isfile, str(vision.objects))
-    for exists, sections in ((os.path.isfile, _FILES), (os.path.isdir, _FOLDERS)):
-        for section, names in sections.items():
-            _pin(getattr(config, section), names, exists)
-    config.train.init = config.train.init and absolute(config.train.init)
-    config.back_translation.speaker = config.back_translation.speaker and absolute(config.back_translation.speaker)
-    return config
-
-
-def _pin(section: object, names: tuple[str, ...], exists: Callable[[str], bool]) -> None:
-    for name in names:
-        if (value := getattr(section, name, None)) and value not in _BUILT_IN:
-            setattr(section, name, _absolute_if(exists, value))
+        pinned["vision.objects"] = _absolute_if(os.path.isfile, str(vision.objects))
+    for kind, exists in (("file_keys", os.path.isfile), ("folder_keys", os.path.isdir)):
+        for key in config.keys_of(kind):
+            value = pinned.get(key, attrgetter(key)(config))
+            if value and value not in _BUILT_IN:
+                pinned[key] = _absolute_if(exists, value)
+    return config.with_changes(pinned)
 
 
 def _absolute_if(exists: Callable[[str], bool], path: str) -> str:

@@ -1,118 +1,88 @@
-"""Each policy's settings."""
+"""The settings and hooks that every policy has, and the registry of policies."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from hydra.core.config_store import ConfigStore
 from omegaconf import MISSING
+from typing_extensions import Self
 
-from habitat_sdb.configs.section import Section, one_of, within
+from habitat_sdb.configs.section import Section, within
+from habitat_sdb.configs.trainers import TRAINERS, Reference, Trainer
+
+if TYPE_CHECKING:
+    from habitat_sdb.configs.schema import Config
 
 
 @dataclass
 class PolicyConfig(Section):
+    """A policy's settings. Through its methods a policy takes part in what happens before its network is built."""
+
     prefix = "policy."
+    evaluation_keys: ClassVar[tuple[str, ...]] = ("max_steps",)
+    folder_keys: ClassVar[tuple[str, ...]] = ("tokenizer",)
+    trainers: ClassVar[Mapping[str, Trainer]] = TRAINERS
+    keeps_end_token: ClassVar[bool] = False  # whether an instruction that is cut short keeps its end token
+
     name: str = MISSING
     tokenizer: str = "google-bert/bert-base-uncased"
     max_tokens: int = within(200, 2, 512)
     max_steps: int = within(15, 1, 99)
     max_objects: int = within(20, 1)
     object_width: int = within(0, 0)
-    keeps_end_token: ClassVar[bool] = False
 
     @property
     def wants_pixels(self) -> bool:
         """Whether observations hold the 36 views as pixels, in place of features."""
         return False
 
-
-@dataclass
-class MapPolicyConfig(PolicyConfig):
-    width: int = within(768, 1)
-    heads: int = within(12, 1)
-    feedforward_width: int = within(3072, 1)
-    panorama_layers: int = within(2, 0)
-    cross_layers: int = within(4, 1)
-    dropout: float = within(0.1, 0, 0.99)
-    init: str = one_of("paper", "content_first")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.width % self.heads:
-            self.refuse("heads", f"a divisor of policy.width ({self.width})")
-
     @property
-    def layer_sizes(self) -> tuple[int, int, int, float]:
-        return self.width, self.heads, self.feedforward_width, self.dropout
+    def pretrained_models(self) -> list[str]:
+        """The models that the policy downloads when it is built or loads its first weights."""
+        return []
+
+    def validate(self, config: "Config") -> None:
+        """Raises UserError if the policy cannot work with the run's other settings."""
+
+    def paper_switches(self, config: "Config") -> list[str]:
+        """Returns the names in PaperConfig that `protocol=paper` switches on for this policy."""
+        return []
+
+    def with_files_read(self) -> Self:
+        """Returns the settings with the content of any file that a run should store in place of its path."""
+        return self
+
+    def with_objects(self, width: int, named: bool) -> Self:
+        """Returns the settings for objects whose features have this width (0 for none), and which may have names."""
+        return self.with_changes({"object_width": width})
+
+    def for_network(self, config: "Config") -> Self:
+        """Returns the settings that the network is built from."""
+        return self
+
+    def for_split(self, config: "Config", split: str) -> Self:
+        """Returns the settings under which a split is evaluated."""
+        return self
+
+    def following_release(self, released: Mapping[str, Any]) -> Self:
+        """Returns the settings for a run that starts from a released checkpoint, given that one's `policy` section."""
+        return self
 
 
-@dataclass
-class DuetConfig(MapPolicyConfig):
-    name: str = "duet"
-    bert: str | None = "google-bert/bert-base-uncased"
-    text_layers: int = within(9, 0)
-    fusion: str = one_of("dynamic", "avg", "global", "local")
-    feature_dropout: float = within(0.4, 0, 0.99)
+POLICY_SCHEMAS: dict[str, type[PolicyConfig]] = {}
+POLICY_FACTORIES: dict[str, Reference] = {}
 
 
-@dataclass
-class GoatConfig(DuetConfig):
-    name: str = "goat"
-    tokenizer: str = "FacebookAI/roberta-base"
-    bert: str | None = "FacebookAI/roberta-base"
-    text_layers: int = within(6, 0)
-    cross_layers: int = within(3, 1)
-    fusion: str = one_of("dynamic", "avg")
-    feature_dropout: float = within(0.5, 0, 0.99)
-    object_names: int = within(0, 0)
-    adjust: bool = True
-    room_types: int = within(50, 1, 1024)
-    clusters: int = within(24, 1, 1024)
-    refresh_every: int = within(3000, 1)
-    dictionary_episodes: int | None = within(None, 1)
-    image_dictionary: str | None = None
-    text_dictionary: str | None = None
-    front_dictionary: str | None = None
+def register_policy(schema: type[PolicyConfig], factory: Reference) -> None:
+    """Makes `policy=NAME` available, NAME being the default of the schema's `name`.
+
+    `factory` is called with the policy's settings, the vocabulary's size and the width of a view's features.
+    """
+    POLICY_SCHEMAS[schema.name] = schema
+    POLICY_FACTORIES[schema.name] = factory
+    ConfigStore.instance().store(group="policy", name=schema.name, node=schema)
 
 
-@dataclass
-class NavGptConfig(MapPolicyConfig):
-    name: str = "navgpt2"
-    tokenizer: str = "google/flan-t5-xl"
-    max_tokens: int = within(300, 2, 512)
-    blip: str | None = "Salesforce/instructblip-flan-t5-xl"
-    qformer: str | None = None
-    # Without `blip`, a fresh Q-Former of these sizes reads the features of vision.encoder.
-    queries: int = within(32, 1, 256)
-    qformer_width: int = within(768, 1)
-    qformer_layers: int = within(12, 1)
-    language_model: str | None = None
-    language_width: int = within(64, 2, multiple_of=2)
-    prompt: str = "Follow this route through a house: {instruction} From here you can reach {candidate} Which way now?"
-    candidate: str = "way {number}, {heading} degrees, {direction}"
-    wrap_headings: bool = True
-    cache_gb: float = within(8.0, 0)
-    thought_source: str = one_of("context", "plain")
-    beams: int = within(5, 1, 64)
-    max_thought_tokens: int = within(256, 1, 1024)
-    repetition_penalty: float = within(1.5, 1)
-    keeps_end_token = True
-
-    @property
-    def wants_pixels(self) -> bool:
-        return self.blip is not None
-
-
-@dataclass
-class EnvDropConfig(PolicyConfig):
-    name: str = "envdrop"
-    max_tokens: int = within(80, 2, 512)
-    max_steps: int = within(36, 2, 1000)
-    keeps_end_token = True
-    width: int = within(512, 2, multiple_of=2)
-    word_width: int = within(256, 1)
-    action_width: int = within(64, 1)
-    angle_width: int = within(128, 4, multiple_of=4)
-    dropout: float = within(0.5, 0, 0.99)
-    feature_dropout: float = within(0.3, 0, 0.99)
-    max_over_padding: bool = False
-    mask_visited: bool = False
+def trainer_names() -> list[str]:
+    return list({name: None for schema in POLICY_SCHEMAS.values() for name in schema.trainers})

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from habitat_sdb.common.errors import UserError
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.datasets import layout_of, names_a_file
-from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.boxes import Boxes, BoxFile, read_boxes
 from habitat_sdb.data.houses import House, read_house
 from habitat_sdb.data.mesh import is_generated

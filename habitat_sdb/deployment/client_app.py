@@ -17,6 +17,7 @@ from habitat_sdb.deployment.wire import Report, Request, pack, unpack
 from habitat_sdb.policies.model import build_model
 from habitat_sdb.runs.clients import NEW_CLIENT, ClientState, Weights, read_client, write_client
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.progress import Progress
 from habitat_sdb.trainers.federated import privacy
 from habitat_sdb.trainers.federated.client import client_update, expected_iterations
 from habitat_sdb.trainers.federated.homes import NOT_FINITE
@@ -78,7 +79,7 @@ class Home:
                 write_client(states / f"{request.round}.safetensors", state)
             model.policy.load_state_dict(weights | state.weights)
             run.write_configs(model.config)
-            run.save("latest", model, {"step": request.round, "house": self.house})
+            run.save("latest", model, Progress("exported", request.round, house=self.house))
             print(f"Round {request.round}: loss {report['loss']:.3f}. This house's model is in {run.path}", flush=True)
         if request.fine_tune:
             return pack(Report(1), {})
@@ -100,8 +101,8 @@ class Home:
         refuse_interpolation(repr(request.settings), "The server's config")
         offered = {name: value for name, value in request.settings.items() if name not in ("data", "habitat")}
         config = from_settings(offered, _LOCAL, self.own_settings)
-        config.federated.clients = [self.house]
-        (self._episodes,), _, env = open_splits(config, self.house)
+        config = config.with_changes({"federated.clients": [self.house]})
+        config, (self._episodes,), _, env = open_splits(config, self.house)
         model = build_model(config, env.assets.panoramas.width, request.tokenizer)
         model.policy.to(env.graphs.device)
         self._learner = Learner(model, env, iterations=expected_iterations(config, len(self._episodes)))

@@ -38,13 +38,14 @@ def serve(folder: Path, config: Config, out: Path, listen: str | None = None) ->
     host, port = split_address(listen or read_card(folder, of_home=False).address)
     if not (nginx := shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")):
         raise UserError("A server needs nginx, which keeps homes from Flower's Control API. Install it.")
-    if config.trainer != "federated" or config.protocol == "paper":
+    if not config.is_federated or config.protocol == "paper":
         raise UserError("A server needs trainer=federated, and protocol=corrected: homes cannot share an optimiser.")
     if unknown := set(config.federated.clients) - set(houses):
         raise UserError(f"{min(unknown)} has no key in {folder}. Add it with `federation init`.")
-    config.federated.clients = sorted(config.federated.clients or houses)
+    clients = sorted(config.federated.clients or houses)
     # Those episodes lie in the homes.
-    config.benchmark.validation_splits = [s for s in config.benchmark.validation_splits if not s.startswith("val_seen")]
+    splits = [split for split in config.benchmark.validation_splits if not split.startswith("val_seen")]
+    config = config.with_changes({"federated.clients": clients, "benchmark.validation_splits": splits})
 
     with workplace(folder) as scratch:
         inner = free_port()

@@ -3,7 +3,7 @@
 import json
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from habitat_sdb.deployment.wire import Report, Request, pack, unpack
 from habitat_sdb.policies.model import Model
 from habitat_sdb.runs.clients import Weights
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.progress import Progress
 from habitat_sdb.trainers.federated import server
 from habitat_sdb.trainers.federated.homes import Homes, Reply
 from habitat_sdb.trainers.federated.methods import Plan
@@ -44,15 +45,15 @@ def main(grid: Grid, context: Context) -> None:
 class RemoteHomes(Homes):
     """A house is the name under which its node's key was registered, so no home can speak for another."""
 
+    kind = "deployed"
     saves_every_round = True
 
     def __init__(self, grid: Grid, config: Config) -> None:
         self._grid = grid
-        self._config = config
         self.houses = config.federated.clients
         self.validation = {}
         if config.benchmark.validation_splits:
-            _, self.validation, self.env = open_splits(config, trains=False)
+            config, _, self.validation, self.env = open_splits(config, trains=False)
             self.feature_width = self.env.assets.panoramas.width
         elif config.vision.stored or config.vision.objects:
             raise UserError(
@@ -61,14 +62,15 @@ class RemoteHomes(Homes):
         else:
             encoder = build_encoder(config.vision, resolve_device(config.device))
             self.feature_width = encoder.width
-            config.vision.checksum = encoder.checksum
+            config = config.with_changes({"vision.checksum": encoder.checksum})
+        self.config = config
 
-    def start(self, model: Model, plan: Plan, run: RunFolder, progress: Mapping[str, Any]) -> None:
+    def start(self, model: Model, plan: Plan, run: RunFolder, progress: Progress) -> None:
         self._tokenizer = model.tokenizer.definition
         self._void_rounds = 0
         self._tuning = False
-        self._record = progress.get("homes") or {"federation": secrets.token_hex(8), "accepted": {}}
-        self._patience = time.monotonic() + self._config.federated.wait_s
+        self._record = progress.deployment or {"federation": secrets.token_hex(8), "accepted": {}}
+        self._patience = time.monotonic() + self.config.federated.wait_s
 
     def train(self, houses: Sequence[str], weights: Weights, round: int, epochs: float) -> Iterator[Reply]:
         # Homes get time to connect after the server starts. With none at all, rounds would only be wasted.
@@ -76,8 +78,8 @@ class RemoteHomes(Homes):
             time.monotonic() < self._patience and online.keys() < {*online, *houses}
         ):
             self._pause()
-        settings = to_settings(self._config)
-        deadline = time.monotonic() + self._config.federated.timeout_s
+        settings = to_settings(self.config)
+        deadline = time.monotonic() + self.config.federated.timeout_s
         del settings["data"], settings["federated"]["clients"]
         waiting = set(houses)
         asked = dict[str, tuple[str, Any]]()
@@ -125,7 +127,7 @@ class RemoteHomes(Homes):
             raise UserError(f"No update has counted for {_MOST_VOID_ROUNDS} rounds. The homes' own output says why.")
 
     def record(self) -> dict[str, Any]:
-        return {"homes": self._record}
+        return {"deployment": self._record}
 
     def _online(self) -> dict[str, Any]:
         return {node.name: node for node in self._grid.get_nodes() if node.name in self.houses}

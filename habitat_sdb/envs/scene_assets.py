@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.envs.nav_graphs import NavGraphs
 from habitat_sdb.vision.encoders import check_checksum

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.timing import stopwatch
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.envs.observation import Observation
 from habitat_sdb.policies.base import Evidence, Policy
 from habitat_sdb.policies.wrapper import Wrapper

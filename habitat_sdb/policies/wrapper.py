@@ -14,6 +14,8 @@ _STORED_NAME = "host"
 
 
 class Wrapper(Policy):
+    outlives_its_run = True  # whether a run that starts from this one needs the wrapper too
+
     def __init__(self, backbone: Policy) -> None:
         super().__init__()
         self.add_module(_STORED_NAME, backbone)

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 
 _HOUSE_LABELS = {
     "matterport3d": "Matterport3D",

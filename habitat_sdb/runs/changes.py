@@ -9,38 +9,33 @@ from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.configs.idle import idle_in_evaluation, idle_in_training, refuse_idle
 from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, import_plugins, to_settings
 from habitat_sdb.configs.paths import pin_paths
-from habitat_sdb.configs.schema import Config, VisionConfig
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.folder import configured_roots, open_data
 from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.runs.inputs import episodes_digest
 from habitat_sdb.runs.released import ReleasedCheckpoint
 
-# These decide no result.
-MACHINE_KEYS = (
-    *("data", "device", "compile", "plugins"),
-    *("vision.scene_memory_gb", "vision.compile", "eval.batch_size", "policy.cache_gb"),
-)
 # Runs that training takes weights from. They count by those weights, so that they may move.
 PRETRAINED_KEYS = ("train.init", "back_translation.speaker")
 # Compared through VisionConfig.identity, and by the checksum once the pictures are open.
 PICTURE_KEYS = tuple(f"vision.{key}" for key in (*VisionConfig().identity, "checksum"))
-RESUME_KEYS = (
-    *MACHINE_KEYS,
-    *(f"train.{key}" for key in ("iterations", "runner", "precision", "log_every", "validate_every")),
-    *(
-        f"federated.{key}"
-        for key in ("rounds", "validate_every", "checkpoint_every", "memory_gb", "wait_s", "timeout_s")
-    ),
-    *("policy.qformer", "privacy.max_epsilon"),
-)
-EVALUATION_KEYS = (
-    *MACHINE_KEYS,
-    *PICTURE_KEYS,
-    *("seed", "protocol", "eval", "habitat", "benchmark.shuffle_instructions", "benchmark.languages", "vision.blank"),
-    *("train.precision", "policy.max_steps", "policy.mask_visited", "sdb.rho", "sdb.execution", "sdb.confident"),
-    *(f"policy.{key}" for key in ("thought_source", "beams", "max_thought_tokens", "repetition_penalty")),
-)
+
+
+def machine_keys(config: Config) -> list[str]:
+    """Returns the keys that decide no result."""
+    return config.keys_of("machine_keys")
+
+
+def resume_keys(config: Config) -> list[str]:
+    """Returns the keys that may change when a run is resumed."""
+    return [*machine_keys(config), *config.keys_of("resume_keys")]
+
+
+def evaluation_keys(config: Config) -> list[str]:
+    """Returns the keys that may change for an evaluation."""
+    return [*machine_keys(config), *PICTURE_KEYS, *config.keys_of("evaluation_keys")]
 
 
 def _differences(trained: VisionConfig, offered: Mapping[str, Any]) -> list[str]:
@@ -66,11 +61,8 @@ def trained_config(checkpoint: Checkpoint) -> Config:
     """Without what an earlier version stored and then never used."""
     config = from_settings(checkpoint.settings)
     idle = idle_in_training(config)
-    if "habitat" in idle:
-        config.habitat = {}
-    if "benchmark.languages" in idle:
-        config.benchmark.languages = []
-    return config
+    emptied: dict[str, Any] = {"habitat": {}, "benchmark.languages": []}
+    return config.with_changes({key: value for key, value in emptied.items() if key in idle})
 
 
 def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Config:
@@ -92,7 +84,7 @@ def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Con
     config = from_settings(to_settings(trained), here, changes)
     # A released file does not say which benchmark it is for, nor how many heads it has.
     unrecorded = ("benchmark", "policy", "vision.object_names") if released else ()
-    if refused := changed_keys(to_settings(trained), to_settings(config), (*EVALUATION_KEYS, *unrecorded)):
+    if refused := changed_keys(to_settings(trained), to_settings(config), (*evaluation_keys(config), *unrecorded)):
         raise UserError(f"{name_a_few(refused)} cannot change after training. Train a new run instead.")
     before = flatten(to_settings(trained))
     refuse_idle(
@@ -101,7 +93,7 @@ def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Con
     if not config.eval.other_pictures:
         check_same_pictures(trained.vision, config.vision.identity | {"checksum": config.vision.checksum})
     elif not config.vision.tune:
-        config.vision.checksum = None
+        config = config.with_changes({"vision.checksum": None})
     return config
 
 
@@ -117,16 +109,16 @@ def _other_episodes(trained: Config, config: Config) -> list[str]:
     return other
 
 
-def check_resumable(run: Path, checkpoint: Checkpoint, config: Config) -> None:
-    """`config` takes over what only the checkpoint still knows of the weights that the run began from."""
+def resumed_config(run: Path, checkpoint: Checkpoint, config: Config) -> Config:
+    """Checks that `config` can resume the run, and adds what only the checkpoint knows of its first weights."""
     trained = pin_paths(from_settings(checkpoint.settings))
     if config.train.init and Path(config.train.init).resolve() == run.resolve():
-        config.train.init = trained.train.init
-        config.inputs.pop("train.init", None)
+        inputs = {key: value for key, value in config.inputs.items() if key != "train.init"}
+        config = config.with_changes({"train.init": trained.train.init, "inputs": inputs})
     before = flatten(to_settings(trained))
     now = flatten(to_settings(config))
     idle = idle_in_training(trained).keys() & idle_in_training(config).keys()
-    ignored = (*RESUME_KEYS, *PICTURE_KEYS, *PRETRAINED_KEYS, *idle, "inputs")
+    ignored = (*resume_keys(config), *PICTURE_KEYS, *PRETRAINED_KEYS, *idle, "inputs")
     changed = changed_keys(before, now, ignored) + other_pictures(trained.vision, config.vision)
     # Runs from before there were digests have only the path to go by.
     moved = [key for key in PRETRAINED_KEYS if key in trained.inputs and key in config.inputs]
@@ -134,7 +126,7 @@ def check_resumable(run: Path, checkpoint: Checkpoint, config: Config) -> None:
     if changed:
         settings = name_a_few(f"{key}={'null' if before.get(key) is None else before[key]}" for key in changed)
         raise UserError(f"{run} was trained with {settings}. Restore that to resume, or choose another --out.")
-    config.inputs = trained.inputs | config.inputs
+    config = config.with_changes({"inputs": trained.inputs | config.inputs})
     other = [key for key, value in trained.inputs.items() if config.inputs[key] != value]
     if not trained.inputs and trained.data != config.data:
         other = _other_episodes(trained, config)
@@ -143,7 +135,8 @@ def check_resumable(run: Path, checkpoint: Checkpoint, config: Config) -> None:
             f"{run} was trained with other {name_a_few(data)}. Restore that data to resume, or choose another --out."
         )
     if other:
-        own = f", or resume with train.init={run}" * (other == ["train.init"])
+        own = f", or resume with train.init={run}" if other == ["train.init"] else ""
         raise UserError(
             f"{run} began from other weights than {other[0]}={now[other[0]]} has. Choose another --out{own}."
         )
+    return config

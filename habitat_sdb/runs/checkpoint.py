@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from habitat_sdb.configs.schema import Config
 from habitat_sdb.policies.model import Model, build_model
 from habitat_sdb.policies.personal import PersonalModels
 from habitat_sdb.runs.clients import clients_folder, read_client
+from habitat_sdb.runs.progress import Progress
 from habitat_sdb.runs.tensor_files import prefixed, read_metadata, read_tensors, stored_digest, write_tensors
 
 FORMAT_VERSION = 2
@@ -30,23 +32,21 @@ def all_finite(weights: Mapping[str, Tensor]) -> bool:
     return bool(torch.stack([tensor.sum() for tensor in weights.values()]).isfinite().all())
 
 
-def save_checkpoint(
-    path: Path, model: Model, progress: Mapping[str, Any], tensors: Mapping[str, Tensor] | None = None
-) -> None:
-    """`progress` is the trainer's record, as JSON; `tensors` is whatever else it needs to resume."""
+def save_checkpoint(path: Path, model: Model, progress: Progress, tensors: Mapping[str, Tensor] | None = None) -> None:
+    """Writes a checkpoint. `tensors` is whatever the trainer needs to resume, beside the weights."""
     metadata = {
         "habitat_sdb_format": str(FORMAT_VERSION),
         "config": json.dumps(to_settings(model.config)),
         "tokenizer": model.tokenizer.definition,
         "feature_width": str(model.feature_width),
-        "progress": json.dumps(progress),
+        "progress": progress.to_json(),
     }
     write_tensors(path, prefixed(POLICY, model.policy.state_dict()) | dict(tensors or {}), metadata)
 
 
-def with_personal_models(global_digest: str, checkpoint: Path, progress: Mapping[str, Any]) -> str:
+def with_personal_models(global_digest: str, checkpoint: Path, progress: Progress) -> str:
     """A digest of all the weights that act in a checkpoint."""
-    files = [clients_folder(checkpoint) / Path(progress["clients"][scan]).name for scan in progress.get("personal", ())]
+    files = [clients_folder(checkpoint) / Path(progress.clients[scan]).name for scan in progress.personal]
     return digest(global_digest, [stored_digest(file, "weights/") for file in files])
 
 
@@ -56,7 +56,7 @@ class Checkpoint:
     settings: dict[str, Any]
     tokenizer: str
     feature_width: int
-    progress: dict[str, Any]
+    progress: Progress
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -65,15 +65,15 @@ class Checkpoint:
             if (version := int(metadata["habitat_sdb_format"])) > FORMAT_VERSION:
                 raise UserError(f"{path} has format {version}, newer than {FORMAT_VERSION}. Upgrade habitat-sdb.")
             settings = json.loads(metadata["config"])
-            progress = json.loads(metadata["progress"])
+            progress = Progress.from_json(metadata["progress"])
             refuse_interpolation(repr(settings), path)
             return cls(path, settings, metadata["tokenizer"], int(metadata["feature_width"]), progress)
-        except (KeyError, ValueError, RecursionError) as error:
+        except (KeyError, TypeError, ValueError, RecursionError, msgspec.ValidationError) as error:
             raise Damaged(f"{path} is damaged or is not a habitat-sdb checkpoint ({error}).") from error
 
     @property
     def client_files(self) -> list[Path]:
-        return [clients_folder(self.path) / Path(name).name for name in self.progress.get("clients", {}).values()]
+        return [clients_folder(self.path) / Path(name).name for name in self.progress.clients.values()]
 
     @property
     def weights_digest(self) -> str:
@@ -85,18 +85,19 @@ class Checkpoint:
         for name in NAMES[1:] if self.path.stem in NAMES else ():
             with suppress(Damaged):
                 return Checkpoint.open(self.path.with_stem(name))._shortfall()
-        chosen = (self.progress.get("best") or {}).get("step") == self.progress["step"]
-        return None if chosen else self._shortfall()
+        return None if self.progress.chosen_by else self._shortfall()
 
     def _shortfall(self) -> str | None:
+        progress = self.progress
         # One house's model has no length of its own, and a released one has none on record.
-        if "house" in self.progress or "released" in self.progress:
-            return self.progress.get("unfinished")
-        federated = self.settings.get("trainer") == "federated"
-        length = self.settings["federated"]["rounds"] if federated else self.settings["train"]["iterations"]
-        if self.progress["step"] >= length and not self.progress.get("unvalidated"):
+        if progress.kind in ("exported", "released"):
+            return progress.unfinished
+        length = (
+            self.settings["federated"]["rounds"] if progress.is_federation else self.settings["train"]["iterations"]
+        )
+        if progress.step >= length and not progress.unvalidated:
             return None
-        return f"unfinished, at {'round' if federated else 'iteration'} {self.progress['step']:,} of {length:,}"
+        return f"unfinished, at {progress.unit} {progress.step:,} of {length:,}"
 
     def tensors(self, prefix: str) -> dict[str, Tensor]:
         return read_tensors(self.path, prefix)
@@ -113,15 +114,13 @@ class Checkpoint:
         except RuntimeError as error:
             raise UserError(f"{self.path} does not fit its policy: {' '.join(str(error).split())[:300]}") from error
         model.policy.to(device).eval()
-        if not self.progress.get("personal"):
+        if not self.progress.personal:
             return model
 
         def weights_of(scan: str) -> dict[str, Tensor]:
-            return read_client(clients_folder(self.path), self.progress["clients"][scan], ("weights",)).weights
+            return read_client(clients_folder(self.path), self.progress.clients[scan], ("weights",)).weights
 
-        return model._replace(
-            personal=PersonalModels(model.policy, weights, set(self.progress["personal"]), weights_of)
-        )
+        return model._replace(personal=PersonalModels(model.policy, weights, set(self.progress.personal), weights_of))
 
 
 def optimiser_tensors(optimiser: torch.optim.Optimizer, policy: torch.nn.Module) -> dict[str, Tensor]:

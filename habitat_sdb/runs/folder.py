@@ -21,8 +21,9 @@ from habitat_sdb.configs.habitat import habitat_yaml
 from habitat_sdb.configs.loading import to_settings
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.policies.model import Model
-from habitat_sdb.runs.changes import check_resumable, evaluation_config
+from habitat_sdb.runs.changes import evaluation_config, resumed_config
 from habitat_sdb.runs.checkpoint import NAMES, Checkpoint, all_finite, save_checkpoint
+from habitat_sdb.runs.progress import Progress
 from habitat_sdb.runs.released import open_checkpoint
 from habitat_sdb.runs.tensor_files import verify
 
@@ -106,13 +107,13 @@ class RunFolder:
         return opened, evaluation_config(opened, changes)
 
     @contextmanager
-    def training(self, config: Config) -> Iterator[Checkpoint | None]:
-        """Holds the folder for one trainer, and gives the checkpoint to resume from, if there is one."""
+    def training(self, config: Config) -> Iterator[tuple[Config, Checkpoint | None]]:
+        """Holds the folder for one trainer, and gives its config and any checkpoint to resume from."""
         with ExitStack() as held:
-            resumed = distributed.on_main(lambda: self._claim(config, held))
+            inherited, resumed = distributed.on_main(lambda: self._claim(config, held))
             try:
                 with preemption.deferred():
-                    yield resumed
+                    yield config.with_changes(inherited), resumed
             except OSError as error:
                 kept = (
                     "The last checkpoint is intact"
@@ -123,11 +124,11 @@ class RunFolder:
                     f"Training in {self.path} stopped: {error}. {kept}; mend that and run again."
                 ) from error
 
-    def save(self, name: str, model: Model, progress: Mapping[str, Any], tensors: Mapping[str, Tensor] = {}) -> None:
+    def save(self, name: str, model: Model, progress: Progress, tensors: Mapping[str, Tensor] = {}) -> None:
         """A new `latest` makes the old one `previous`, once it is whole."""
 
         def write() -> None:
-            check_weights(model.policy.state_dict(), progress["step"])
+            check_weights(model.policy.state_dict(), progress.step)
             save_checkpoint(new := self.checkpoint_path(".partial-new"), model, progress, tensors)
             if name == "latest" and self.checkpoint_path(name).exists():
                 self.checkpoint_path(name).replace(self.checkpoint_path("previous"))
@@ -142,7 +143,8 @@ class RunFolder:
         write_bytes(self.path / "habitat.yaml", habitat_yaml(config).encode())
         write_bytes(self.path / "config.yaml", yaml.safe_dump(to_settings(config), sort_keys=False).encode())
 
-    def _claim(self, config: Config, held: ExitStack) -> Checkpoint | None:
+    def _claim(self, config: Config, held: ExitStack) -> tuple[dict[str, Any], Checkpoint | None]:
+        """Locks the folder. Returns the settings that a resumed run inherits, and its checkpoint."""
         check_writable("--out", [self.path])
         self.path.mkdir(parents=True, exist_ok=True)
         try:
@@ -150,7 +152,7 @@ class RunFolder:
         except Timeout as error:
             raise UserError(f"Another process is training in {self.path}. Choose another --out.") from error
         if checkpoint := self._last_whole():
-            check_resumable(self.path, checkpoint, config)
+            config = resumed_config(self.path, checkpoint, config)
             checkpoint = self._tidied(checkpoint)
             (self.path / _UNSAVED).unlink(missing_ok=True)
         elif not (self.path / _UNSAVED).exists():
@@ -163,7 +165,7 @@ class RunFolder:
         for scratch in self.checkpoint_path("latest").parent.rglob(".*"):
             if scratch.name.startswith((".partial-", ".tmp")):
                 scratch.unlink()
-        return checkpoint
+        return {"train.init": config.train.init, "inputs": config.inputs}, checkpoint
 
     def _last_whole(self) -> Checkpoint | None:
         faults = []
@@ -177,7 +179,7 @@ class RunFolder:
                 continue
             if faults:
                 print(
-                    f"{faults[0]} Resuming from the one before, at step {checkpoint.progress['step']:,}.",
+                    f"{faults[0]} Resuming from the one before, at step {checkpoint.progress.step:,}.",
                     file=sys.stderr,
                 )
             return checkpoint
@@ -189,12 +191,11 @@ class RunFolder:
         """Finishes whatever a kill between two renames left undone."""
         latest = self.checkpoint_path("latest")
         best = self.checkpoint_path("best")
-        chosen = checkpoint.progress.get("best")
         if checkpoint.path != latest:
             if latest.exists():
                 latest.replace(self.checkpoint_path("damaged"))
             checkpoint.path.replace(latest)
-        if chosen and chosen["step"] == checkpoint.progress["step"] and not best.exists():
+        if checkpoint.progress.chosen_by and not best.exists():
             with atomic_path(best) as scratch:
                 shutil.copyfile(latest, scratch)
         return Checkpoint.open(latest)

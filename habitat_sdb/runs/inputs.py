@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from habitat_sdb.common.disk_cache import content_digest, digest
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House

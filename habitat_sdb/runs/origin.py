@@ -10,7 +10,7 @@ from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.outputs import tag_of
 from habitat_sdb.configs.loading import changed_keys, flatten, to_settings
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.runs.changes import MACHINE_KEYS, PICTURE_KEYS, trained_config
+from habitat_sdb.runs.changes import PICTURE_KEYS, machine_keys, trained_config
 from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.runs.folder import RunFolder
 
@@ -36,15 +36,15 @@ class Origin(NamedTuple):
         trained = trained_config(checkpoint)
         weights = checkpoint.weights_digest
         before, now = (flatten(to_settings(own)) for own in (trained, config))
-        changes = {
-            key: now.get(key) for key in changed_keys(before, now, (*MACHINE_KEYS, *PICTURE_KEYS, *_NOT_THE_AGENTS))
-        }
+        # `protocol` stands for the switches under `paper`.
+        ignored = (*machine_keys(config), *PICTURE_KEYS, *_NOT_THE_AGENTS, "paper")
+        changes = {key: now.get(key) for key in changed_keys(before, now, ignored)}
         before, now = (flatten({"vision": own.vision.identity}) for own in (trained, config))
         changes |= {key: now.get(key) for key in changed_keys(before, now)}
         chosen = name != "best" and weights != run.default_weights()
         elsewhere = None if run.results.resolve() == run.path.resolve() else str(run.path.resolve())
         resampled = len({(own.eval.episodes, *own.benchmark.languages) for own in (trained, config)}) > 1
-        step = checkpoint.progress["step"]
+        step = checkpoint.progress.step
         return cls(config, weights, step, changes, chosen, checkpoint.unfinished, elsewhere, resampled)
 
     @property

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.loading import load_config, to_settings
-from habitat_sdb.configs.policies import NavGptConfig
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.policies.duet.foreign_weights import load_reference_duet, load_reference_goat, load_reference_navgpt
@@ -22,8 +21,10 @@ from habitat_sdb.policies.foreign import read_pickled
 from habitat_sdb.policies.goat.dictionaries import read_published
 from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.model import Model, build_model
+from habitat_sdb.policies.navgpt.config import NavGptConfig
 from habitat_sdb.policies.navgpt.policy import NavGpt
 from habitat_sdb.runs.checkpoint import Checkpoint
+from habitat_sdb.runs.progress import Progress
 from habitat_sdb.runs.tensor_files import tensors_digest
 from habitat_sdb.vision.encoders import ColourEncoder
 from habitat_sdb.vision.sources.factory import PUBLISHED_FEATURES, PUBLISHED_OBJECTS
@@ -88,9 +89,13 @@ def open_checkpoint(path: Path) -> Checkpoint:
             f"{path} is no DUET, EnvDrop, GOAT or NavGPT-2 checkpoint: it lacks {error.args[0]}."
         ) from error
     config = load_config(experiment, overrides)
-    config.vision.source = PUBLISHED_FEATURES.get(config.vision.encoder, "skybox")
-    config.vision.objects = PUBLISHED_OBJECTS.get(config.benchmark.name)
-    return ReleasedCheckpoint(path, to_settings(config), "", width, {"step": step, "released": True}, weights)
+    config = config.with_changes(
+        {
+            "vision.source": PUBLISHED_FEATURES.get(config.vision.encoder, "skybox"),
+            "vision.objects": PUBLISHED_OBJECTS.get(config.benchmark.name),
+        }
+    )
+    return ReleasedCheckpoint(path, to_settings(config), "", width, Progress("released", step), weights)
 
 
 def _state_dicts(saved: Mapping[str, Any]) -> tuple[dict[str, Tensor], int]:

@@ -9,7 +9,7 @@ import msgspec
 from habitat_sdb.common.errors import UserError, did_you_mean
 from habitat_sdb.configs.datasets import WITH_OBJECTS, layout_of
 from habitat_sdb.configs.idle import idle_in_training, refuse_idle
-from habitat_sdb.configs.loading import FOLDER, flatten, load_config, options, parse_overrides, read_yaml
+from habitat_sdb.configs.loading import STUDIES, flatten, load_config, names_in, parse_overrides, read_yaml
 from habitat_sdb.configs.paths import absolute_split
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.metrics import OBJECT_SCORE_KEYS, SCORE_KEYS
@@ -40,10 +40,10 @@ class Study(msgspec.Struct, forbid_unknown_fields=True):
 
 def load_study(name: str) -> Study:
     """By name, or a user's own YAML file."""
-    if not name.lower().endswith((".yaml", ".yml")) and name not in options("studies"):
-        remedy = did_you_mean(name, options("studies")) or "Give a .yaml file, or a name from docs/studies.md."
+    if not name.lower().endswith((".yaml", ".yml")) and name not in names_in(STUDIES):
+        remedy = did_you_mean(name, names_in(STUDIES)) or "Give a .yaml file, or a name from docs/studies.md."
         raise UserError(f"No study '{name}'. {remedy}")
-    path = FOLDER / "studies" / f"{name}.yaml" if name in options("studies") else Path(name)
+    path = STUDIES / f"{name}.yaml" if name in names_in(STUDIES) else Path(name)
     try:
         study = msgspec.convert(read_yaml(path), Study)
     except msgspec.ValidationError as error:
@@ -104,7 +104,7 @@ def arm_config(study: Study, arm: Arm, scale: str, seed: int, overrides: Sequenc
     kept += [f"benchmark.languages=[{','.join(paper.benchmark.languages)}]"]
     if scale == "stand_ins":
         kept += [f"eval.episodes={_VALIDATION_SAMPLE}"]
-    return load_config(_BASES[scale][paper.trainer == "federated"], [*kept, *own])
+    return load_config(_BASES[scale][paper.is_federated], [*kept, *own])
 
 
 def is_comparable(config: Config, scale: str) -> bool:

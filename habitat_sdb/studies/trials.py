@@ -14,13 +14,13 @@ from habitat_sdb.configs.loading import flatten, is_under, to_settings
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.metrics import Scores, score_predictions
 from habitat_sdb.reports.tables import picture_label
-from habitat_sdb.runs.changes import MACHINE_KEYS
+from habitat_sdb.runs.changes import machine_keys
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.log import read_log
 from habitat_sdb.studies.design import is_comparable
 from habitat_sdb.trainers.results import evaluate_run
 from habitat_sdb.trainers.setup import read_splits
-from habitat_sdb.trainers.table import TRAINERS
+from habitat_sdb.trainers.training import train
 
 
 class Scored(msgspec.Struct):
@@ -46,9 +46,9 @@ class Trial(NamedTuple):
     @classmethod
     def within(cls, out: Path, config: Config, episodes: int | None = None) -> "Trial":
         """Named after its settings and data, so that arms and studies that need the same run share it."""
-        read_splits(config)
-        # A donor counts by the digest of its weights, and not by its path.
-        ignored = (*MACHINE_KEYS, "train.log_every", *config.inputs, *idle_in_training(config))
+        config = read_splits(config).config
+        # A pretrained checkpoint counts by the digest of its weights, and not by its path.
+        ignored = (*machine_keys(config), "paper", "train.log_every", *config.inputs, *idle_in_training(config))
         settings = {key: value for key, value in flatten(to_settings(config)).items() if not is_under(key, ignored)}
         key = digest(json.dumps([settings, episodes], sort_keys=True))
         name = f"{config.policy.name}-{config.benchmark.name}-{key[:8]}"
@@ -59,12 +59,10 @@ class Trial(NamedTuple):
 
     def run(self, scale: str) -> None:
         """Trains or resumes, and scores each validation split."""
-        config = self.config
         run = RunFolder(self.folder)
         splits = {}
-        named_after = dict(config.inputs)
-        progress = TRAINERS[config.trainer](config, run).train()
-        if not named_after.items() <= config.inputs.items():
+        config, progress = train(self.config, run)
+        if not self.config.inputs.items() <= config.inputs.items():
             raise UserError(f"The data changed while the study ran. Delete {self.folder}, and run the study again.")
         changes = {"eval": {"episodes": self.episodes}, "device": config.device, "data": to_settings(config)["data"]}
         for split in config.benchmark.validation_splits:
@@ -72,8 +70,8 @@ class Trial(NamedTuple):
             rows = score_predictions(result.data, result.episodes, result.predictions, config.metric_options)
             splits[split] = [Scored(e.scan, f"{e.scan} {e.path}", rows[e.instr_id]) for e in result.episodes]
         outcome = Outcome(splits, picture_label(config.vision), config.protocol, is_comparable(config, scale))
-        if config.trainer == "federated":
-            outcome.to_target = _spent(self.folder, progress["target_round"]) if progress["target_round"] else {}
+        if config.is_federated:
+            outcome.to_target = _spent(self.folder, progress.target_round) if progress.target_round else {}
         write_json(self.folder / "outcome.json", outcome)
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from habitat_sdb.common import distributed
 from habitat_sdb.common.tensors import entropy, full_precision
-from habitat_sdb.configs.schema import TrainConfig
+from habitat_sdb.configs.training import TrainConfig
 from habitat_sdb.envs.expert import STOP
 from habitat_sdb.envs.metrics import SUCCESS_RADIUS_M
 from habitat_sdb.policies.base import VALUE

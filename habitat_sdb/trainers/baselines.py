@@ -23,13 +23,14 @@ from habitat_sdb.configs.loading import (
     to_settings,
 )
 from habitat_sdb.configs.paths import pin_paths
+from habitat_sdb.configs.policies import trainer_names
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.runs.changes import EVALUATION_KEYS, RESUME_KEYS
+from habitat_sdb.runs.changes import evaluation_keys, resume_keys
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.locating import locate
 from habitat_sdb.runs.origin import titled
 from habitat_sdb.trainers.results import EvaluationJob
-from habitat_sdb.trainers.table import TRAINERS
+from habitat_sdb.trainers.training import train
 
 # Habitat's keys that we translate, or that it fills in by itself.
 _TRANSLATED = ("seed", "dataset.split", "simulator.seed", "simulator.agents_order")
@@ -59,7 +60,7 @@ class VlnTrainer(BaseTrainer):
     def train(self) -> None:
         config = locate(self._own_config())
         refuse_idle(idle_in_training(config), _overridden(config) | asked_for(config))
-        TRAINERS[config.trainer](config, RunFolder(self._out)).train()
+        train(config, RunFolder(self._out))
 
     def eval(self) -> None:
         """Scores one checkpoint in Habitat environments, where the stock method would poll a folder for ever."""
@@ -73,7 +74,7 @@ class VlnTrainer(BaseTrainer):
         )
         # The training command may be repeated with evaluate=True, whatever length the best checkpoint was saved at.
         for key, value in _overridden(own).items():
-            if is_under(key, EVALUATION_KEYS) or not is_under(key, RESUME_KEYS):
+            if is_under(key, evaluation_keys(own)) or not is_under(key, resume_keys(own)):
                 OmegaConf.update(changes, key, value)
         if own.data.roots:
             changes.data = vars(own.data)
@@ -131,5 +132,5 @@ def _refuse_unheeded(baselines: dict[str, Any]) -> None:
             )
 
 
-for _name in TRAINERS:
+for _name in trainer_names():
     baseline_registry.register_trainer(VlnTrainer, name=f"vln_{_name}")

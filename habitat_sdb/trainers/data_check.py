@@ -7,13 +7,13 @@ import torch
 from tqdm import tqdm
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.hub import weights_file
-from habitat_sdb.configs.schema import Config, VisionConfig
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.benchmarks.splits import load_split, read_split_records
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.houses import House
-from habitat_sdb.policies.model import build_model
-from habitat_sdb.policies.tokenizer import tokenizer_definition
+from habitat_sdb.policies.model import build_policy
+from habitat_sdb.policies.tokenizer import InstructionTokenizer, tokenizer_definition
 from habitat_sdb.vision.encoders import build_encoder
 from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.objects import StoredObjects
@@ -27,18 +27,13 @@ _CPU = torch.device("cpu")
 def fetch_models(config: Config) -> list[str]:
     """Puts the experiment's pretrained models in the Hugging Face cache, and names them."""
     tokenizer_definition(config.policy.tokenizer)
-    if bert := getattr(config.policy, "bert", None):
-        weights_file(bert)
-    if language := getattr(config.policy, "blip", None) or getattr(config.policy, "language_model", None):
-        build_model(config, 1)
+    if config.policy.pretrained_models:
+        build_policy(config, InstructionTokenizer(config.policy), 1).load_pretrained()
     encoder = None if config.vision.stored or config.vision.pixels else config.vision.encoder
     if encoder:
         build_encoder(config.vision, _CPU)
-    return [
-        name
-        for name in dict.fromkeys([config.policy.tokenizer, bert, language, encoder])
-        if name not in (None, "demo", "colours")
-    ]
+    names = dict.fromkeys([config.policy.tokenizer, *config.policy.pretrained_models, encoder])
+    return [name for name in names if name and name not in ("demo", "colours")]
 
 
 class DataCheck:

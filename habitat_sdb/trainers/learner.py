@@ -15,7 +15,7 @@ from torch import Tensor
 from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.timing import stopwatch
-from habitat_sdb.configs.schema import TrainConfig
+from habitat_sdb.configs.training import TrainConfig
 from habitat_sdb.data.episodes import Episode, resample_goal
 from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.policies.cpu_kernels import summed_gradients
@@ -99,8 +99,7 @@ class Learner:
         device = self.env.graphs.device
         batch = self._order(episodes, seed).at(count, step)
         seeds = np.random.default_rng([seed, 1, step]).integers(2**32, size=count)
-        # The reference EnvDrop's teacher takes the shortest route, whatever the instruction describes.
-        shortest = config.protocol == "paper" and config.policy.name == "envdrop" and config.trainer != "speaker"
+        shortest = config.paper.shortest_route_teacher
         if shortest or batch[0].target:
             rng = np.random.default_rng([seed, 3, step])
             houses = self.env.graphs.house_named

@@ -11,7 +11,7 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.plugins import LOSS_TERMS
 from habitat_sdb.common.tensors import full_precision
 from habitat_sdb.common.timing import stopwatch
-from habitat_sdb.configs.schema import TrainConfig
+from habitat_sdb.configs.training import TrainConfig
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.expert import NO_TARGET

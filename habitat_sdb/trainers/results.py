@@ -15,7 +15,6 @@ from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.datasets import layout_of, names_a_file
 from habitat_sdb.configs.loading import flatten, is_under, to_settings
 from habitat_sdb.configs.paths import absolute_split
-from habitat_sdb.configs.policies import EnvDropConfig
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode, spread_sample
@@ -26,6 +25,7 @@ from habitat_sdb.runs.checkpoint import Checkpoint, with_personal_models
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.inputs import split_digests
 from habitat_sdb.runs.origin import Origin
+from habitat_sdb.runs.progress import Progress
 from habitat_sdb.runs.tensor_files import tensors_digest
 from habitat_sdb.trainers.evaluation import Evaluation, evaluate_split
 
@@ -46,15 +46,15 @@ class EvaluationJob:
         changes: Mapping[str, Any] = {},
     ) -> None:
         self.checkpoint, config = run.open(checkpoint, changes)
-        self.config = config
         self.split = absolute_split(split or default_split(config))
         self.runner = _runner(config, runner, changes)
         # Training's sample is for its own validation. Any other split is whole, as a submission must be.
         if self.split not in config.benchmark.validation_splits and "episodes" not in changes.get("eval", {}):
-            config.eval.episodes = None
-        self.origin = Origin.of(run, self.checkpoint, config, checkpoint)
-        if config.protocol == "paper" and isinstance(config.policy, EnvDropConfig) and self.split.startswith("test"):
-            config.policy.mask_visited = True  # as the reference does, for submissions alone
+            config = config.with_changes({"eval.episodes": None})
+        origin = Origin.of(run, self.checkpoint, config, checkpoint)
+        config = config.with_changes({"policy": config.policy.for_split(config, self.split)})
+        self.config = config
+        self.origin = origin._replace(config=config)
         data = open_data(config.data, config.benchmark.name)
         self.annotations = data.annotations(config.benchmark.name, self.split)
         whole = load_split(data, config.benchmark, self.split)
@@ -92,13 +92,13 @@ def save_validation(
     run: RunFolder,
     config: Config,
     weights: Mapping[str, Tensor],
-    progress: Mapping[str, Any],
+    progress: Progress,
 ) -> None:
     """For a trainer that is about to make these weights its run's default ones."""
 
     def save() -> None:
         held = with_personal_models(tensors_digest(weights), run.checkpoint_path("latest"), progress)
-        origin = Origin(config, held, progress["step"])
+        origin = Origin(config, held, progress.step)
         for split, result in results.items():
             made = _provenance(origin, split, result.episodes, result.data)
             made.interim = True

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -9,18 +10,25 @@ from habitat_sdb import __version__
 from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError, counted
 from habitat_sdb.common.tensors import resolve_device
+from habitat_sdb.configs.schema import Config
 from habitat_sdb.policies.model import Model
 from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.log import RunLog
+from habitat_sdb.runs.progress import Progress
 
 # NVIDIA's driver makes a file here for each GPU, whether or not PyTorch can use it.
 _DEVICE_FILES = Path("/dev")
 
 
+class Trained(NamedTuple):
+    config: Config  # with all that the data decides filled in
+    progress: Progress
+
+
 def is_finished(run: RunFolder, resumed: Checkpoint | None, setting: str, length: int) -> bool:
     """Whether the run has been brought to its end at just this length."""
-    step = resumed.progress["step"] if resumed else 0
+    step = resumed.progress.step if resumed else 0
     if step > length:
         raise UserError(
             f"{run.path} has reached {step:,}, past {setting}={length}. Raise that, or choose another --out."
@@ -39,9 +47,8 @@ def announce(log: RunLog, model: Model, resumed_at: int, amounts: Mapping[str, i
     model.compiler.say = log.say
     size = sum(weight.numel() for weight in model.policy.parameters() if weight.requires_grad)
     start = f"resumes {config.policy.name} from step {resumed_at:,}" if resumed_at else f"trains {config.policy.name}"
-    log.say(
-        f"habitat-sdb {__version__} {start} on {where}, {counted(distributed.world_size(), 'rank')}: {size:,} parameters"
-    )
+    ranks = counted(distributed.world_size(), "rank")
+    log.say(f"habitat-sdb {__version__} {start} on {where}, {ranks}: {size:,} parameters")
     log.say(
         f"{config.benchmark.name}: {', '.join(counted(number, noun) for noun, number in amounts.items())}; "
         f"{config.vision.houses} pictures from {config.vision.source}; "

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from habitat_sdb.common.randomness import LOOK_STREAM, SHAKE_STREAM, uniform
 from habitat_sdb.common.transfer import upload
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 
 _FRESH_SHARE = 0.2
 _LUMA = np.array([0.299, 0.587, 0.114])

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.angles import HEADINGS, camera_axes
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House

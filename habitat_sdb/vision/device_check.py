@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from habitat_sdb.common.tensors import synchronize
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.houses import House, unconnected_house
 from habitat_sdb.vision.compiled import TOLERANCE, relative_error
 from habitat_sdb.vision.encoders import TimmEncoder, deployed

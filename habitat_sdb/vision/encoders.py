@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.vision.compiled import CompiledNetwork
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import atomic_path
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.feature_files import Row, open_feature_file, write_feature_file
 from habitat_sdb.vision.features import FeatureSource

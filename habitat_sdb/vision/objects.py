@@ -13,7 +13,7 @@ from torch import Tensor
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.transfer import upload
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data import boxes
 from habitat_sdb.data.angles import wrap
 from habitat_sdb.data.categories import Categories

@@ -11,7 +11,7 @@ from habitat_sdb.common import disk_cache
 from habitat_sdb.common.tensors import select_rows
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.common.transfer import upload
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.angles import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS, camera_axes
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House

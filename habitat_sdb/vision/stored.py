@@ -8,7 +8,7 @@ import torch
 
 from habitat_sdb.common.disk_cache import content_digest
 from habitat_sdb.common.errors import UserError, name_a_few
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.feature_files import open_feature_file

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.trainers.results import EvaluationJob

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import open_data
 

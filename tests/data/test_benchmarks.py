@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import DataConfig, MetricOptions
+from habitat_sdb.configs.data import DataConfig
+from habitat_sdb.configs.schema import MetricOptions
 from habitat_sdb.data.angles import wrap
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.boxes import read_boxes

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data import fetching
 from habitat_sdb.data.fetching import Collection, Download
 from habitat_sdb.data.folder import open_data

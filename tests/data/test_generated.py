@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.generated.builder import build_house

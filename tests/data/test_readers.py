@@ -11,8 +11,8 @@ from PIL import Image
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_records
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.loading import load_config
-from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.boxes import read_boxes
 from habitat_sdb.data.categories import Categories

@@ -79,7 +79,7 @@ def test_a_federation_survives_kills_refuses_strangers_and_gives_the_in_process_
     for process in (server, homes["demo01"]):
         process.kill()
         process.wait()
-    assert Checkpoint.open(run / "checkpoints" / "latest.safetensors").progress["step"] >= 1
+    assert Checkpoint.open(run / "checkpoints" / "latest.safetensors").progress.step >= 1
     server, homes["demo01"] = start(*serve), start("join", keys / "homes" / "demo01")
     wait_until(lambda: "does not know this home's key" in (tmp_path / "stranger.log").read_text())
     stranger.kill()

@@ -18,7 +18,7 @@ POLICIES = [
 @torch.no_grad()
 def test_when_never_confident_it_is_fixed_k(settings, env, episodes):
     fixed, adaptive = (tiny_model(*settings, "policy.max_steps=3") for _ in range(2))
-    adaptive.config.sdb.confident = 1.1
+    vars(adaptive.config.sdb)["confident"] = 1.1  # past the range that the setting allows
     torch.testing.assert_close(
         *(logits_by_episode(play(m, env, episodes), 6) for m in (fixed, adaptive)), atol=1e-3, rtol=1e-3
     )

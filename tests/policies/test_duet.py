@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.policies import DuetConfig
 from habitat_sdb.envs.expert import expert_action
 from habitat_sdb.envs.state import walk
 from habitat_sdb.policies.duet import graph_map
+from habitat_sdb.policies.duet.config import DuetConfig
 from habitat_sdb.policies.duet.encoders import TextEncoder
 from habitat_sdb.policies.duet.foreign_weights import load_language_model, load_reference_duet
 from habitat_sdb.policies.tokenizer import InstructionTokenizer

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.policies import GoatConfig
 from habitat_sdb.policies.duet.foreign_weights import load_language_model
+from habitat_sdb.policies.goat.config import GoatConfig
 from habitat_sdb.policies.goat.dictionaries import fill_words
 from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.tokenizer import InstructionTokenizer

@@ -8,13 +8,14 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.loading import load_config
-from habitat_sdb.configs.policies import NavGptConfig
-from habitat_sdb.configs.schema import DataConfig, SdbConfig
+from habitat_sdb.configs.schema import SdbConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.policies.duet.foreign_weights import load_reference_navgpt
 from habitat_sdb.policies.model import build_model
+from habitat_sdb.policies.navgpt.config import NavGptConfig
 from habitat_sdb.policies.navgpt.language import PromptInput
 from habitat_sdb.policies.navgpt.prompt import IMAGE, MARKER, Prompter, direction_word
 from habitat_sdb.policies.sdb.policy import Sdb

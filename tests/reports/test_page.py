@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.reports.typography import shaped, shaped_width
 from habitat_sdb.reports.video.canvas import Box, Canvas

@@ -77,7 +77,7 @@ def test_epsilon_never_falls(cli, refused, tmp_path):
 
     def spent(rounds, data):
         assert cli("train", *PRIVATE, f"federated.rounds={rounds}", "--data", data, "--out", run)[0] == 0
-        return RunFolder(run).open()[0].progress["epsilon"]
+        return RunFolder(run).open()[0].progress.epsilon
 
     spent(3, one)
     after_four = spent(4, one)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import DataConfig
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.policies.envdrop.vocabulary import word_tokenizer

@@ -34,4 +34,4 @@ def test_a_stored_run_gives_the_logits_that_it_gave(run, houses, episodes):
 def test_a_stored_run_resumes(run, cli, tmp_path):
     copy = shutil.copytree(ASSETS / run, tmp_path / "run")
     assert cli("train", copy / "config.yaml", "train.iterations=3", "federated.rounds=3", "--out", copy)[0] == 0
-    assert RunFolder(copy).open("latest")[0].progress["step"] == 3
+    assert RunFolder(copy).open("latest")[0].progress.step == 3

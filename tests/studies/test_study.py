@@ -9,8 +9,8 @@ import torch
 from scipy import stats
 
 from habitat_sdb.common import preemption
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.loading import load_config, options
-from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.reports.escaping import latex
 from habitat_sdb.studies.design import arm_config, check_arms, is_comparable, load_study

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.loading import load_config
-from habitat_sdb.configs.schema import DataConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.envs.batched_env import BatchedEnv

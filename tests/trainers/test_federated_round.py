@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.func import functional_call
 
-from habitat_sdb.configs.schema import FederatedConfig
+from habitat_sdb.configs.federated import FederatedConfig
 from habitat_sdb.policies.envdrop.policy import DECODER_GROUPS
 from habitat_sdb.runs.clients import NEW_CLIENT, ClientState, ClientStore
 from habitat_sdb.trainers.federated import personalise

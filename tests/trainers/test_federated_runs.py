@@ -116,7 +116,7 @@ def test_p10_four_rounds_equal_two_a_stop_and_two_more_on_disk(method, cli, tmp_
     for rounds in (2, 4):
         cli(*command, f"federated.rounds={rounds}", "federated.memory_gb=0", "--out", tmp_path / "parts")
     torch.testing.assert_close(stored_weights(tmp_path / "parts"), stored_weights(tmp_path / "whole"), atol=0, rtol=0)
-    personal = Checkpoint.open(tmp_path / "parts" / "checkpoints" / "latest.safetensors").progress["personal"]
+    personal = Checkpoint.open(tmp_path / "parts" / "checkpoints" / "latest.safetensors").progress.personal
     assert bool(personal) == (method != "fedvln")
 
 

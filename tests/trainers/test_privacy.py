@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.stats import norm
 
-from habitat_sdb.configs.schema import PrivacyConfig
+from habitat_sdb.configs.federated import PrivacyConfig
 from habitat_sdb.runs.log import read_log
 from habitat_sdb.trainers.federated import privacy
 from habitat_sdb.trainers.federated.server import Message, fault_in

@@ -101,8 +101,8 @@ def test_a_signal_checkpoints_and_leaves(kind, number, during, whole, tmp_path, 
         )
         assert train(kind, tmp_path) == 75 and "Stopped on request" in capsys.readouterr().err
     expected = {"training": [5] if kind == "central" else [1, 2]}.get(during, [6 if kind == "central" else 4])
-    assert RunFolder(tmp_path).open("latest")[0].progress["step"] in expected
-    assert train(kind, tmp_path) == 0 and RunFolder(tmp_path).open("latest")[0].progress["scores"]
+    assert RunFolder(tmp_path).open("latest")[0].progress.step in expected
+    assert train(kind, tmp_path) == 0 and RunFolder(tmp_path).open("latest")[0].progress.scores
     torch.testing.assert_close(stored_weights(tmp_path), whole[kind], **EXACT)
 
 

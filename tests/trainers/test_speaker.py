@@ -6,9 +6,10 @@ import torch
 from habitat_sdb.configs.loading import load_config
 from habitat_sdb.policies.compiler import Compiler
 from habitat_sdb.policies.envdrop.policy import EnvDrop
+from habitat_sdb.policies.speaker import training as module
 from habitat_sdb.runs.log import read_log
-from habitat_sdb.trainers import speaker as module
-from habitat_sdb.trainers.setup import open_splits, open_trained, starting_model
+from habitat_sdb.trainers.pretrained import open_trained, starting_model
+from habitat_sdb.trainers.setup import open_splits
 from tests.helpers import CPU
 
 
@@ -24,7 +25,7 @@ def speaker_run(tmp_path_factory):
 @pytest.fixture
 def setting(speaker_run):
     config = load_config("demo", ["policy=envdrop", "sdb.hypotheses=0", "train.batch_size=4"])
-    (training,), validation, env = open_splits(config)
+    config, (training,), validation, env = open_splits(config)
     return (
         starting_model(config, env.assets.panoramas.width, None),
         open_trained("", str(speaker_run), config, CPU),

@@ -79,7 +79,7 @@ def test_a_stopped_run_is_called_unfinished_wherever_it_is_shown(train, stop_at,
 
     # Ending it where it stands validates it.
     assert train(*settings, "train.iterations=3")[0] == 0
-    assert "unfinished" not in cli("eval", "run")[1] and RunFolder("run").open("latest")[0].progress["scores"]
+    assert "unfinished" not in cli("eval", "run")[1] and RunFolder("run").open("latest")[0].progress.scores
 
 
 def test_a_stopped_federation_is_not_at_its_last_round(train, stop_at, cli):
@@ -97,7 +97,7 @@ def test_a_closed_pipe_saves_the_run(train, monkeypatch):
     with open(writing, "w", buffering=1) as pipe, monkeypatch.context() as patched:
         patched.setattr(sys, "stderr", pipe)
         assert train()[0] == preemption.EXIT_STATUS
-    assert RunFolder("run").open()[0].progress["step"] == 1
+    assert RunFolder("run").open()[0].progress.step == 1
 
 
 @pytest.mark.parametrize(("status", "requeued"), [(preemption.EXIT_STATUS, True), (0, False)])

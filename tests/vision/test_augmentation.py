@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.vision import augmentation
 from habitat_sdb.vision.augmentation import AugmentationSeeds, relight
 

@@ -6,7 +6,7 @@ from PIL import Image
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.loading import load_config
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.vision.encoders import TimmEncoder, build_encoder
 from tests.helpers import CPU
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import DataConfig, VisionConfig
+from habitat_sdb.configs.data import DataConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.vision.panoramas import Panoramas
 from habitat_sdb.vision.stored import StoredFeatures

@@ -10,7 +10,8 @@ from PIL import Image
 
 from habitat_sdb.bench.rooms import rooms_file
 from habitat_sdb.common import disk_cache
-from habitat_sdb.configs.schema import DataConfig, VisionConfig
+from habitat_sdb.configs.data import DataConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.houses import unconnected_house
 from habitat_sdb.vision.augmentation import AugmentationSeeds

@@ -9,7 +9,8 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import DataConfig, VisionConfig
+from habitat_sdb.configs.data import DataConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.envs.scene_assets import open_assets
 from habitat_sdb.vision.meshes.formats import read_mesh

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from habitat_sdb.configs.schema import DataConfig, VisionConfig
+from habitat_sdb.configs.data import DataConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.vision import panoramas
 from habitat_sdb.vision.augmentation import AugmentationSeeds

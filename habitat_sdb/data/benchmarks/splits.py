@@ -9,8 +9,8 @@ import msgspec
 
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.files import read_records
+from habitat_sdb.configs.data import BenchmarkConfig
 from habitat_sdb.configs.datasets import layout_of
-from habitat_sdb.configs.schema import BenchmarkConfig
 from habitat_sdb.data.benchmarks.r2r import PathRecord
 from habitat_sdb.data.benchmarks.r2r_habitat import read_habitat_r2r
 from habitat_sdb.data.benchmarks.records import Record

@@ -9,7 +9,7 @@ import habitat
 import numpy as np
 from omegaconf import OmegaConf
 
-from habitat_sdb.configs.schema import BenchmarkConfig, DataConfig
+from habitat_sdb.configs.data import BenchmarkConfig, DataConfig
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode, spread_sample
 from habitat_sdb.data.folder import DataFolder, open_data

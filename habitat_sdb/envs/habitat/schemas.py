@@ -15,9 +15,11 @@ from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from habitat_sdb.common.errors import UserError
+from habitat_sdb.configs.data import BenchmarkConfig, DataConfig
 from habitat_sdb.configs.habitat import habitat_yaml
 from habitat_sdb.configs.loading import load_config, own_hydra
-from habitat_sdb.configs.schema import BenchmarkConfig, Config, DataConfig, VisionConfig
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.envs.metrics import SCORE_KEYS
 from habitat_sdb.envs.observation import SENSOR_UUIDS, TEXT_UUIDS
 

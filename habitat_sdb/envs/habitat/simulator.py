@@ -15,7 +15,9 @@ from omegaconf import OmegaConf
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.tensors import resolve_device
-from habitat_sdb.configs.schema import DataConfig, MetricOptions, VisionConfig
+from habitat_sdb.configs.data import DataConfig
+from habitat_sdb.configs.schema import MetricOptions
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.angles import VIEW_HEADINGS
 from habitat_sdb.data.episodes import PredictedObject
 from habitat_sdb.data.folder import open_data

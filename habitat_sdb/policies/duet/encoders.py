@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from habitat_sdb.common.shapes import largest
 from habitat_sdb.common.tensors import gather_tokens, masked_mean
-from habitat_sdb.configs.policies import DuetConfig, MapPolicyConfig
 from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.envs.observation import OBJECT_BOXES, OBJECT_FEATURES, Observation
 from habitat_sdb.policies.angle_features import angle_features, view_direction
 from habitat_sdb.policies.cpu_kernels import Linear
 from habitat_sdb.policies.dropout import Dropout, FeatureDropout
+from habitat_sdb.policies.duet.config import DuetConfig, MapPolicyConfig
 from habitat_sdb.policies.layers import (
     BERT_EPS,
     BertLayer,

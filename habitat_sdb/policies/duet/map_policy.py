@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from habitat_sdb.common.tensors import gather_tokens
-from habitat_sdb.configs.policies import MapPolicyConfig
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.base import Evidence, Offer, Policy
 from habitat_sdb.policies.duet import graph_map
+from habitat_sdb.policies.duet.config import MapPolicyConfig
 from habitat_sdb.policies.duet.encoders import CrossEncoder, scoring_head
 from habitat_sdb.policies.duet.graph_map import START_SLOT, GraphMap, GraphMapLayout
 from habitat_sdb.policies.layers import initialise, normed_projection

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from habitat_sdb.common.tensors import pick
-from habitat_sdb.configs.policies import DuetConfig
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Offer, Role
 from habitat_sdb.policies.duet import graph_map
+from habitat_sdb.policies.duet.config import DuetConfig
 from habitat_sdb.policies.duet.encoders import CrossEncoder, PanoramaEncoder, TextEncoder, scoring_head
 from habitat_sdb.policies.duet.foreign_weights import load_language_model
 from habitat_sdb.policies.duet.graph_map import GraphMap, GraphMapLayout

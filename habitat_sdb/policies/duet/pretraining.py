@@ -7,18 +7,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from habitat_sdb.common.shapes import where_true
-from habitat_sdb.configs.schema import PretrainConfig
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.training import PretrainConfig
 from habitat_sdb.policies.base import Evidence, Instruction
 from habitat_sdb.policies.duet.encoders import scoring_head
 from habitat_sdb.policies.duet.foreign_weights import load_language_model
 from habitat_sdb.policies.duet.policy import Duet
 from habitat_sdb.policies.layers import BERT_EPS, BertLayer, PostNorm, initialise
+from habitat_sdb.policies.model import build_policy
 from habitat_sdb.policies.packing import Packing
+from habitat_sdb.policies.tokenizer import InstructionTokenizer
 from habitat_sdb.policies.wrapper import Wrapper
 
 
 class Pretraining(Wrapper):
     """It navigates as its DUET does."""
+
+    outlives_its_run = False
 
     def __init__(self, backbone: Duet, config: PretrainConfig) -> None:
         super().__init__(backbone)
@@ -69,3 +74,7 @@ class Pretraining(Wrapper):
         return self.heads["object_classes" if of_objects and "object_classes" in self.heads else "view_classes"](
             tokens_TH
         ).float()
+
+
+def pretraining_network(config: Config, tokenizer: InstructionTokenizer, feature_width: int) -> Pretraining:
+    return Pretraining(cast(Duet, build_policy(config, tokenizer, feature_width)), config.pretrain)

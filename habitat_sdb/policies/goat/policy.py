@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from habitat_sdb.configs.policies import GoatConfig
 from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Offer, Role
 from habitat_sdb.policies.cpu_kernels import Linear
 from habitat_sdb.policies.duet.graph_map import GraphMap
@@ -22,6 +21,7 @@ from habitat_sdb.policies.goat.adjustments import (
     FrontDoor,
     weighted_sum,
 )
+from habitat_sdb.policies.goat.config import GoatConfig
 from habitat_sdb.policies.layers import PostNorm, attention_block, self_attention
 from habitat_sdb.policies.packing import Packing
 

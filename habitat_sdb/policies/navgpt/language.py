@@ -11,7 +11,7 @@ from cachetools import LRUCache
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from habitat_sdb.configs.policies import NavGptConfig
+from habitat_sdb.policies.navgpt.config import NavGptConfig
 from habitat_sdb.policies.navgpt.pretrained import build_parts
 from habitat_sdb.policies.navgpt.prompt import IMAGE, MARKER, Prompt, Prompter
 from habitat_sdb.policies.tokenizer import InstructionTokenizer

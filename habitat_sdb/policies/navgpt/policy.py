@@ -2,14 +2,14 @@
 
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from habitat_sdb.common.tensors import gather_tokens, masked_mean
-from habitat_sdb.configs.policies import NavGptConfig
+from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.observation import Observation
 from habitat_sdb.policies.angle_features import view_direction
 from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Offer, Role
@@ -18,6 +18,8 @@ from habitat_sdb.policies.duet import graph_map
 from habitat_sdb.policies.duet.graph_map import GraphMap
 from habitat_sdb.policies.duet.map_policy import MapPolicy, Places, grouped, local_positions, offered
 from habitat_sdb.policies.layers import BERT_EPS, PreNormLayer, normed_projection
+from habitat_sdb.policies.model import build_policy
+from habitat_sdb.policies.navgpt.config import NavGptConfig
 from habitat_sdb.policies.navgpt.language import LanguageModel, PromptInput
 from habitat_sdb.policies.navgpt.prompt import IMAGE
 from habitat_sdb.policies.packing import Packing
@@ -164,3 +166,11 @@ class NavGpt(MapPolicy):
     ) -> tuple[Tensor, History]:
         route_BW, map = super().route(history.map, evidence, logits_BA, action_B, ends_B)
         return route_BW, history._replace(map=map)
+
+
+def reasoning_network(config: Config, tokenizer: InstructionTokenizer, feature_width: int) -> NavGpt:
+    """Returns NavGPT-2 with only the parts that its first stage trains left unfrozen."""
+    policy = cast(NavGpt, build_policy(config, tokenizer, feature_width))
+    policy.requires_grad_(False)
+    policy.language.learn()
+    return policy

@@ -1,16 +1,13 @@
 """The language model's input at one step."""
 
-import ast
 import re
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple, cast
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.files import read_text
-from habitat_sdb.configs.policies import NavGptConfig
+from habitat_sdb.policies.navgpt.config import NavGptConfig, read_template
 from habitat_sdb.policies.tokenizer import InstructionTokenizer
 
 # In place of ids. All of the reference's added tokens have one embedding, so one marker serves for them.
@@ -28,20 +25,6 @@ def direction_word(heading_deg: float) -> str:
     if abs(heading_deg) > 135:
         return "rear"
     return "front" if abs(heading_deg) <= 45 else "right" if heading_deg > 0 else "left"
-
-
-def read_template(setting: str) -> str:
-    """The text itself, or NavGPT_PROMPT from the reference's prompt_template.py, which is parsed and never run."""
-    if not setting.endswith(".py"):
-        return setting
-    try:
-        statements = ast.parse(read_text(Path(setting).expanduser())).body
-        values = [
-            s.value for s in statements if isinstance(s, ast.Assign) and ast.unparse(s.targets[0]) == "NavGPT_PROMPT"
-        ]
-        return str(ast.literal_eval(values[-1]))
-    except (SyntaxError, ValueError, IndexError) as error:
-        raise UserError(f"{setting} does not set NavGPT_PROMPT to a plain string.") from error
 
 
 class Prompter:

@@ -17,6 +17,7 @@ from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.personal import PersonalModels
 from habitat_sdb.runs.clients import NEW_CLIENT, ClientStore, Weights, clients_folder, delete_all_but
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.progress import Kind, Progress
 from habitat_sdb.runs.tensor_files import copied_to_cpu
 from habitat_sdb.trainers.federated import privacy
 from habitat_sdb.trainers.federated.client import client_update, expected_iterations
@@ -52,6 +53,8 @@ def _state_budget(memory_gb: float, device: torch.device) -> float:
 
 
 class Homes(ABC):
+    kind: Kind
+    config: Config  # with all that the data decides filled in
     houses: list[str]
     feature_width: int
     # What the server can validate on.
@@ -61,7 +64,7 @@ class Homes(ABC):
     saves_every_round = False
 
     @abstractmethod
-    def start(self, model: Model, plan: Plan, run: RunFolder, progress: Mapping[str, Any]) -> None: ...
+    def start(self, model: Model, plan: Plan, run: RunFolder, progress: Progress) -> None: ...
 
     @abstractmethod
     def train(self, houses: Sequence[str], weights: Weights, round: int, epochs: float) -> Iterator[Reply]: ...
@@ -88,9 +91,11 @@ class Homes(ABC):
 class SimulatedHomes(Homes):
     """All in this process or, with several ranks, shared out among them afresh each round."""
 
+    kind = "federated"
+
     def __init__(self, config: Config) -> None:
-        (training,), self.validation, self.env = open_splits(config)
-        self._config = config
+        config, (training,), self.validation, self.env = open_splits(config)
+        self.config = config
         self.feature_width = self.env.assets.panoramas.width
         by_house = defaultdict(list)
         for episode in training:
@@ -107,20 +112,20 @@ class SimulatedHomes(Homes):
             "fewer episodes than a batch, so they repeat within it": small,
         }
         # FedVLN's code passes one optimiser through all its clients, which leaks between them.
-        self._shares_optimiser = config.protocol == "paper" and config.federated.method.startswith("fedvln")
+        self._shares_optimiser = config.paper.shared_optimiser
         if self._shares_optimiser and distributed.world_size() > 1:
             raise UserError("With protocol=paper, FedVLN's clients follow one another, so it runs on one rank only.")
 
-    def start(self, model: Model, plan: Plan, run: RunFolder, progress: Mapping[str, Any]) -> None:
-        settings = self._config.federated
+    def start(self, model: Model, plan: Plan, run: RunFolder, progress: Progress) -> None:
+        settings = self.config.federated
         examples = sum(map(len, self._episodes.values()))
-        self._learner = Learner(model, self.env, iterations=expected_iterations(self._config, examples))
+        self._learner = Learner(model, self.env, iterations=expected_iterations(self.config, examples))
         self._plan = plan
         # Fine-tuned models belong to the run's end, and lapse when it is extended.
-        self._personal = set(progress["personal"] if plan.keeps_own_model else ())
+        self._personal = set(progress.personal if plan.keeps_own_model else ())
         self._folder = clients_folder(run.checkpoint_path("latest"))
         budget = _state_budget(settings.memory_gb, self.env.graphs.device)
-        self._store = ClientStore(self._folder, progress["clients"], budget, (p.name for p in self._folder.glob("*")))
+        self._store = ClientStore(self._folder, progress.clients, budget, (p.name for p in self._folder.glob("*")))
         self._tuned = False
 
     def train(self, houses: Sequence[str], weights: Weights, round: int, epochs: float) -> Iterator[Reply]:
@@ -135,8 +140,8 @@ class SimulatedHomes(Homes):
                 self._store.put(scan, state, str(round))
             if message and self._shares_optimiser:
                 self._store.put(_SHARED, NEW_CLIENT._replace(optimiser=state.optimiser), str(round))
-            if self._config.privacy.mode == "local":
-                message = privacy.locally_private(message, self._plan.sent(weights), self._config.privacy)
+            if self.config.privacy.mode == "local":
+                message = privacy.locally_private(message, self._plan.sent(weights), self.config.privacy)
             return Reply(scan, message, report)
 
         return self._shared_out(houses, visit)

@@ -1,27 +1,28 @@
 """How often each house's data has gone into a private round, which is what its epsilon follows from."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_json, write_json
-from habitat_sdb.configs.schema import PrivacyConfig
+from habitat_sdb.configs.federated import PrivacyConfig
 from habitat_sdb.runs.log import read_log
+from habitat_sdb.runs.progress import Progress
 from habitat_sdb.trainers.federated import privacy
 
 
 class Ledger:
     """It has a file of its own, since a round that was lost to a crash and taken again has been released twice."""
 
-    def __init__(self, run: Path, config: PrivacyConfig, progress: Mapping[str, Any], houses: Sequence[str]) -> None:
+    def __init__(self, run: Path, config: PrivacyConfig, progress: Progress, houses: Sequence[str]) -> None:
         self._path = run / "privacy.json"
         self._config = config
         self._private = config.mode != "none"
         self._draws = Counter[str]()
-        if self._private and progress["step"]:
+        if self._private and progress.step:
             self._draws = distributed.on_main(lambda: self._stored(progress, houses))
 
     def check_budget(self, coming: Iterable[Sequence[str]]) -> None:
@@ -49,11 +50,11 @@ class Ledger:
     def _epsilon(self, draws: Counter[str]) -> float:
         return privacy.epsilon([self._config.noise] * max(draws.values(), default=0), self._config.delta)
 
-    def _stored(self, progress: Mapping[str, Any], houses: Sequence[str]) -> Counter[str]:
+    def _stored(self, progress: Progress, houses: Sequence[str]) -> Counter[str]:
         draws = Counter[str](read_json(self._path, dict[str, int]) if self._path.exists() else {})
-        if "draws" in progress:
-            return draws | Counter[str](progress["draws"])
+        if progress.draws is not None:
+            return draws | Counter[str](progress.draws)
         # A checkpoint from before the ledger has only its log. Every house is charged for a round that the log lacks.
         rounds = [row for row in read_log(self._path.parent) if row["kind"] == "round"]
         logged = Counter[str](client["house"] for row in rounds for client in row["clients"])
-        return draws | (logged + Counter(dict.fromkeys(houses, max(progress["step"] - len(rounds), 0))))
+        return draws | (logged + Counter(dict.fromkeys(houses, max(progress.step - len(rounds), 0))))

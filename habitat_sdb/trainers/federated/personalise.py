@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from habitat_sdb.configs.schema import FederatedConfig
+from habitat_sdb.configs.federated import FederatedConfig
 from habitat_sdb.runs.clients import Weights
 
 # The imitation loss of the network as it stands, on the batch of a given number.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import PrivacyConfig
+from habitat_sdb.configs.federated import PrivacyConfig
 from habitat_sdb.runs.clients import Weights
 from habitat_sdb.trainers.federated.server import Message
 

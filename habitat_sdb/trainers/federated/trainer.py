@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 from tqdm import tqdm
 
@@ -16,6 +17,7 @@ from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.runs.folder import RunFolder, check_weights
 from habitat_sdb.runs.log import RunLog
+from habitat_sdb.runs.progress import Progress
 from habitat_sdb.runs.tensor_files import copied_to_cpu
 from habitat_sdb.trainers.evaluation import Evaluation, evaluate
 from habitat_sdb.trainers.federated import privacy
@@ -23,9 +25,9 @@ from habitat_sdb.trainers.federated.homes import Homes, SimulatedHomes
 from habitat_sdb.trainers.federated.ledger import Ledger
 from habitat_sdb.trainers.federated.methods import plan_for
 from habitat_sdb.trainers.federated.server import Message, aggregate, fault_in
+from habitat_sdb.trainers.pretrained import starting_model
 from habitat_sdb.trainers.results import save_validation
-from habitat_sdb.trainers.setup import starting_model
-from habitat_sdb.trainers.startup import announce, is_finished
+from habitat_sdb.trainers.startup import Trained, announce, is_finished
 
 
 def draw_clients(houses: list[str], participation: float, seed: int, round: int) -> list[str]:
@@ -40,31 +42,29 @@ class FederatedTrainer:
         self._settings = config.federated
         self._open_homes = open_homes
 
-    def train(self) -> dict[str, Any]:
-        """Trains, or resumes, up to `federated.rounds`. Returns the checkpoint's progress record."""
+    def train(self) -> Trained:
+        """Trains, or resumes, up to `federated.rounds`."""
         if self.config.privacy.mode != "none":
             privacy.require_flower("privacy.mode")
         self._homes = self._open_homes(self.config)
-        with self.run.training(self.config) as resumed:
-            first: dict[str, Any] = {"step": 0, "scores": {}, "clients": {}, "personal": [], "target_round": None}
-            self._progress = resumed.progress if resumed else first
-            if resumed and ("homes" in self._progress) == isinstance(self._homes, SimulatedHomes):
-                command = "federation serve" if "homes" in self._progress else "train"
+        with self.run.training(self._homes.config) as (self.config, resumed):
+            self._progress = resumed.progress if resumed else Progress(self._homes.kind, learned=False)
+            if self._progress.kind != self._homes.kind:
+                command = "federation serve" if self._progress.kind == "deployed" else "train"
                 raise UserError(f"{self.run.path} was begun by `{command}`, and only that has its clients' state.")
             if is_finished(self.run, resumed, "federated.rounds", self._settings.rounds):
-                return self._progress
+                return Trained(self.config, self._progress)
             self._ledger = Ledger(self.run.path, self.config.privacy, self._progress, self._homes.houses)
-            self._ledger.check_budget(map(self._drawn, range(self._progress["step"] + 1, self._settings.rounds + 1)))
-            self._progress.setdefault("learned", resumed is not None)
+            self._ledger.check_budget(map(self._drawn, range(self._progress.step + 1, self._settings.rounds + 1)))
             self._model = starting_model(self.config, self._homes.feature_width, resumed)
             self._plan = plan_for(self._settings.method, self._model.policy)
             self._global = {name: tensor.clone() for name, tensor in self._model.policy.state_dict().items()}
             self._homes.start(self._model, self._plan, self.run, self._progress)
             self.run.write_configs(self.config)
-            with RunLog(self.run.path, self._progress["step"]) as self._log:
-                announce(self._log, self._model, self._progress["step"], {"client": len(self._homes.houses)})
+            with RunLog(self.run.path, self._progress.step) as self._log:
+                announce(self._log, self._model, self._progress.step, {"client": len(self._homes.houses)})
                 self._loop()
-        return self._progress
+        return Trained(self.config, self._progress)
 
     def _drawn(self, round: int) -> list[str]:
         """With `alone`, nobody waits to be drawn."""
@@ -72,11 +72,11 @@ class FederatedTrainer:
         return draw_clients(self._homes.houses, participation, self.config.seed, round)
 
     def _loop(self) -> None:
-        done = self._progress["step"]
+        done = self._progress.step
         rounds = self._settings.rounds
         for problem, houses in self._homes.notes.items() if done == 0 else ():
             self._note(0, houses, problem)
-        concluded = not self._progress.get("unvalidated") and done < rounds
+        concluded = not self._progress.unvalidated and done < rounds
         try:
             if not concluded:
                 concluded = self._conclude(done)
@@ -95,7 +95,7 @@ class FederatedTrainer:
                 concluded = False
                 concluded = self._conclude(round)
         except preemption.Preempted:
-            if done > self._progress["step"]:
+            if done > self._progress.step:
                 self._save(done, {}, unvalidated=not concluded)
             raise preemption.Preempted(
                 f"Stopped on request, and saved unfinished at round {done:,}. Run it again to resume."
@@ -104,7 +104,7 @@ class FederatedTrainer:
     def _conclude(self, round: int) -> bool:
         settings = self._settings
         last = round == self._settings.rounds
-        if last and not self._progress["learned"]:
+        if last and not self._progress.learned:
             raise UserError("Every update was dropped, so nothing has been learned. Mend what the lines above name.")
         if last and settings.method == "fedvln_finetune":
             replies = list(self._homes.fine_tune(self._global, round, settings.finetune_epochs))
@@ -166,8 +166,8 @@ class FederatedTrainer:
         self._global = self._global | {name: moved[name].to(tensor) for name, tensor in shared.items()}
         check_weights(self._global, round)
         # Under local privacy a client that diverged still sends noise, and only a simulated one's report tells.
-        trained = any("loss" in report for report in reports) or not isinstance(self._homes, SimulatedHomes)
-        self._progress["learned"] |= bool(sent) and trained
+        trained = any("loss" in report for report in reports) or self._homes.kind == "deployed"
+        self._progress.learned |= bool(sent) and trained
         self._homes.commit(list(sent), round)
         bytes_down = len(drawn) * sum(tensor.nbytes for tensor in shared.values())
         return self._log_round(round, reports, sum(sent.values()), bytes_down, time.perf_counter() - started)
@@ -181,7 +181,7 @@ class FederatedTrainer:
         losses = [(report["loss"], report["iterations"]) for report in reports if "loss" in report]
         loss = sum(mean * steps for mean, steps in losses) / sum(steps for _, steps in losses) if losses else None
         if loss is not None and loss <= self._settings.target_loss:
-            self._progress["target_round"] = self._progress["target_round"] or round
+            self._progress.target_round = self._progress.target_round or round
         values = {
             "loss": loss,
             "gradient_steps": sum(report.get("iterations", 0) for report in reports),
@@ -205,14 +205,15 @@ class FederatedTrainer:
         return results
 
     def _save(self, round: int, results: dict[str, Evaluation], unvalidated: bool = False) -> None:
-        self._progress |= {
-            "step": round,
-            "unvalidated": unvalidated,
-            "scores": {split: result.scores for split, result in results.items()},
-            "by_house": {split: result.by_house for split, result in results.items()},
+        self._progress = msgspec.structs.replace(
+            self._progress,
+            step=round,
+            unvalidated=unvalidated,
+            scores={split: result.scores for split, result in results.items()},
+            by_house={split: result.by_house for split, result in results.items()},
             **self._homes.record(),
             **self._ledger.record(),
-        }
+        )
         # Predictions go first, since a run that was killed after its last checkpoint is not taken up again.
         save_validation(results, self.run, self.config, self._global, self._progress)
         self._model.policy.load_state_dict(self._global)

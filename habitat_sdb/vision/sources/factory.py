@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.schema import VisionConfig
+from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.sources.base import PictureSource
@@ -52,7 +52,7 @@ def resolve_source(vision: VisionConfig, data: DataFolder, scans: Iterable[str])
         # REVERIE's stored objects share the views' projection, so they must come from the same network.
         suits = asked.source == "auto" and vision.houses == "matterport3d" and vision.objects == "soon"
         if vision.stored or (suits and finds(data.features, [objects])):
-            vision.objects = objects
+            vision = dataclasses.replace(vision, objects=objects)
     return dataclasses.replace(vision, width=vision.camera[0], height=vision.camera[1])
 
 

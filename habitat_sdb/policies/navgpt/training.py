@@ -9,19 +9,23 @@ import torch
 from torch import Tensor
 
 from habitat_sdb.common import distributed
+from habitat_sdb.common.disk_cache import content_digest
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_records
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.data.angles import VIEW_HEADINGS, VIEWS, wrap
-from habitat_sdb.data.episodes import Episode
+from habitat_sdb.data.episodes import Episode, spread_sample
 from habitat_sdb.data.houses import House
 from habitat_sdb.data.predictions import views_along
 from habitat_sdb.envs.batched_env import BatchedEnv
+from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.navgpt.language import PromptInput
 from habitat_sdb.policies.navgpt.policy import NavGpt
 from habitat_sdb.policies.navgpt.prompt import direction_word
-from habitat_sdb.trainers.objectives import Loss
+from habitat_sdb.trainers.objectives import Loss, Objective
+from habitat_sdb.trainers.setup import Setup
+from habitat_sdb.trainers.task import TrainingTask
 
 
 class _Candidate(msgspec.Struct):
@@ -46,18 +50,35 @@ class ReasoningExample(NamedTuple):
     thought: str
 
 
-class Reasoning:
-    """An objective. An episode that `read` did not make is taught a plain statement of one step of its path."""
+class ReasoningTask(TrainingTask):
+    """An episode that `read` did not make is taught a plain statement of one step of its path."""
 
-    def __init__(self, env: BatchedEnv) -> None:
-        self._env = env
+    metric = "token_accuracy"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
         self._written = dict[str, ReasoningExample]()
+        files = self.config.reasoning
+        if files.train:
+            self.training = [self.read(files.train)]
+            self.validation = {}
+        if files.validation:
+            self.validation = {"validation": spread_sample(self.read(files.validation), self.config.eval.episodes)}
+        digests = {
+            f"reasoning.{key}": content_digest([self.env.assets.data.beside_annotations("r2r", name)])
+            for key, name in vars(files).items()
+            if name
+        }
+        self.config = self.config.with_changes({"inputs": self.config.inputs | digests})
+
+    def objective(self) -> Objective:
+        return self._language_model_loss
 
     def read(self, name: str) -> list[Episode]:
-        path = self._env.assets.data.beside_annotations("r2r", name)
+        path = self.env.assets.data.beside_annotations("r2r", name)
         episodes = []
         for number, record in enumerate(read_records(path, _Record), 1):
-            house = self._env.graphs.house_named.get(record.scan)
+            house = self.env.graphs.house_named.get(record.scan)
             if house is None or record.viewpoint not in house.index:
                 raise UserError(f"{path}: record {number} is at no viewpoint of the benchmark's houses.")
             here = house.index[record.viewpoint]
@@ -69,12 +90,13 @@ class Reasoning:
             raise UserError(f"{path} holds no records.")
         return episodes
 
-    def __call__(self, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
+    def _language_model_loss(self, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
         loss_T, _ = self._attempt(model, episodes, seed_B.tolist())
         return Loss(distributed.mean(loss_T), {}, len(episodes))
 
     @torch.no_grad()
-    def validate(self, model: Model, episodes: Sequence[Episode]) -> dict[str, float]:
+    def validate(self, model: Model, split: str) -> Scores:
+        episodes = self.validation[split]
         model.policy.eval()
         size = model.config.train.batch_size
         numbers = range(len(episodes))
@@ -86,8 +108,8 @@ class Reasoning:
         return {"token_loss": loss, "token_accuracy": accuracy}
 
     def _attempt(self, model: Model, episodes: Sequence[Episode], draws: Sequence[int]) -> tuple[Tensor, Tensor]:
-        env = self._env
-        houses = self._env.graphs.house_named
+        env = self.env
+        houses = self.env.graphs.house_named
         pairs = zip(episodes, draws, strict=True)
         lessons = [self._written.get(e.instr_id) or _from_path(houses[e.scan], e, draw) for e, draw in pairs]
         taught = list(zip(episodes, lessons, strict=True))

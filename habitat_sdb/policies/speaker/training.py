@@ -18,17 +18,29 @@ from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.batched_env import BatchedEnv
+from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.policies.base import Walker
 from habitat_sdb.policies.dropout import FeatureDropout, dropout_off
 from habitat_sdb.policies.envdrop.parts import views_and_candidates
-from habitat_sdb.policies.envdrop.speaker import PathFeatures, Speaker
 from habitat_sdb.policies.model import Model
-from habitat_sdb.trainers.objectives import OBJECTIVES, Loss, backpropagated, episodes_per_iteration
+from habitat_sdb.policies.speaker.model import PathFeatures, Speaker
+from habitat_sdb.trainers.objectives import OBJECTIVES, Loss, Objective, backpropagated, episodes_per_iteration
 from habitat_sdb.trainers.path_rollout import follow_paths
 from habitat_sdb.trainers.rollout import shapes_for
+from habitat_sdb.trainers.task import TrainingTask
 from habitat_sdb.trainers.trajectory import in_order
 
 _DRAWS_PER_PATH = 20
+
+
+class SpeakerTask(TrainingTask):
+    metric = "bleu"
+
+    def objective(self) -> Objective:
+        return speaker_loss
+
+    def validate(self, model: Model, split: str) -> Scores:
+        return {"bleu": bleu(model, self.env, self.validation[split])}
 
 
 def path_features(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> PathFeatures:
@@ -80,7 +92,7 @@ class BackTranslation:
     """An objective: the usual loss on real episodes, plus the same on new paths that the speaker describes."""
 
     def __init__(self, speaker: Model, held_out: Sequence[Episode]) -> None:
-        if speaker.config.trainer != "speaker":
+        if not isinstance(speaker.policy, Speaker):
             raise UserError("back_translation.speaker must be a run that was trained with trainer=speaker.")
         self._speaker = speaker
         self._held_out = {(episode.scan, episode.path) for episode in held_out}

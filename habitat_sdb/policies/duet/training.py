@@ -1,8 +1,9 @@
 """Pretraining: a batch serves one task, at the end of a partial walk. Shapes: B episodes, A all ranks', L tokens."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+import msgspec
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -16,18 +17,24 @@ from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.batched_env import BatchedEnv
-from habitat_sdb.envs.expert import NO_TARGET, expert_action, teacher_action
+from habitat_sdb.envs.expert import NO_TARGET, STOP, expert_action, teacher_action
+from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.envs.nav_graphs import NavGraphs
-from habitat_sdb.envs.observation import NO_VIEWPOINT, OBJECT_FEATURES
+from habitat_sdb.envs.observation import NO_VIEWPOINT, OBJECT_FEATURES, Observation
 from habitat_sdb.envs.state import EnvState, target_object
+from habitat_sdb.policies.base import Evidence, Offer, Walker
 from habitat_sdb.policies.duet.encoders import view_order
+from habitat_sdb.policies.duet.policy import Duet
 from habitat_sdb.policies.duet.pretraining import Pretraining
-from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.navigator import Tokens
-from habitat_sdb.trainers.objectives import Loss, object_loss
-from habitat_sdb.trainers.path_rollout import Walks, final_evidence, map_paths
+from habitat_sdb.policies.steps import Steps
+from habitat_sdb.trainers.objectives import Loss, Objective, object_loss
+from habitat_sdb.trainers.path_rollout import follow_paths
 from habitat_sdb.trainers.rollout import shapes_for
+from habitat_sdb.trainers.setup import Setup
+from habitat_sdb.trainers.task import TrainingTask
+from habitat_sdb.trainers.trajectory import packed
 
 _MAX_NODES = 21
 _MASKED_SHARE = 0.15
@@ -50,68 +57,141 @@ class Predictions(NamedTuple):
     answerable_N: Tensor
 
 
-def tasks_of(model: Model) -> list[str]:
-    return [task for task in model.config.pretrain.tasks if task != "og" or model.config.policy.object_width]
+class MapBuilder(Walker):
+    """Offers only the neighbours, as a path needs, and keeps DUET's own offer as its layout."""
+
+    def __init__(self, duet: Duet) -> None:
+        super().__init__()
+        self.duet = duet
+
+    def empty_history(self, seed_B: Tensor) -> Any:
+        return self.duet.empty_history(seed_B)
+
+    def offer_actions(self, observation: Observation, history: Any) -> tuple[Offer, Any]:
+        own, map = self.duet.offer_actions(observation, history)
+        return super().offer_actions(observation, ())[0]._replace(layout=own), map
+
+    def overflowed(self, history: Any) -> Tensor:
+        return self.duet.overflowed(history)
 
 
-def pretraining_loss(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
-    task = str(np.random.default_rng(int(distributed.all_reduce(seed_B.sum()))).choice(tasks_of(model)))
-    outcome = task_loss(task, model, env, episodes, seed_B)
-    return Loss(outcome.loss, {f"{task}_loss": outcome.loss.detach()}, outcome.decisions)
+class Walks(NamedTuple):
+    """All that DUET saw along some paths."""
+
+    observation: Observation
+    offer: Offer
+    steps: Steps
+    last_B: Tensor  # the row of each path's last decision
 
 
-@torch.no_grad()
-def validate(model: Model, env: BatchedEnv, episodes: Sequence[Episode]) -> dict[str, float]:
-    """Each task's loss and accuracy, with the same masks and walks every time."""
-    model.policy.eval()
-    size = model.config.eval.batch_size
-    scores = {}
-    seed_N = torch.arange(len(episodes))
-    starts = distributed.shard(range(0, len(episodes), size))
-    for task in tasks_of(model):
-        totals = torch.zeros(2, device=env.graphs.device)
-        with distributed.alone(), model.compiler.paused(), model.autocast(env.graphs.device):
-            for batch, seed_B in ((episodes[start : start + size], seed_N[start : start + size]) for start in starts):
-                totals += len(batch) * torch.stack(task_loss(task, model, env, batch, seed_B)[:2])
-        scores[f"{task}_loss"], scores[f"{task}_accuracy"] = (distributed.all_reduce(totals) / len(episodes)).tolist()
-    return scores
+def map_paths(
+    model: Model,
+    duet: Duet,
+    env: BatchedEnv,
+    episodes: Sequence[Episode],
+    paths: Sequence[Sequence[int]],
+    seed_B: Tensor,
+) -> Walks:
+    walked = [msgspec.structs.replace(episode, path=tuple(path)) for episode, path in zip(episodes, paths, strict=True)]
+    recorded = follow_paths(model, env, walked, seed_B, MapBuilder(duet))
+    trajectory, steps = packed(recorded, recorded.steps)
+    assert trajectory.observation and trajectory.offer
+    row_D = torch.arange(len(steps.live_D), device=steps.live_D.device)
+    last_B = steps.to_grid(row_D * (trajectory.action_D == STOP)).amax(0)
+    return Walks(trajectory.observation, trajectory.offer.layout, steps, last_B)
 
 
-def task_loss(task: str, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Outcome:
-    network = cast(Pretraining, model.policy)
-    graphs = env.graphs
-    seeds = zip(episodes, seed_B.tolist(), strict=True)
-    paths = [_partial_walk(task, episode, env, np.random.default_rng(seed)) for episode, seed in seeds]
-    with shapes_for(model, env):
-        walks = map_paths(model, network.duet, env, episodes, paths, seed_B)
-    with shapes_for(model, env), stopwatch.section("policy"):
-        tokens = Tokens(*model.tokenizer([episode.instruction for episode in episodes], graphs.device))
-        ends = np.array([graphs.first_node[e.scan] + path[-1] for e, path in zip(episodes, paths, strict=True)])
-        progress = np.array([len(path) - 1 for path in paths])
-        env_state = env.start(episodes, seed_B)
-        env_state = env_state._replace(node_B=upload(ends, graphs.device), progress_B=upload(progress, graphs.device))
+def final_evidence(duet: Duet, walks: Walks) -> Evidence:
+    """Returns the evidence at each path's end, whose map holds all that was seen on the way."""
+    panorama, embedding_DMH = duet.embed_steps(walks.observation, walks.offer, walks.steps)
+    return duet.evidence(*select_rows((panorama, embedding_DMH, walks.offer), walks.last_B))
+
+
+class PretrainingTask(TrainingTask):
+    """Each batch serves one proxy task: masked words, masked regions, single action prediction or object grounding."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        assets = self.env.assets
+        first_node = torch.zeros(1, dtype=torch.long, device=self.env.graphs.device)
+        self.config = self.config.with_changes(
+            {
+                "pretrain.view_classes": assets.panoramas.class_logits(first_node).size(2),
+                "pretrain.object_classes": assets.objects.class_logits(first_node).size(2) if assets.objects else 0,
+            }
+        )
+        tasks = self.config.pretrain.tasks
+        self.proxy_tasks = [task for task in tasks if task != "og" or assets.objects]
+        self.metric = f"{'sap' if 'sap' in tasks else min(tasks)}_accuracy"
+
+    def objective(self) -> Objective:
+        return self._pretraining_loss
+
+    def _pretraining_loss(self, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
+        rng = np.random.default_rng(int(distributed.all_reduce(seed_B.sum())))
+        task = str(rng.choice(self.proxy_tasks))
+        outcome = self.task_loss(task, model, episodes, seed_B)
+        return Loss(outcome.loss, {f"{task}_loss": outcome.loss.detach()}, outcome.decisions)
+
+    @torch.no_grad()
+    def validate(self, model: Model, split: str) -> Scores:
+        """Returns each proxy task's loss and accuracy, with the same masks and paths every time."""
+        model.policy.eval()
+        episodes = self.validation[split]
+        device = self.env.graphs.device
+        size = model.config.eval.batch_size
+        seed_N = torch.arange(len(episodes))
+        starts = distributed.shard(range(0, len(episodes), size))
+        scores: Scores = {}
+        for task in self.proxy_tasks:
+            totals = torch.zeros(2, device=device)
+            with distributed.alone(), model.compiler.paused(), model.autocast(device):
+                for start in starts:
+                    batch = episodes[start : start + size]
+                    outcome = self.task_loss(task, model, batch, seed_N[start : start + size])
+                    totals += len(batch) * torch.stack([outcome.loss, outcome.accuracy])
+            loss, accuracy = (distributed.all_reduce(totals) / len(episodes)).tolist()
+            scores |= {f"{task}_loss": loss, f"{task}_accuracy": accuracy}
+        return scores
+
+    def task_loss(self, task: str, model: Model, episodes: Sequence[Episode], seed_B: Tensor) -> Outcome:
+        """Walks part of each episode's path, and poses the task where that ends."""
+        env = self.env
+        graphs = env.graphs
+        seeds = zip(episodes, seed_B.tolist(), strict=True)
+        paths = [_partial_walk(task, episode, env, np.random.default_rng(seed)) for episode, seed in seeds]
+        with shapes_for(model, env):
+            walks = map_paths(model, cast(Pretraining, model.policy).duet, env, episodes, paths, seed_B)
+        with shapes_for(model, env), stopwatch.section("policy"):
+            tokens = Tokens(*model.tokenizer([episode.instruction for episode in episodes], graphs.device))
+            ends = np.array([graphs.first_node[e.scan] + path[-1] for e, path in zip(episodes, paths, strict=True)])
+            progress = np.array([len(path) - 1 for path in paths])
+            env_state = env.start(episodes, seed_B)
+            env_state = env_state._replace(
+                node_B=upload(ends, graphs.device), progress_B=upload(progress, graphs.device)
+            )
+            predictions = self.predict(task, model, tokens, walks, env_state)
+            loss = distributed.mean(predictions.loss_N.where(predictions.counted_N, 0), predictions.counted_N.sum())
+            right_N = predictions.answerable_N & (predictions.shortfall_N == 0)
+            return Outcome(loss, right_N.sum() / predictions.answerable_N.sum().clamp_min(1), sum(map(len, paths)))
+
+    def predict(self, task: str, model: Model, tokens: Tokens, walks: Walks, env_state: EnvState) -> Predictions:
+        network = model.policy
+        env = self.env
         if task == "mlm":
             words = model.tokenizer.vocabulary_size, model.tokenizer.mask_id
-            predictions = model.compiler(masked_words, network, tokens, walks, env_state.seed_B, *words)
-        elif task == "mrc":
+            return model.compiler(masked_words, network, tokens, walks, env_state.seed_B, *words)
+        if task == "mrc":
             objects = env.assets.objects
             views_BVC = env.assets.panoramas.class_logits(env_state.node_B, is_static() and not env.renders_every_step)
             objects_BOC = objects.class_logits(env_state.node_B, is_static()) if objects else None
-            predictions = model.compiler(
-                masked_regions, network, tokens, walks, env_state.seed_B, views_BVC, objects_BOC
-            )
-        elif task == "sap":
-            predictions = model.compiler(next_action, network, tokens, walks, graphs, env_state)
-        elif task == "og":
-            predictions = model.compiler(object_grounding, network, tokens, walks, target_object(env_state))
-        else:
-            predictions = _contrastive(*model.compiler(pooled_streams, network, tokens, walks))
-        loss = distributed.mean(predictions.loss_N.where(predictions.counted_N, 0), predictions.counted_N.sum())
-        right_N = predictions.answerable_N & (predictions.shortfall_N == 0)
-        return Outcome(loss, right_N.sum() / predictions.answerable_N.sum().clamp_min(1), sum(map(len, paths)))
+            return model.compiler(masked_regions, network, tokens, walks, env_state.seed_B, views_BVC, objects_BOC)
+        if task == "sap":
+            return model.compiler(next_action, network, tokens, walks, env.graphs, env_state)
+        return model.compiler(object_grounding, network, tokens, walks, target_object(env_state))
 
 
-def _shortfall(logits_NC: Tensor, target_N: Tensor) -> Tensor:
+def shortfall(logits_NC: Tensor, target_N: Tensor) -> Tensor:
     logits_NC = logits_NC.detach()
     return logits_NC.amax(1) - pick(logits_NC, target_N.clamp(0, logits_NC.size(1) - 1))
 
@@ -119,25 +199,8 @@ def _shortfall(logits_NC: Tensor, target_N: Tensor) -> Tensor:
 def object_grounding(network: Pretraining, tokens: Tokens, walks: Walks, object_B: Tensor) -> Predictions:
     evidence = final_evidence(network.duet, walks)
     logits_BO = network.duet.branches(network.encode_instruction(*tokens), evidence).object_BO
-    shortfall_B = _shortfall(logits_BO, object_B).masked_fill(object_B >= logits_BO.size(1), torch.inf)
+    shortfall_B = shortfall(logits_BO, object_B).masked_fill(object_B >= logits_BO.size(1), torch.inf)
     return Predictions(object_loss(logits_BO, object_B), object_B >= 0, shortfall_B, object_B >= 0)
-
-
-def pooled_streams(network: Pretraining, tokens: Tokens, walks: Walks) -> tuple[Tensor, ...]:
-    goat = cast(Goat, network.duet)
-    return goat.pool(goat.encode_instruction(*tokens), final_evidence(goat, walks))
-
-
-def _contrastive(text_BH: Tensor, *paths_BH: Tensor) -> Predictions:
-    """CFP: each instruction picks its own path out of the whole batch, and each path its instruction."""
-    texts_AH, first = distributed.all_gather(text_BH)
-    target_B = first + torch.arange(len(text_BH), device=text_BH.device)
-    losses = []
-    for path_BH in paths_BH:
-        for logits_BA in (path_BH @ texts_AH.T, text_BH @ distributed.all_gather(path_BH)[0].T):
-            losses.append(F.cross_entropy(logits_BA.float(), target_B, reduction="none") / 2)
-    every_B = torch.ones_like(target_B, dtype=torch.bool)
-    return Predictions(torch.stack(losses).sum(0), every_B, _shortfall(logits_BA, target_B), every_B)
 
 
 def _partial_walk(task: str, episode: Episode, env: BatchedEnv, rng: np.random.Generator) -> Sequence[int]:
@@ -171,7 +234,7 @@ def masked_words(
     target_N = where_true(masked_BL, ids_BL)
     counted_N = where_true(masked_BL, masked_BL)
     loss_N = F.cross_entropy(logits_NV, target_N, reduction="none")
-    return Predictions(loss_N, counted_N, _shortfall(logits_NV, target_N), counted_N)
+    return Predictions(loss_N, counted_N, shortfall(logits_NV, target_N), counted_N)
 
 
 def masked_regions(
@@ -213,7 +276,7 @@ def masked_regions(
         loss_N = torch.cat([loss_N, object_loss_N])
         counted_N = torch.cat([views_N, where_true(masked_BO, masked_BO)])
     # Accuracy is that of the views alone.
-    return Predictions(loss_N, counted_N, _shortfall(logits_NC, truth_NC.argmax(1)), views_N)
+    return Predictions(loss_N, counted_N, shortfall(logits_NC, truth_NC.argmax(1)), views_N)
 
 
 def _divergence(logits: Tensor, truth: Tensor) -> Tensor:
@@ -240,5 +303,5 @@ def next_action(
     local_target_B = target(F.pad(candidate_BC, (1, 0), value=NO_VIEWPOINT))
     pairs = (branches.fused_BA, target_B), (branches.global_BM, target_B), (branches.local_B1C, local_target_B)
     losses = [F.cross_entropy(*pair, ignore_index=NO_TARGET, reduction="none") for pair in pairs]
-    shortfall_B = _shortfall(branches.fused_BA, target_B)
+    shortfall_B = shortfall(branches.fused_BA, target_B)
     return Predictions(torch.stack(losses).sum(0), torch.ones_like(on_path_B), shortfall_B, target_B >= 0)

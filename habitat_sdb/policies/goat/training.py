@@ -1,28 +1,63 @@
-"""Building and refreshing GOAT's dictionaries from the training episodes."""
+"""What GOAT adds to DUET's training: its dictionaries, and a contrastive task. Shapes: B episodes, A all ranks'."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from habitat_sdb.common import distributed
 from habitat_sdb.data.episodes import Episode, spread_sample
 from habitat_sdb.envs.batched_env import BatchedEnv
+from habitat_sdb.envs.state import EnvState
+from habitat_sdb.policies.duet.pretraining import Pretraining
+from habitat_sdb.policies.duet.training import Predictions, PretrainingTask, Walks, final_evidence, map_paths, shortfall
 from habitat_sdb.policies.goat import dictionaries
 from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.model import Model
+from habitat_sdb.policies.navigator import Tokens
 from habitat_sdb.policies.wrapper import innermost
-from habitat_sdb.trainers.path_rollout import final_evidence, map_paths
+from habitat_sdb.trainers.navigation import NavigationTask
 
 _MOST_PANORAMAS = 2000
 
 
+class GoatNavigationTask(NavigationTask):
+    def before_step(self, model: Model, step: int) -> None:
+        update_dictionaries(model, self.env, self.training[0], step)
+
+
+class GoatPretrainingTask(PretrainingTask):
+    def predict(self, task: str, model: Model, tokens: Tokens, walks: Walks, env_state: EnvState) -> Predictions:
+        if task == "cfp":
+            return _contrastive(*model.compiler(pooled_streams, model.policy, tokens, walks))
+        return super().predict(task, model, tokens, walks, env_state)
+
+
+def pooled_streams(network: Pretraining, tokens: Tokens, walks: Walks) -> tuple[Tensor, ...]:
+    goat = cast(Goat, network.duet)
+    return goat.pool(goat.encode_instruction(*tokens), final_evidence(goat, walks))
+
+
+def _contrastive(text_BH: Tensor, *paths_BH: Tensor) -> Predictions:
+    """CFP: each instruction picks its own path out of the whole batch, and each path its instruction."""
+    texts_AH, first = distributed.all_gather(text_BH)
+    target_B = first + torch.arange(len(text_BH), device=text_BH.device)
+    losses = []
+    for path_BH in paths_BH:
+        for logits_BA in (path_BH @ texts_AH.T, text_BH @ distributed.all_gather(path_BH)[0].T):
+            losses.append(F.cross_entropy(logits_BA.float(), target_B, reduction="none") / 2)
+    every_B = torch.ones_like(target_B, dtype=torch.bool)
+    return Predictions(torch.stack(losses).sum(0), every_B, shortfall(logits_BA, target_B), every_B)
+
+
 @torch.no_grad()
-def tend_dictionaries(model: Model, env: BatchedEnv, episodes: Sequence[Episode], step: int) -> None:
-    """Before a step. Does nothing unless the policy is GOAT and they are due."""
-    goat = innermost(model.policy)
-    if not isinstance(goat, Goat) or not goat.config.adjust or step % goat.config.refresh_every:
+def update_dictionaries(model: Model, env: BatchedEnv, episodes: Sequence[Episode], step: int) -> None:
+    """Builds the dictionaries from the training episodes, or refreshes them, if that is due at this step."""
+    goat = cast(Goat, innermost(model.policy))
+    if not goat.config.adjust or step % goat.config.refresh_every:
         return
     config = goat.config
     rng = np.random.default_rng([model.config.seed, 4, step])

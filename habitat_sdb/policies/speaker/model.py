@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from habitat_sdb.common.shapes import where_true
-from habitat_sdb.configs.schema import SpeakerConfig
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.training import SpeakerConfig
 from habitat_sdb.policies.base import Trainable
 from habitat_sdb.policies.dropout import Dropout, FeatureDropout
 from habitat_sdb.policies.envdrop.parts import DotAttention
@@ -84,3 +85,7 @@ class Speaker(Trainable):
     def _decode(self, ids_BL: Tensor, path_BTH: Tensor, mask_BT: Tensor, state: tuple | None) -> tuple[Tensor, tuple]:
         outputs_BLH, after = self.word_lstm(self.dropout(self.words(ids_BL)), state)
         return self.dropout(self.path_attention(self.dropout(outputs_BLH), path_BTH, mask_BT)), after
+
+
+def speaker_network(config: Config, tokenizer: InstructionTokenizer, feature_width: int) -> Speaker:
+    return Speaker(config.speaker, tokenizer.vocabulary_size, feature_width)

@@ -1,0 +1,1 @@
+"""The command line's grammar. It imports no command, so that `--help` is instant."""

@@ -1,0 +1,52 @@
+"""The settings of federated training and of its differential privacy."""
+
+from dataclasses import dataclass, field
+
+from habitat_sdb.common.plugins import AGGREGATORS
+from habitat_sdb.configs.section import Section, one_of, within
+
+
+@dataclass
+class FederatedConfig(Section):
+    prefix = "federated."
+    resume_keys = ("rounds", "validate_every", "checkpoint_every", "memory_gb", "wait_s", "timeout_s")
+
+    method: str = one_of("pfednavi", "pfednavi_all_layers", "fedvln", "fedvln_finetune", "alone")
+    clients: list[str] = field(default_factory=list)
+    rounds: int = within(365, 1)
+    participation: float = within(0.2, 1e-6, 1)
+    local_epochs: float = within(5.0, 1e-6)
+    finetune_epochs: float = within(5.0, 1e-6)
+    server_lr: float = within(1.0, 0)
+    alpha_lr: float = within(0.1, 0)
+    alpha_steps: int = within(2, 0)
+    alpha_threshold: float = within(0.6, 0)
+    w_init: float = within(0.5, 0, 1)
+    w_optimiser: str = one_of("adam", "sgd")
+    w_lr: float = within(0.1, 0)
+    w_steps: int = within(1, 0)
+    w_max_steps: int = within(50, 0)
+    target_loss: float = within(3.0, 0)
+    validate_every: int = within(1, 1)
+    checkpoint_every: int = within(5, 1)
+    memory_gb: float = within(4.0, 0)
+    aggregator: str = "mean"
+    wait_s: float = within(120.0, 0)
+    timeout_s: float = within(3600.0, 1)
+    max_examples: int = within(100_000, 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        AGGREGATORS.check("federated.aggregator", [self.aggregator])
+
+
+@dataclass
+class PrivacyConfig(Section):
+    prefix = "privacy."
+    resume_keys = ("max_epsilon",)
+
+    mode: str = one_of("none", "central", "local")
+    clip: float = within(1.0, 1e-9)
+    noise: float = within(1.0, 1e-6)
+    delta: float = within(1e-5, 1e-30, 0.5)
+    max_epsilon: float | None = within(None, 0)

@@ -1,0 +1,91 @@
+"""The settings that decide what a policy sees."""
+
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.configs.datasets import WITH_OBJECTS
+from habitat_sdb.configs.section import Section, one_of, within
+
+FEATURE_SUFFIXES = (".tsv", ".hdf5", ".h5")
+
+
+@dataclass
+class VisionConfig(Section):
+    prefix = "vision."
+    machine_keys = ("scene_memory_gb", "compile")
+    evaluation_keys = ("blank",)
+    file_keys = ("object_names",)
+    folder_keys = ("encoder",)
+
+    houses: str = one_of("matterport3d", "hm3d", "stand_ins", "demo")
+    source: str = "mesh"
+    renderer: str = one_of("builtin", "habitat_sim")
+    width: int | None = within(None, 8, 2048)
+    height: int | None = within(None, 8, 2048)
+    vfov_deg: float = within(60.0, 30, 120)
+    encoder: str = "vit_base_patch16_224.augreg2_in21k_ft_in1k"
+    crop: float | None = within(None, 0.1, 1)
+    projected: bool = False
+    objects: str | None = None
+    object_names: str | None = None
+    pixels: bool = False
+    checksum: str | None = None
+    compile: bool | None = None
+    tune: int = within(0, -1)
+    tune_lr: float = within(1e-5, 0)
+    augment: bool = False
+    jitter_m: float = within(0.1, 0, 0.5)
+    jitter_deg: float = within(3.0, 0, 30)
+    lighting: float = within(0.3, 0, 1)
+    colour: float = within(0.15, 0, 1)
+    blank: bool = False
+    scene_memory_gb: float | None = within(None, 0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.stored or self.source in ("auto", "mesh", "skybox")):
+            self.refuse("source", "auto, mesh, skybox, or a .tsv or .hdf5 file")
+        if self.objects and not (self.stored_objects or self.objects in WITH_OBJECTS):
+            self.refuse("objects", "reverie, soon or an .hdf5 file")
+        if self.stored and (self.augment or self.gives_pixels):
+            raise UserError("Stored features hold no pixels to augment or encode. Use vision.source=mesh or skybox.")
+        if self.tune and self.encoder == "colours":
+            raise UserError("vision.encoder=colours has no weights for vision.tune to train. Name a timm model.")
+
+    @property
+    def gives_pixels(self) -> bool:
+        """Whether the policy holds the image encoder."""
+        return self.pixels or bool(self.tune)
+
+    @property
+    def stored(self) -> bool:
+        return self.source.lower().endswith(FEATURE_SUFFIXES)
+
+    @property
+    def stored_objects(self) -> bool:
+        return str(self.objects).lower().endswith(FEATURE_SUFFIXES[1:])
+
+    @property
+    def camera(self) -> tuple[int, int, float]:
+        """Photographs default to the published camera, and meshes to the size that most encoders take."""
+        width, height = (224, 224) if self.source == "mesh" else (640, 480)
+        return self.width or width, self.height or height, self.vfov_deg
+
+    @property
+    def centre_crop(self) -> float | None:
+        """A square view is encoded whole."""
+        return None if self.camera[0] == self.camera[1] else self.crop
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide what a policy sees. A file or folder counts by its name, so that it may move."""
+        identity: dict[str, Any] = {"houses": self.houses, "source": PurePath(self.source).name}
+        identity["objects"] = self.objects and PurePath(self.objects).name
+        if self.source == "mesh":
+            identity["renderer"] = self.renderer
+        if not self.stored:
+            identity |= dict(zip(("width", "height", "vfov_deg"), self.camera, strict=True))
+            identity |= {"encoder": PurePath(self.encoder).name, "crop": self.centre_crop, "projected": self.projected}
+        return identity

@@ -1,0 +1,1 @@
+"""EnvDrop's speaker, and back-translation with it. They serve any policy."""

@@ -1,0 +1,75 @@
+"""A run's first weights: fresh, or taken from a pretrained checkpoint."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from habitat_sdb.common.errors import UserError, name_a_few
+from habitat_sdb.common.tensors import resolve_device
+from habitat_sdb.configs.loading import from_settings
+from habitat_sdb.configs.schema import Config
+from habitat_sdb.data.folder import open_data
+from habitat_sdb.policies.goat.dictionaries import read_published
+from habitat_sdb.policies.goat.policy import Goat
+from habitat_sdb.policies.model import Model, build_model
+from habitat_sdb.policies.wrapper import Wrapper, innermost
+from habitat_sdb.runs.changes import other_pictures
+from habitat_sdb.runs.checkpoint import Checkpoint
+from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.released import COMPANION_FILES, ReleasedCheckpoint
+
+_ENCODING_KEYS = {"vision.encoder", "vision.projected", "vision.checksum"}
+
+
+def open_trained(setting: str, source: str, config: Config, device: torch.device) -> Model:
+    """The model in a run's folder or a checkpoint file, which must have seen the same kind of features."""
+    checkpoint = RunFolder.to_evaluate(source).checkpoint()
+    if Path(source).is_dir() and checkpoint.unfinished:
+        raise UserError(f"{source} is {checkpoint.unfinished}. Finish it, or give {setting}={checkpoint.path}.")
+    theirs = from_settings(checkpoint.settings).with_changes({"data": config.data})
+    if isinstance(checkpoint, ReleasedCheckpoint) and type(theirs.policy) is type(config.policy):
+        # The files that go with released weights are named by the user's own settings.
+        for key in (*COMPANION_FILES, "prompt", "blip", "tokenizer"):
+            if getattr(config.policy, key, None):
+                theirs = theirs.with_changes({f"policy.{key}": getattr(config.policy, key)})
+    # Houses, and how their pictures are made, may differ: that is what fine-tuning is for.
+    if changed := sorted(set(other_pictures(theirs.vision, config.vision)) & _ENCODING_KEYS):
+        raise UserError(f"{setting}={source} was trained with another {name_a_few(changed)}. Match it.")
+    return checkpoint.model(theirs, device)
+
+
+def _inherit(policy: torch.nn.Module, pretrained: torch.nn.Module) -> None:
+    """A fresh SDB, or a trainable encoder, may be put around a trained host, and pretraining's heads are left."""
+    if isinstance(pretrained, Wrapper) and not pretrained.outlives_its_run and type(policy) is not type(pretrained):
+        _inherit(policy, pretrained.backbone)
+    elif not isinstance(policy, Wrapper):
+        policy.load_state_dict(pretrained.state_dict())
+    elif type(policy) is type(pretrained) and isinstance(pretrained, Wrapper):
+        _inherit(policy.backbone, pretrained.backbone)
+        own = {name: tensor for name, tensor in pretrained.state_dict().items() if not name.startswith("host.")}
+        policy.load_state_dict(own | policy.backbone.state_dict(prefix="host."))
+    else:
+        _inherit(policy.backbone, pretrained)
+
+
+def starting_model(config: Config, feature_width: int, resumed: Checkpoint | None) -> Model:
+    device = resolve_device(config.device)
+    source = config.train.init
+    if resumed:
+        return resumed.model(config, device)._replace(personal=None)
+    pretrained = open_trained("train.init", source, config, device) if source else None
+    torch.manual_seed(config.seed)
+    model = build_model(config, feature_width, pretrained.tokenizer.definition if pretrained else None)
+    if pretrained:
+        try:
+            _inherit(model.policy, pretrained.policy)
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())[:200]
+            raise UserError(f"train.init={source} holds another policy or size: {reason}") from error
+    else:
+        model.policy.load_pretrained()
+    if isinstance(backbone := innermost(model.policy), Goat):
+        read_published(backbone, open_data(config.data, config.benchmark.name), np.random.default_rng(config.seed))
+    model.policy.to(device)
+    return model
