@@ -7,8 +7,8 @@ from habitat_sdb.cli.options import training_config
 from habitat_sdb.data.predictions import Predictions
 from habitat_sdb.envs.metrics import mean_scores, score_predictions
 from habitat_sdb.envs.random_walk import random_trajectories
+from habitat_sdb.reports.recording import record_model
 from habitat_sdb.reports.tables import print_scores
-from habitat_sdb.reports.video.recording import record_model
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.trainers.results import EvaluationJob, evaluate_run
 from habitat_sdb.trainers.training import train

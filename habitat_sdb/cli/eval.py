@@ -59,7 +59,7 @@ def _evaluate(arguments: Namespace) -> None:
                 *(f"{x:.2f}" for x in spcr["by_step"]),
             )
         if arguments.videos and distributed.is_main():
-            from habitat_sdb.reports.video.recording import record_model
+            from habitat_sdb.reports.recording import record_model
 
             for episode in spread_sample(result.episodes, arguments.videos):
                 print(f"Wrote {record_model(model, job.origin, result.data, episode, folder)}")

@@ -22,8 +22,8 @@ from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Prediction, read_predictions
-from habitat_sdb.reports.video.recording import Take, record, take_of_model
-from habitat_sdb.reports.video.trace import trace_of_trajectory
+from habitat_sdb.drawing.trace import trace_of_trajectory
+from habitat_sdb.reports.recording import Clip, clip_of_model, record
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.origin import Origin, titled
 
@@ -42,13 +42,13 @@ def run(arguments: Namespace) -> None:
     tellers = [_teller(path, arguments, config, data, split) for path in sources]
     by_id = {episode.instr_id: episode for episode in split}
     for episode in [by_id[instr_id] for instr_id in wanted] or split[:1]:
-        takes = [tell(episode) for tell in tellers]
-        print(f"Wrote {record(takes, config, data, out, arguments.size, arguments.fps, arguments.pictures)} (and .gif)")
+        clips = [tell(episode) for tell in tellers]
+        print(f"Wrote {record(clips, config, data, out, arguments.size, arguments.fps, arguments.pictures)} (and .gif)")
 
 
 def _teller(
     source: Path, arguments: Namespace, config: Config, data: DataFolder, split: list[Episode]
-) -> Callable[[Episode], Take]:
+) -> Callable[[Episode], Clip]:
     if is_predictions(source):
         trajectories, predicted_objects = read_predictions(source, split, data, partial=True)
         check_fits(source, split, data, config.benchmark.shuffle_instructions)
@@ -56,7 +56,7 @@ def _teller(
         # A run's file has the tags of the agent that made it between its split and its suffix.
         tags = source.name.split(".")[1:-1] if run_of(source) else []
 
-        def retell(episode: Episode) -> Take:
+        def retell(episode: Episode) -> Clip:
             if episode.instr_id not in trajectories:
                 raise UserError(f"{source} has no prediction for episode {episode.instr_id}.")
             trajectory = trajectories[episode.instr_id]
@@ -65,9 +65,9 @@ def _teller(
                 box := data.boxes("reverie", episode.scan)[trajectory[-1]].get(predicted_object.object_id)
             ):
                 predicted_object = predicted_object._replace(direction=box.direction, size=box.size)
-            story = trace_of_trajectory(title, episode, trajectory, predicted_object)
-            return Take(
-                story, tags, {"predictions": str(source.resolve())}, {"walk": digest(trajectory, predicted_object)}
+            trace = trace_of_trajectory(title, episode, trajectory, predicted_object)
+            return Clip(
+                trace, tags, {"predictions": str(source.resolve())}, {"walk": digest(trajectory, predicted_object)}
             )
 
         return retell
@@ -76,4 +76,4 @@ def _teller(
     check_alike(source, own, config)
     model = checkpoint.model(own, resolve_device(own.device))
     origin = Origin.of(run, checkpoint, own, arguments.checkpoint)
-    return lambda episode: take_of_model(source.resolve().name, model, origin, data, episode)
+    return lambda episode: clip_of_model(source.resolve().name, model, origin, data, episode)

@@ -133,7 +133,7 @@ class Config(Section):
             raise UserError("train.teacher_weight must be above 0 in a federation, whose log follows that loss.")
         if derived := {"seed", "dataset", "simulator"} & set(self.habitat):
             raise UserError(f"habitat.{min(derived)} follows from seed, benchmark, data and vision. Set those.")
-        if self.benchmark.name.startswith("demo") != (self.vision.houses == "demo"):
+        if self.vision.houses != "added" and self.benchmark.name.startswith("demo") != (self.vision.houses == "demo"):
             raise UserError("benchmark.name=demo and vision.houses=demo only work together.")
         if self.benchmark.augmented and self.is_federated:
             raise UserError("benchmark.augmented does not work with trainer=federated.")

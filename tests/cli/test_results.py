@@ -177,5 +177,5 @@ def test_neither_a_control_nor_another_run_takes_a_runs_bare_names(small_run, ev
 
 
 def test_a_stopped_video_leaves_no_file(small_run, cli, monkeypatch):
-    monkeypatch.setattr("habitat_sdb.reports.video.recording.preemption.requested", iter([False] * 3 + [True]).__next__)
+    monkeypatch.setattr("habitat_sdb.reports.recording.preemption.requested", iter([False] * 3 + [True]).__next__)
     assert cli("video", small_run, *FILM)[0] == 75 and not list(small_run.glob("videos/*"))

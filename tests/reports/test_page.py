@@ -10,8 +10,8 @@ from PIL import Image
 
 from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.folder import open_data
-from habitat_sdb.reports.typography import shaped, shaped_width
-from habitat_sdb.reports.video.canvas import Box, Canvas
+from habitat_sdb.drawing.canvas import Box, Canvas
+from habitat_sdb.drawing.typography import shaped, shaped_width
 
 HOSTILE = [
     '</script><img src=x onerror="alert(1)"> <!--',

@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 from habitat_sdb.data.episodes import PredictedObject
-from habitat_sdb.reports.video.canvas import Box, Canvas
-from habitat_sdb.reports.video.trace import moments, trace_of_trajectory
+from habitat_sdb.drawing.canvas import Box, Canvas
+from habitat_sdb.drawing.trace import moments, trace_of_trajectory
 
 
 def read_video(path):

@@ -88,7 +88,7 @@ def test_one_house_is_exported_alone(federated_run, cli, refused, tmp_path):
 
 
 def test_a_video_uses_the_personal_model(federated_run):
-    from habitat_sdb.reports.video.trace import trace_of_model
+    from habitat_sdb.reports.recording import trace_of_model
     from habitat_sdb.runs.folder import RunFolder
     from habitat_sdb.trainers.results import evaluate_run
 

@@ -9,16 +9,16 @@ from habitat_sdb.configs.schema import MetricOptions
 from habitat_sdb.data.episodes import Episode, has_goals
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.predictions import read_predictions
+from habitat_sdb.drawing.trace import EpisodeTrace, trace_of_trajectory
 from habitat_sdb.envs.metrics import Scores, score_predictions
 from habitat_sdb.policies.decisions import Decision
-from habitat_sdb.reports.video.trace import EpisodeTrace, trace_of_trajectory
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.log import read_log
 
 
 class Agent(NamedTuple):
     name: str
-    stories: dict[str, EpisodeTrace]
+    traces: dict[str, EpisodeTrace]
     scores: dict[str, Scores]  # empty on a test split
     log: list[dict[str, Any]]
 
@@ -27,17 +27,17 @@ class Agent(NamedTuple):
 
 
 def read_agent(
-    name: str, file: Path, run: RunFolder | None, episodes: Sequence[Episode], data: DataFolder, rules: MetricOptions
+    name: str, file: Path, run: RunFolder | None, episodes: Sequence[Episode], data: DataFolder, options: MetricOptions
 ) -> Agent:
     trajectories, predicted_objects = predictions = read_predictions(file, episodes, data, partial=True)
     slot = RunFolder.slot_of(file)
-    traces = read_json(slot.files[1], dict[str, list[Decision]]) if slot and slot.files[1].exists() else {}
-    stories = {}
+    decisions = read_json(slot.files[1], dict[str, list[Decision]]) if slot and slot.files[1].exists() else {}
+    traces = {}
     for episode in (episode for episode in episodes if episode.instr_id in trajectories):
         trajectory = trajectories[episode.instr_id]
         predicted_object = predicted_objects[episode.instr_id]
-        traced = EpisodeTrace(name, episode, traces.get(episode.instr_id, []), predicted_object)
+        traced = EpisodeTrace(name, episode, decisions.get(episode.instr_id, []), predicted_object)
         fits = traced.decisions and traced.trajectory == trajectory
-        stories[episode.instr_id] = traced if fits else trace_of_trajectory(name, episode, trajectory, predicted_object)
-    scores = score_predictions(data, episodes, predictions, rules) if has_goals(episodes) else {}
-    return Agent(name, stories, scores, read_log(run.path) if run else [])
+        traces[episode.instr_id] = traced if fits else trace_of_trajectory(name, episode, trajectory, predicted_object)
+    scores = score_predictions(data, episodes, predictions, options) if has_goals(episodes) else {}
+    return Agent(name, traces, scores, read_log(run.path) if run else [])

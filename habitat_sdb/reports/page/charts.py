@@ -61,7 +61,7 @@ def plan_changes(agents: Sequence[Agent], boilerplate: Sequence[str]) -> Figure 
     figure, (panel,) = panels(1)
     thinking = []
     for agent, colour in zip(agents, COLOURS, strict=False):
-        thoughts = ([d.thought for d in story.decisions if d.thought is not None] for story in agent.stories.values())
+        thoughts = ([d.thought for d in trace.decisions if d.thought is not None] for trace in agent.traces.values())
         if by_step := plan_change(thoughts, boilerplate)["by_step"]:
             panel.plot(range(1, len(by_step) + 1), by_step, color=colour, marker="o")
             thinking.append(agent)

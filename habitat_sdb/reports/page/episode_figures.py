@@ -31,11 +31,11 @@ def storeys(house: House) -> np.ndarray:
 
 
 def routes(agents: Sequence[Agent], episode: Episode, house: House) -> Figure:
-    present = [agent for agent in agents if episode.instr_id in agent.stories]
+    present = [agent for agent in agents if episode.instr_id in agent.traces]
     walks = [(list(episode.path), _REFERENCE, 7.0)]
     for number, (agent, colour) in enumerate(zip(agents, COLOURS, strict=False)):
-        if story := agent.stories.get(episode.instr_id):
-            walks.append((story.trajectory, colour, max(3.6 - 1.6 * number, 1)))
+        if trace := agent.traces.get(episode.instr_id):
+            walks.append((trace.trajectory, colour, max(3.6 - 1.6 * number, 1)))
     floor_N = storeys(house)
     place_N2 = house.position_N3[:, :2]
     floors = np.unique(floor_N[np.concatenate([walk for walk, *_ in walks])])
@@ -63,24 +63,24 @@ def views_and_thoughts(
     agents: Sequence[Agent], episode: Episode, house: House, strips: Mapping[int, Image.Image]
 ) -> Figure | None:
     """A row for each agent. Each view faces the move that was chosen."""
-    stories = [agent.stories[episode.instr_id] for agent in agents if episode.instr_id in agent.stories]
+    traces = [agent.traces[episode.instr_id] for agent in agents if episode.instr_id in agent.traces]
     if not strips:
         return None
-    columns = min(max(len(story.decisions) for story in stories), _MOST_STEPS)
-    figure = Figure((12, 0.6 + len(stories) * (12 / max(columns, 4) + 0.7)), layout="constrained")
+    columns = min(max(len(trace.decisions) for trace in traces), _MOST_STEPS)
+    figure = Figure((12, 0.6 + len(traces) * (12 / max(columns, 4) + 0.7)), layout="constrained")
     figure.suptitle(textwrap.fill(episode.instruction, 130, max_lines=3), fontsize=10)
-    for row, story in enumerate(stories):
+    for row, trace in enumerate(traces):
         for step, (decision, (here, heading)) in enumerate(
-            list(zip(story.decisions, story.stands(house), strict=True))[:columns]
+            list(zip(trace.decisions, trace.poses(house), strict=True))[:columns]
         ):
             if decision.route:
                 heading = float(direction_of(house.position_N3[decision.route[0]] - house.position_N3[here])[0])
             strip = strips[here]
-            panel = figure.add_subplot(len(stories), columns, row * columns + step + 1)
+            panel = figure.add_subplot(len(traces), columns, row * columns + step + 1)
             turned = ImageChops.offset(strip, -round(heading / math.tau * strip.width), 0)
             left = (strip.width - strip.height) // 2
             panel.imshow(turned.crop((left, 0, left + strip.height, strip.height)))
-            panel.set(xticks=[], yticks=[], ylabel="" if step else story.title)
+            panel.set(xticks=[], yticks=[], ylabel="" if step else trace.title)
             panel.set_title(f"step {step + 1}" + ": stop" * (not decision.route), fontsize=9)
             panel.set_xlabel(textwrap.fill(decision.thought or "", 170 // max(columns, 4), max_lines=4), fontsize=7.5)
     return figure

@@ -27,8 +27,9 @@ from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
+from habitat_sdb.drawing import typography
 from habitat_sdb.envs.metrics import mean_scores, summarise_by_house
-from habitat_sdb.reports import tables, typography
+from habitat_sdb.reports import tables
 from habitat_sdb.reports.escaping import csv_bytes
 from habitat_sdb.reports.page import charts, episode_figures
 from habitat_sdb.reports.page.agents import Agent
@@ -79,7 +80,7 @@ class Report:
         self._split = split
         self._config = config
         self._data = data
-        self._episodes = [episode for episode in episodes if any(episode.instr_id in agent.stories for agent in agents)]
+        self._episodes = [episode for episode in episodes if any(episode.instr_id in agent.traces for agent in agents)]
         self._houses = {scan: data.house(scan) for scan in sorted({episode.scan for episode in self._episodes})}
         self._vision = for_filming(config.vision, data, self._episodes[0].scan, pictures)
         if featured and all(episode.instr_id != featured for episode in self._episodes):
@@ -133,14 +134,14 @@ class Report:
 
     def _interest(self, episode: Episode) -> tuple[int, int, int]:
         """Best is one that all agents ran, that they disagree on, and that is of middling length."""
-        stories = [agent.stories[episode.instr_id] for agent in self._agents if episode.instr_id in agent.stories]
+        traces = [agent.traces[episode.instr_id] for agent in self._agents if episode.instr_id in agent.traces]
         verdicts = {agent.scores[episode.instr_id]["sr"] for agent in self._agents if episode.instr_id in agent.scores}
-        return len(stories), len(verdicts), -sum(abs(len(story.decisions) - 6) for story in stories)
+        return len(traces), len(verdicts), -sum(abs(len(trace.decisions) - 6) for trace in traces)
 
     def _draw_strips(self) -> None:
         stood = defaultdict(set)
-        for story in (story for agent in self._agents for story in agent.stories.values()):
-            stood[story.episode.scan].update(story.trajectory)
+        for trace in (trace for agent in self._agents for trace in agent.traces.values()):
+            stood[trace.episode.scan].update(trace.trajectory)
         device = resolve_device(self._config.device)
         source = open_source(self._vision, self._data, device, finest=True)
         rays = Rays.of_strip(*_STRIP, device)
@@ -186,7 +187,7 @@ class Report:
     def _score_table(self) -> list[list[str]]:
         rows = []
         for agent in (agent for agent in self._agents if agent.scores):
-            episodes = [story.episode for story in agent.stories.values()]
+            episodes = [trace.episode for trace in agent.traces.values()]
             means = mean_scores(list(agent.scores.values()))
             for name, scores in tables.split_rows(
                 agent.name, means, summarise_by_house(episodes, agent.scores)
@@ -199,22 +200,22 @@ class Report:
         keys = next((list(scores) for agent in self._agents for scores in agent.scores.values()), [])
         yield ["agent", "instr_id", "house", "instruction", *keys]
         for agent in self._agents:
-            for instr_id, story in agent.stories.items():
+            for instr_id, trace in agent.traces.items():
                 yield [
                     agent.name,
                     instr_id,
-                    story.episode.scan,
-                    story.episode.instruction,
+                    trace.episode.scan,
+                    trace.episode.instruction,
                     *agent.scores.get(instr_id, {}).values(),
                 ]
 
     def _viewer_data(self) -> dict[str, Any]:
         def walk(agent: Agent, episode: Episode) -> dict[str, Any] | None:
-            if not (story := agent.stories.get(episode.instr_id)):
+            if not (trace := agent.traces.get(episode.instr_id)):
                 return None
             scores = agent.scores.get(episode.instr_id, {})
             return {
-                "steps": story.decisions,
+                "steps": trace.decisions,
                 **{key: round(scores[key], 3) for key in ("sr", "ne", "spl", "rgs") if key in scores},
             }
 

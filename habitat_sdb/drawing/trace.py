@@ -8,13 +8,9 @@ import numpy as np
 
 from habitat_sdb.data.angles import VIEW_HEADINGS, direction_of, nearest_view, wrap
 from habitat_sdb.data.episodes import Episode, PredictedObject
-from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
 from habitat_sdb.data.predictions import views_along
 from habitat_sdb.policies.decisions import Decision
-from habitat_sdb.policies.model import Model
-from habitat_sdb.trainers.evaluation import open_env
-from habitat_sdb.trainers.prediction import predict
 
 _PAUSE_S = 0.7
 _ENDING_S = 2.0
@@ -36,7 +32,7 @@ class EpisodeTrace(NamedTuple):
             *(viewpoint for decision in self.decisions for viewpoint in decision.route),
         ]
 
-    def stands(self, house: House) -> list[tuple[int, float]]:
+    def poses(self, house: House) -> list[tuple[int, float]]:
         """The viewpoint and heading at each decision."""
         trajectory = self.trajectory
         hops = np.cumsum([0, *(len(decision.route) for decision in self.decisions[:-1])])
@@ -53,17 +49,6 @@ class Moment(NamedTuple):
     ended: bool = False
 
 
-def trace_of_model(title: str, model: Model, data: DataFolder, episode: Episode) -> EpisodeTrace:
-    env = open_env(model.config, data, [episode], model.config.runner)
-    walked = predict(model, env, [episode], think=getattr(model.policy, "thinks", False))
-    return EpisodeTrace(
-        title,
-        episode,
-        walked.traces[episode.instr_id],
-        walked.predicted_objects.get(episode.instr_id, PredictedObject()),
-    )
-
-
 def trace_of_trajectory(
     title: str, episode: Episode, trajectory: Sequence[int], predicted_object: PredictedObject
 ) -> EpisodeTrace:
@@ -75,17 +60,17 @@ def trace_of_trajectory(
     )
 
 
-def moments(story: EpisodeTrace, house: House, fps: int) -> Iterator[Moment]:
+def moments(trace: EpisodeTrace, house: House, fps: int) -> Iterator[Moment]:
     """The agent pauses at each decision, then turns toward each hop and glides along it."""
 
     def eased(seconds: float) -> np.ndarray:
         share = np.linspace(0, 1, max(round(seconds * fps), 1) + 1)[1:]
         return share * share * (3 - 2 * share)
 
-    start = house.position_N3[story.episode.path[0]]
-    heading = VIEW_HEADINGS[nearest_view(story.episode.heading)]
+    start = house.position_N3[trace.episode.path[0]]
+    heading = VIEW_HEADINGS[nearest_view(trace.episode.heading)]
     now = Moment(0, 0, tuple(start), float(heading), _GAZE_RAD)
-    for index, decision in enumerate(story.decisions):
+    for index, decision in enumerate(trace.decisions):
         now = now._replace(decision=index)
         yield from [now] * len(eased(_PAUSE_S))
         for viewpoint in decision.route:
@@ -101,9 +86,9 @@ def moments(story: EpisodeTrace, house: House, fps: int) -> Iterator[Moment]:
                 now = now._replace(position=tuple(origin.position + share * offset))
                 yield now
             now = now._replace(reached=now.reached + 1)
-    if story.predicted_object.direction:
+    if trace.predicted_object.direction:
         origin = now
-        direction = story.predicted_object.direction
+        direction = trace.predicted_object.direction
         turn = float(wrap(direction[0] - now.heading))
         tilt = direction[1] - now.elevation
         for share in eased(0.2 + max(abs(turn), abs(tilt)) / _TURN_RAD_PER_S):

@@ -12,8 +12,7 @@ from PIL import Image, ImageChops, ImageOps
 from habitat_sdb.data import boxes
 from habitat_sdb.data.angles import camera_axes, direction_of, wrap
 from habitat_sdb.data.houses import House
-from habitat_sdb.envs.metrics import Scores
-from habitat_sdb.reports.video.canvas import (
+from habitat_sdb.drawing.canvas import (
     AGENT,
     BACKGROUND,
     CARD,
@@ -25,8 +24,9 @@ from habitat_sdb.reports.video.canvas import (
     Box,
     Canvas,
 )
-from habitat_sdb.reports.video.top_down import TopDownMap
-from habitat_sdb.reports.video.trace import EpisodeTrace, Moment, moments
+from habitat_sdb.drawing.top_down import TopDownMap
+from habitat_sdb.drawing.trace import EpisodeTrace, Moment, moments
+from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
@@ -65,7 +65,7 @@ _TALL = Layout(
 class FrameRenderer:
     def __init__(
         self,
-        story: EpisodeTrace,
+        trace: EpisodeTrace,
         house: House,
         source: PictureSource,
         scores: Scores,
@@ -74,12 +74,12 @@ class FrameRenderer:
         device: torch.device,
     ):
         """`scores` is empty on a test split; `label` says where the pictures come from."""
-        self._story = story
+        self._trace = trace
         self._house = house
         self._source = source
         self._scores = scores
         self._size = size
-        self._trajectory = story.trajectory
+        self._trajectory = trace.trajectory
         self._layout = layout = _WIDE if size[0] > 1.25 * size[1] else _TALL
         # Drawing at twice the size and shrinking smooths every edge.
         self._oversampling = 2 if size[1] <= 1080 else 1
@@ -87,20 +87,20 @@ class FrameRenderer:
         pixels = round(layout.size[0] * scale), round(layout.size[1] * scale)
         self._backdrop = canvas = Canvas(Image.new("RGB", pixels, BACKGROUND), scale)
 
-        has_weights = bool(story.decisions[0].hypothesis_weights)
+        has_weights = bool(trace.decisions[0].hypothesis_weights)
         left, top = layout.map[:2]
         right, bottom = layout.weights.at(*layout.weights[2:])
         map_box = layout.map if has_weights else Box(left, top, right - left, bottom - top)
-        self._map = TopDownMap(map_box, house, story.episode.path, self._trajectory)
+        self._map = TopDownMap(map_box, house, trace.episode.path, self._trajectory)
         self._map.draw_background(canvas, source)
         self._card(layout.instruction, "INSTRUCTION")
         text_box = Box(*layout.instruction.at(14, 32), layout.instruction.width - 28, layout.instruction.height - 38)
-        canvas.paragraph(text_box, story.episode.instruction, 24)
+        canvas.paragraph(text_box, trace.episode.instruction, 24)
         if has_weights:
             self._card(layout.weights, "SDB HYPOTHESIS WEIGHTS")
         canvas.text(
             (layout.view.left, 704),
-            f"{story.title}  |  episode {story.episode.instr_id}  |  {label}",
+            f"{trace.title}  |  episode {trace.episode.instr_id}  |  {label}",
             12,
             MUTED,
         )
@@ -110,7 +110,7 @@ class FrameRenderer:
         self._strip: tuple[int, Image.Image] | None = None
 
     def frames(self, fps: int) -> Iterator[Image.Image]:
-        for moment, repeats in groupby(moments(self._story, self._house, fps)):
+        for moment, repeats in groupby(moments(self._trace, self._house, fps)):
             frame = self._frame(moment)
             yield from (frame for _ in repeats)
 
@@ -129,14 +129,14 @@ class FrameRenderer:
 
     def _draw_view(self, canvas: Canvas, moment: Moment) -> None:
         box = self._layout.view
-        decision = self._story.decisions[moment.decision]
+        decision = self._trace.decisions[moment.decision]
         width, height = canvas.pixels(box)
         axes = camera_axes(moment.heading, moment.elevation)
         ends = self._trajectory[moment.reached : moment.reached + 2]
         offset_N3 = moment.position - self._house.position_N3[ends]
         nearer = int(np.linalg.norm(offset_N3, axis=1).argmin())
-        shot = CameraPose(self._house, ends[nearer], offset_N3[nearer], axes)
-        canvas.paste(self._source.picture(shot, Intrinsics(width, height, focal_length(height, _VIEW_VFOV_DEG))), box)
+        pose = CameraPose(self._house, ends[nearer], offset_N3[nearer], axes)
+        canvas.paste(self._source.picture(pose, Intrinsics(width, height, focal_length(height, _VIEW_VFOV_DEG))), box)
 
         action = ["stop", "move"][len(decision.route)] if len(decision.route) < 2 else f"{len(decision.route)} hops"
         canvas.label(box.at(12, 26), f"step {moment.decision + 1}: {action}", 17, TEXT, 0)
@@ -146,7 +146,7 @@ class FrameRenderer:
             canvas.rectangle(card := Box(*box.at(12, box.height - 92), box.width - 24, 80), SHADOW)
             canvas.text(card.at(12, 14), "THOUGHT", 11, MUTED)
             canvas.paragraph(Box(*card.at(12, 24), card.width - 24, 52), decision.thought, 18)
-        if moment.ended and self._story.predicted_object.direction:
+        if moment.ended and self._trace.predicted_object.direction:
             self._draw_predicted_object(canvas, box)
         if moment.ended and self._scores:
             verdict, colour = ("Success", REFERENCE) if self._scores["sr"] else ("Failure", FAILURE)
@@ -155,7 +155,7 @@ class FrameRenderer:
 
     def _draw_predicted_object(self, canvas: Canvas, view: Box) -> None:
         """The camera has turned to the named object, so its box is in the middle."""
-        predicted_object = self._story.predicted_object
+        predicted_object = self._trace.predicted_object
         zoom = focal_length(round(view.height), _VIEW_VFOV_DEG) / boxes.FOCAL
         height, width = np.minimum(
             np.multiply(predicted_object.size or (0.1, 0.075), (boxes.HEIGHT, boxes.WIDTH)) * zoom, view.height - 120
@@ -177,9 +177,9 @@ class FrameRenderer:
         picture = self._strip[1]
         canvas.paste(ImageChops.offset(picture, -round(moment.heading / math.tau * picture.width), 0), box)
 
-        probabilities = self._story.decisions[moment.decision].probabilities
+        probabilities = self._trace.decisions[moment.decision].probabilities
         deciding_here = moment.reached == sum(
-            len(earlier.route) for earlier in self._story.decisions[: moment.decision]
+            len(earlier.route) for earlier in self._trace.decisions[: moment.decision]
         )
         for neighbour in np.flatnonzero(self._house.joined_NN[here]).tolist():
             heading, elevation = direction_of(position_N3[neighbour] - position_N3[here])
@@ -193,7 +193,7 @@ class FrameRenderer:
 
     def _draw_weights(self, canvas: Canvas, moment: Moment) -> None:
         box = self._layout.weights
-        weights = list(self._story.decisions[moment.decision].hypothesis_weights)
+        weights = list(self._trace.decisions[moment.decision].hypothesis_weights)
         for slot, weight in enumerate(weights):
             pitch = (box.height - 40) / len(weights)
             size = min(14, 0.7 * pitch)

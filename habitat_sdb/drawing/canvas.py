@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-from habitat_sdb.reports.typography import shaped, shaped_width
+from habitat_sdb.drawing.typography import shaped, shaped_width
 
 BACKGROUND = "#0f1319"
 CARD = "#1b222c"

@@ -8,8 +8,8 @@ from PIL import Image
 
 from habitat_sdb.data.angles import camera_axes
 from habitat_sdb.data.houses import House
-from habitat_sdb.reports.video.canvas import AGENT, CARD, REFERENCE, SHADOW, TEXT, Box, Canvas
-from habitat_sdb.reports.video.trace import Moment
+from habitat_sdb.drawing.canvas import AGENT, CARD, REFERENCE, SHADOW, TEXT, Box, Canvas
+from habitat_sdb.drawing.trace import Moment
 from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
 
 _MARGIN_M = 3.5
@@ -36,8 +36,8 @@ class TopDownMap:
         focal = self._units_per_metre * canvas.scale * (_ALTITUDE_M + _FLOOR_BELOW_CAMERA_M)
         eye = self._centre + np.array([0, 0, _ALTITUDE_M])
         down = camera_axes(0.0, -math.pi / 2)
-        lens = Intrinsics(*canvas.pixels(self._box), focal, near_m=_ALTITUDE_M - _CUT_ABOVE_CAMERA_M)
-        picture = source.picture(CameraPose(self._house, 0, eye - self._house.position_N3[0], down), lens)
+        intrinsics = Intrinsics(*canvas.pixels(self._box), focal, near_m=_ALTITUDE_M - _CUT_ABOVE_CAMERA_M)
+        picture = source.picture(CameraPose(self._house, 0, eye - self._house.position_N3[0], down), intrinsics)
         canvas.paste(Image.blend(picture, Image.new("RGB", picture.size, CARD), 0.4), self._box)
 
     def draw_background(self, canvas: Canvas, source: PictureSource) -> None:

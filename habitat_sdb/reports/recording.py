@@ -16,17 +16,19 @@ from habitat_sdb.common.files import atomic_path
 from habitat_sdb.common.outputs import Provenance, Slot, check_writable
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.data.episodes import Episode, has_goals
+from habitat_sdb.data.episodes import Episode, PredictedObject, has_goals
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.predictions import Predictions
+from habitat_sdb.drawing.frames import FrameRenderer
+from habitat_sdb.drawing.trace import EpisodeTrace
 from habitat_sdb.envs.metrics import score_predictions
 from habitat_sdb.policies.model import Model
 from habitat_sdb.reports.tables import picture_label
-from habitat_sdb.reports.video.frames import FrameRenderer
-from habitat_sdb.reports.video.trace import EpisodeTrace, trace_of_model
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.inputs import split_digests
 from habitat_sdb.runs.origin import Origin, titled
+from habitat_sdb.trainers.evaluation import open_env
+from habitat_sdb.trainers.prediction import predict
 from habitat_sdb.vision.sources.factory import for_filming, open_source
 
 DEFAULT_SIZE = (1280, 720)
@@ -34,22 +36,33 @@ DEFAULT_FPS = 24
 _GIF_FILTER = "fps=10,scale='min(720,iw)':-1:flags=area,split[a][b];[a]palettegen=128[p];[b][p]paletteuse=dither=none"
 
 
-class Take(NamedTuple):
+class Clip(NamedTuple):
     """A story, and what it comes from."""
 
-    story: EpisodeTrace
+    trace: EpisodeTrace
     tags: list[str]  # for the file's name
     request: dict[str, Any]
     source: dict[str, Any]
 
 
-def take_of_model(name: str, model: Model, origin: Origin, data: DataFolder, episode: Episode) -> Take:
-    story = trace_of_model(titled(name, origin.caveats), model, data, episode)
-    return Take(story, origin.tags, origin.request, origin.source | {"title": story.title})
+def trace_of_model(title: str, model: Model, data: DataFolder, episode: Episode) -> EpisodeTrace:
+    env = open_env(model.config, data, [episode], model.config.runner)
+    walked = predict(model, env, [episode], think=getattr(model.policy, "thinks", False))
+    return EpisodeTrace(
+        title,
+        episode,
+        walked.traces[episode.instr_id],
+        walked.predicted_objects.get(episode.instr_id, PredictedObject()),
+    )
+
+
+def clip_of_model(name: str, model: Model, origin: Origin, data: DataFolder, episode: Episode) -> Clip:
+    trace = trace_of_model(titled(name, origin.caveats), model, data, episode)
+    return Clip(trace, origin.tags, origin.request, origin.source | {"title": trace.title})
 
 
 def record(
-    takes: Sequence[Take],
+    clips: Sequence[Clip],
     config: Config,
     data: DataFolder,
     folder: Path,
@@ -59,23 +72,23 @@ def record(
 ) -> Path:
     """Stories of one episode, side by side. Returns the MP4's path; the GIF and the provenance lie beside it."""
     check_writable("--out", [folder])
-    stories = [take.story for take in takes]
-    episode = stories[0].episode
+    traces = [clip.trace for clip in clips]
+    episode = traces[0].episode
     vision = for_filming(config.vision, data, episode.scan, pictures)
     device = resolve_device(config.device)
-    request = {"takes": [take.request for take in takes], "size": list(size), "fps": fps, "pictures": vision.source}
+    request = {"takes": [clip.request for clip in clips], "size": list(size), "fps": fps, "pictures": vision.source}
     request |= {"protocol": config.protocol, "inputs": split_digests(episode.instr_id, [episode], vision, data)}
-    made = Provenance(request=request, source={"takes": [take.source for take in takes]})
-    slot = _slot(folder, takes).taken_for(made)
+    made = Provenance(request=request, source={"takes": [clip.source for clip in clips]})
+    slot = _slot(folder, clips).taken_for(made)
     source = open_source(vision, data, device, finest=True)
     columns = []
-    for story in stories:
-        told = Predictions({episode.instr_id: story.trajectory}, {episode.instr_id: story.predicted_object})
-        scores = score_predictions(data, [episode], told, config.metric_options)
+    for trace in traces:
+        predictions = Predictions({episode.instr_id: trace.trajectory}, {episode.instr_id: trace.predicted_object})
+        scores = score_predictions(data, [episode], predictions, config.metric_options)
         shown = scores[episode.instr_id] if has_goals([episode]) else {}
-        share = size[0] // len(stories), size[1]
-        painter = FrameRenderer(story, data.house(episode.scan), source, shown, picture_label(vision), share, device)
-        columns.append(painter.frames(fps))
+        share = size[0] // len(traces), size[1]
+        renderer = FrameRenderer(trace, data.house(episode.scan), source, shown, picture_label(vision), share, device)
+        columns.append(renderer.frames(fps))
     slot.clear_for(made)
     _write_mp4(slot.path, columns[0] if len(columns) == 1 else _side_by_side(columns, size), size, fps)
     with atomic_path(slot.files[1].absolute()) as scratch:
@@ -96,13 +109,13 @@ def record(
 
 def record_model(model: Model, origin: Origin, data: DataFolder, episode: Episode, run: RunFolder) -> Path:
     return record(
-        [take_of_model(run.path.resolve().name, model, origin, data, episode)], model.config, data, run.videos
+        [clip_of_model(run.path.resolve().name, model, origin, data, episode)], model.config, data, run.videos
     )
 
 
-def _slot(folder: Path, takes: Sequence[Take]) -> Slot:
-    stem = re.sub(r"[^\w-]", "_", takes[0].story.episode.instr_id)[:100] + "_compared" * (len(takes) > 1)
-    name = ".".join([stem, *dict.fromkeys(tag for take in takes for tag in take.tags)])
+def _slot(folder: Path, clips: Sequence[Clip]) -> Slot:
+    stem = re.sub(r"[^\w-]", "_", clips[0].trace.episode.instr_id)[:100] + "_compared" * (len(clips) > 1)
+    name = ".".join([stem, *dict.fromkeys(tag for clip in clips for tag in clip.tags)])
     return Slot(name, lambda name: [folder / f"{name}.{kind}" for kind in ("mp4", "gif", "provenance.json")])
 
 

@@ -1,1 +1,0 @@
-"""Videos of episodes: what the agent saw, weighed and did."""
