@@ -7,6 +7,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from habitat_sdb.cli.main import main
+from habitat_sdb.common.allocator import keeping_freed_memory
 from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.folder import DataFolder
 from tests.helpers import make_env, random_episodes, random_house
@@ -19,6 +20,12 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["HABITAT_SDB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def as_fast_as_the_command():
+    with keeping_freed_memory():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from habitat_sdb.cli.eval import describe
+from habitat_sdb.api.evaluation import describe
 from habitat_sdb.cli.options import training_config
 from habitat_sdb.data.predictions import Predictions
 from habitat_sdb.envs.metrics import mean_scores, score_predictions

@@ -4,8 +4,7 @@ from argparse import Namespace
 from collections import Counter
 from pathlib import Path
 
-from habitat_sdb.cli.options import evaluation_changes
-from habitat_sdb.cli.sources import (
+from habitat_sdb.api.sources import (
     caveats_of,
     check_alike,
     check_fits,
@@ -14,6 +13,7 @@ from habitat_sdb.cli.sources import (
     shared_config,
     split_holding,
 )
+from habitat_sdb.cli.options import evaluation_changes
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_records
 from habitat_sdb.configs.schema import Config
@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> None:
     if arguments.out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must end in .html, not '{arguments.out.suffix}'.")
     check_outputs(arguments.out, arguments.figures)
-    config = shared_config(sources, arguments)
+    config = shared_config(sources, arguments.overrides, arguments.data)
     data = open_data(config.data, config.benchmark.name)
     wanted = [p.episode_id for file in filter(is_predictions, sources) for p in read_records(file, Prediction)]
     split, episodes = split_holding(wanted, config, data, arguments.split)
@@ -46,10 +46,10 @@ def run(arguments: Namespace) -> None:
     names = [source.resolve().name for source in sources]
     agents = []
     for source, name in zip(sources, names, strict=True):
-        home = run_of(source)
+        run_folder = run_of(source)
         title = name if Counter(names)[name] == 1 else str(source)
-        if home and not is_predictions(source):
-            job = _evaluated(home, config, split, arguments)
+        if run_folder and not is_predictions(source):
+            job = _evaluated(run_folder, config, split, arguments)
             file = job.slot.path
             # The page's heading names the first run's pictures.
             caveats = [*job.origin.caveats, *{picture_label(job.config.vision)} - {picture_label(config.vision)}]
@@ -57,16 +57,16 @@ def run(arguments: Namespace) -> None:
             file = source
             caveats = caveats_of(file)
         check_fits(file, episodes, data, config.benchmark.shuffle_instructions)
-        agents.append(read_agent(titled(title, caveats), file, home, episodes, data, config.metric_options))
+        agents.append(read_agent(titled(title, caveats), file, run_folder, episodes, data, config.metric_options))
     report = Report(agents, episodes, split, config, data, arguments.pictures, arguments.episode)
     report.write(arguments.out, arguments.figures)
     print(f"Wrote {arguments.out}" + (f" and {arguments.figures}" if arguments.figures else ""))
 
 
-def _evaluated(home: RunFolder, config: Config, split: str, arguments: Namespace) -> EvaluationJob:
+def _evaluated(run_folder: RunFolder, config: Config, split: str, arguments: Namespace) -> EvaluationJob:
     """The run is evaluated now, unless it has predictions that these very weights, settings and data made."""
-    job = EvaluationJob(home, split, changes=evaluation_changes(arguments))
-    check_alike(home.path, job.config, config)
+    job = EvaluationJob(run_folder, split, changes=evaluation_changes(arguments))
+    check_alike(run_folder.path, job.config, config)
     if not job.done:
         job.run()
     return job

@@ -37,7 +37,7 @@ def run(arguments: Namespace) -> None:
         raise UserError(f"{arguments.split} has no public goals, so --per-episode would have no scores. Leave it out.")
     trajectories, _ = predictions = read_predictions(arguments.predictions, episodes, data, arguments.partial)
     if (Path(arguments.predictions).resolve().parent.parent / "provenance").is_dir():
-        from habitat_sdb.cli.sources import check_fits
+        from habitat_sdb.api.sources import check_fits
 
         check_fits(Path(arguments.predictions), episodes, data)
     scores = {}

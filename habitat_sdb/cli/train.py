@@ -3,7 +3,8 @@
 from argparse import Namespace
 from pathlib import Path
 
-from habitat_sdb.cli.options import training_config
+from habitat_sdb.api.training import train
+from habitat_sdb.cli.options import is_first_process
 from habitat_sdb.common.errors import counted
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.reports.tables import picture_label, print_scores, split_rows
@@ -11,16 +12,9 @@ from habitat_sdb.runs.progress import Progress
 
 
 def run(arguments: Namespace) -> None:
-    config = training_config(arguments.experiment, arguments)
-    # Imported after the settings are checked, so that a mistake in them is reported at once.
-    from habitat_sdb.common import distributed
-    from habitat_sdb.runs.folder import RunFolder
-    from habitat_sdb.trainers.training import train
-
-    folder = RunFolder(arguments.out or Path("runs", Path(arguments.experiment).stem))
-    with distributed.process_group():
-        trained = train(config, folder)
-        print_progress(trained.config, folder.path, trained.progress)
+    trained = train(arguments.experiment, arguments.overrides, out=arguments.out, data=arguments.data)
+    if is_first_process():
+        print_progress(trained.config, trained.path, trained.progress)
 
 
 def print_progress(config: Config, path: Path, progress: Progress) -> None:

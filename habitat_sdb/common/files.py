@@ -18,6 +18,7 @@ import platformdirs
 from habitat_sdb.common.errors import UserError
 
 T = TypeVar("T")
+PathLike = str | os.PathLike[str]
 
 MAX_JSON_BYTES = 2 << 30
 _CHUNK_BYTES = 1 << 24

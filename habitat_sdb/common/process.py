@@ -4,12 +4,15 @@ import atexit
 import gc
 import os
 import sys
+from contextlib import ExitStack
 
+from habitat_sdb.common.allocator import keeping_freed_memory
 from habitat_sdb.common.files import cache_folder, can_write
 
 _FULL_COLLECTIONS_RARER_BY = 100
 
 governs_threads = False
+_until_exit = ExitStack()
 
 
 def tune_process() -> None:
@@ -17,6 +20,7 @@ def tune_process() -> None:
     global governs_threads
     governs_threads = sys.platform == "linux" and {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}.isdisjoint(os.environ)
     _collect_seldom()
+    _until_exit.enter_context(keeping_freed_memory())
     # PyTorch's default is under /tmp, which a cluster empties after each job. It fails on a folder it cannot write.
     if can_write(compiled := cache_folder() / "inductor"):
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled.absolute()))

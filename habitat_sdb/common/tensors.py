@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from habitat_sdb.common.allocator import keep_freed_memory
 from habitat_sdb.common.errors import UserError
 
 T = TypeVar("T")
@@ -18,7 +17,6 @@ def resolve_device(name: str) -> torch.device:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cpu":
-        keep_freed_memory()
         return device
     if (device.index or 0) >= torch.cuda.device_count():
         raise UserError(f"device={name}, but PyTorch sees {torch.cuda.device_count()} GPUs. Use device=auto.")

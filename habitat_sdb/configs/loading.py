@@ -4,7 +4,9 @@ import dataclasses
 import difflib
 import importlib
 import io
+import json
 import math
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,6 +31,9 @@ _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 32
 _MAX_VALUES = 20_000
 
+# Either {"train.lr": 1e-3}, with dotted or nested keys, or ["train.lr=1e-3"] as on the command line.
+Overrides = Mapping[str, Any] | Sequence[str]
+
 ConfigStore.instance().store(name="habitat_sdb_schema", node=Config)
 # The built-in policies register themselves, as a plug-in does.
 for _folder in ("duet", "envdrop", "goat", "navgpt"):
@@ -45,9 +50,12 @@ def options(group: str = "") -> list[str]:
     return sorted(POLICY_SCHEMAS) if group == "policy" else names_in(EXPERIMENTS / group)
 
 
-def load_config(experiment: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """`experiment` is a name, or a YAML file of settings whose `experiment` key names the one to start from."""
-    layers = [parse_overrides([override]) for override in overrides]
+def load_config(experiment: str | Path, overrides: Overrides = ()) -> Config:
+    """Returns the checked, frozen config.
+
+    `experiment` is a name, or a YAML file of settings whose `experiment` key names the one to start from.
+    """
+    layers = [parse_overrides([override]) for override in as_words(overrides)]
     for layer in layers:
         import_plugins(layer.get("plugins", []))
     if Path(experiment).suffix.lower() in (".yaml", ".yml"):
@@ -129,7 +137,29 @@ def to_settings(config: Config) -> dict[str, Any]:
     return dataclasses.asdict(config)
 
 
-def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+def as_words(overrides: Overrides) -> list[str]:
+    """Returns the overrides as `key=value` words."""
+    if isinstance(overrides, str):
+        raise UserError(f"Give overrides as a dict or a list, such as ['{overrides}'].")
+    if not isinstance(overrides, Mapping):
+        return list(overrides)
+    words = []
+    for key, value in flatten(overrides).items():
+        try:
+            words.append(f"{key}={json.dumps(value, ensure_ascii=False, default=_plain_value)}")
+        except (TypeError, AttributeError) as error:
+            raise UserError(f"{key} must be a number, text, path or list, not a {type(value).__name__}.") from error
+    return words
+
+
+def _plain_value(value: Any) -> Any:
+    """Converts a path, or one of NumPy's numbers or arrays."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist()
+
+
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    """Returns the overrides as a tree of settings."""
+    overrides = as_words(overrides)
     for override in overrides:
         if "=" not in override:
             raise UserError(f"'{override}' is not a setting. Write settings as key=value.")

@@ -9,6 +9,7 @@ from habitat_sdb.configs.section import Section, one_of, within
 @dataclass
 class TrainConfig(Section):
     prefix = "train."
+    machine_keys = ("wandb", "video")
     resume_keys = ("iterations", "runner", "precision", "log_every", "validate_every")
     evaluation_keys = ("precision",)
 
@@ -35,6 +36,8 @@ class TrainConfig(Section):
     best_by: str = one_of("spl", "sr", "ndtw", "sdtw", "cls", "rgs", "rgspl")
     validate_every: int = within(1000, 1)
     log_every: int = within(100, 1)
+    video: bool = True
+    wandb: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""Composes a story's frames: view, panorama, instruction, map and SDB's weights."""
+"""Composes an episode's frames: view, panorama, instruction, map and SDB's weights."""
 
 import math
 from collections.abc import Iterator
@@ -72,6 +72,7 @@ class FrameRenderer:
         label: str,
         size: tuple[int, int],
         device: torch.device,
+        oversample: bool = True,
     ):
         """`scores` is empty on a test split; `label` says where the pictures come from."""
         self._trace = trace
@@ -82,7 +83,7 @@ class FrameRenderer:
         self._trajectory = trace.trajectory
         self._layout = layout = _WIDE if size[0] > 1.25 * size[1] else _TALL
         # Drawing at twice the size and shrinking smooths every edge.
-        self._oversampling = 2 if size[1] <= 1080 else 1
+        self._oversampling = 2 if oversample and size[1] <= 1080 else 1
         scale = self._oversampling * min(size[0] / layout.size[0], size[1] / layout.size[1])
         pixels = round(layout.size[0] * scale), round(layout.size[1] * scale)
         self._backdrop = canvas = Canvas(Image.new("RGB", pixels, BACKGROUND), scale)
@@ -110,9 +111,15 @@ class FrameRenderer:
         self._strip: tuple[int, Image.Image] | None = None
 
     def frames(self, fps: int) -> Iterator[Image.Image]:
+        """Yields the frames of a video in which the camera glides."""
         for moment, repeats in groupby(moments(self._trace, self._house, fps)):
             frame = self._frame(moment)
             yield from (frame for _ in repeats)
+
+    def stills(self) -> Iterator[Image.Image]:
+        """Yields one frame for each decision, and one for the outcome."""
+        for _, shown in groupby(moments(self._trace, self._house, 1), lambda moment: (moment.decision, moment.ended)):
+            yield self._frame(next(shown))
 
     def _card(self, box: Box, heading: str) -> None:
         self._backdrop.rectangle(box, CARD)
@@ -167,7 +174,7 @@ class FrameRenderer:
         canvas.label((corners[0][0], corners[0][1] - 16), name, 15, colour, 0)
 
     def _draw_panorama(self, canvas: Canvas, moment: Moment) -> None:
-        """All round the last viewpoint reached, with the agent's heading in the middle."""
+        """Draws the view all round the last viewpoint reached, with the agent's heading in the middle."""
         box = self._layout.panorama
         here = self._trajectory[moment.reached]
         position_N3 = self._house.position_N3

@@ -1,4 +1,4 @@
-"""Writing stories to H.264 MP4 and GIF files."""
+"""Writing episodes to H.264 MP4 and GIF files."""
 
 import re
 import subprocess
@@ -37,7 +37,7 @@ _GIF_FILTER = "fps=10,scale='min(720,iw)':-1:flags=area,split[a][b];[a]palettege
 
 
 class Clip(NamedTuple):
-    """A story, and what it comes from."""
+    """One agent's trace of an episode, and what made it."""
 
     trace: EpisodeTrace
     tags: list[str]  # for the file's name
@@ -47,12 +47,12 @@ class Clip(NamedTuple):
 
 def trace_of_model(title: str, model: Model, data: DataFolder, episode: Episode) -> EpisodeTrace:
     env = open_env(model.config, data, [episode], model.config.runner)
-    walked = predict(model, env, [episode], think=getattr(model.policy, "thinks", False))
+    predicted = predict(model, env, [episode], think=getattr(model.policy, "thinks", False))
     return EpisodeTrace(
         title,
         episode,
-        walked.traces[episode.instr_id],
-        walked.predicted_objects.get(episode.instr_id, PredictedObject()),
+        predicted.traces[episode.instr_id],
+        predicted.predicted_objects.get(episode.instr_id, PredictedObject()),
     )
 
 
@@ -61,7 +61,7 @@ def clip_of_model(name: str, model: Model, origin: Origin, data: DataFolder, epi
     return Clip(trace, origin.tags, origin.request, origin.source | {"title": trace.title})
 
 
-def record(
+def write_video(
     clips: Sequence[Clip],
     config: Config,
     data: DataFolder,
@@ -70,7 +70,8 @@ def record(
     fps: int = DEFAULT_FPS,
     pictures: str | None = None,
 ) -> Path:
-    """Stories of one episode, side by side. Returns the MP4's path; the GIF and the provenance lie beside it."""
+    """Films clips of one episode side by side. Returns the MP4's path; the GIF and the provenance lie beside it."""
+    _check_format(size, fps, pictures)
     check_writable("--out", [folder])
     traces = [clip.trace for clip in clips]
     episode = traces[0].episode
@@ -108,19 +109,28 @@ def record(
 
 
 def record_model(model: Model, origin: Origin, data: DataFolder, episode: Episode, run: RunFolder) -> Path:
-    return record(
-        [clip_of_model(run.path.resolve().name, model, origin, data, episode)], model.config, data, run.videos
-    )
+    return write_video([clip_of_model(run.name, model, origin, data, episode)], model.config, data, run.videos)
+
+
+def _check_format(size: tuple[int, int], fps: int, pictures: str | None) -> None:
+    if len(size) != 2 or not all(isinstance(side, int) and side % 2 == 0 and 160 <= side <= 7680 for side in size):
+        raise UserError(f"A video's size must be an even width and height from 160 to 7680, not {size}.")
+    if not (isinstance(fps, int) and 1 <= fps <= 120):
+        raise UserError(f"A video's fps must be a whole number from 1 to 120, not {fps}.")
+    if pictures not in (None, "mesh", "skybox"):
+        raise UserError(f"A video's pictures must be mesh or skybox, not {pictures!r}.")
 
 
 def _slot(folder: Path, clips: Sequence[Clip]) -> Slot:
-    stem = re.sub(r"[^\w-]", "_", clips[0].trace.episode.instr_id)[:100] + "_compared" * (len(clips) > 1)
+    stem = re.sub(r"[^\w-]", "_", clips[0].trace.episode.instr_id)[:100]
+    if len(clips) > 1:
+        stem += "_compared"
     name = ".".join([stem, *dict.fromkeys(tag for clip in clips for tag in clip.tags)])
     return Slot(name, lambda name: [folder / f"{name}.{kind}" for kind in ("mp4", "gif", "provenance.json")])
 
 
 def _side_by_side(columns: Sequence[Iterator[Image.Image]], size: tuple[int, int]) -> Iterator[Image.Image]:
-    """The shorter story holds its last frame."""
+    """Yields the columns' frames joined. A shorter column holds its last frame."""
     sheet = Image.new("RGB", size)
     for frames in zip_longest(*columns):
         for column, frame in enumerate(frames):

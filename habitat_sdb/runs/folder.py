@@ -15,7 +15,8 @@ from torch import Tensor
 from habitat_sdb.common import distributed, preemption
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import Damaged, UserError
-from habitat_sdb.common.files import atomic_path, can_write, write_bytes
+from habitat_sdb.common.files import PathLike, atomic_path, can_write, write_bytes
+from habitat_sdb.common.hub import download_run, is_hub_name
 from habitat_sdb.common.outputs import Slot, check_writable
 from habitat_sdb.configs.habitat import habitat_yaml
 from habitat_sdb.configs.loading import to_settings
@@ -39,22 +40,30 @@ def check_weights(weights: Mapping[str, Tensor], step: int) -> None:
 
 
 class RunFolder:
-    def __init__(self, path: Path | str) -> None:
+    def __init__(self, path: PathLike) -> None:
         self.path = Path(os.path.expanduser(path))
+        self.name = self.path.resolve().name
         # Where predictions and videos go.
         self.results = self.path
         self._lone_checkpoint: Path | None = None
 
     @classmethod
-    def to_evaluate(cls, path: Path | str, out: Path | None = None) -> "RunFolder":
-        """A run, or a lone checkpoint file. The results of such a file, or of a read-only run, go under runs/."""
-        folder = cls(path)
+    def to_evaluate(cls, path: PathLike, out: PathLike | None = None) -> "RunFolder":
+        """Opens a run, a lone checkpoint file or a Hugging Face name.
+
+        The results of anything but a writable run go under runs/, unless `out` is given.
+        """
+        from_hub = is_hub_name(path)
+        folder = cls(download_run(path) if from_hub else path)
         if folder.path.is_file():
             folder._lone_checkpoint = folder.path
-        if folder.path.exists() and not can_write(folder.path):
-            whole = folder.path.resolve()
-            folder.results = Path("runs", f"{whole.name}-{digest(str(whole))[:6]}")
-        folder.results = out or folder.results
+        if from_hub:
+            folder.name = Path(path).name
+            folder.results = Path("runs", f"{folder.name}-{digest(Path(path).parts)[:6]}")
+        elif folder.path.exists() and not can_write(folder.path):
+            folder.results = Path("runs", f"{folder.name}-{digest(str(folder.path.resolve()))[:6]}")
+        if out:
+            folder.results = Path(out).expanduser()
         return folder
 
     @property

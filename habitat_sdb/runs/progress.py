@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-# A federation is "federated" in one job and "deployed" across computers. "exported" is one client's own model.
+# A federation is "federated" in one job and "deployed" across computers. "exported" holds only weights.
 Kind = Literal["central", "federated", "deployed", "exported", "released"]
 # Checkpoints without a `kind` tell it by the first of these keys that they have.
 _KIND_BY_KEY = {"house": "exported", "homes": "deployed", "clients": "federated"}

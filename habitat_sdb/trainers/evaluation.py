@@ -29,6 +29,7 @@ class Evaluation(NamedTuple):
     scores: Scores  # means over episodes; empty on a test split
     by_house: dict[str, Any]
     traces: Mapping[str, list[Decision]]
+    episode_scores: dict[str, Scores]
 
 
 def open_env(config: Config, data: DataFolder, episodes: Sequence[Episode], runner: str = "batched") -> BatchedEnv:
@@ -43,14 +44,17 @@ def open_env(config: Config, data: DataFolder, episodes: Sequence[Episode], runn
 def evaluate(model: Model, env: BatchedEnv, episodes: Sequence[Episode], feedback: Feedback = argmax) -> Evaluation:
     model.check_width(env.assets.panoramas.width)
     enable_compiling(model, env, repays=len(episodes) >= _EPISODES_THAT_REPAY_COMPILING)
-    walked = predict(model, env, episodes, feedback, model.config.eval.thoughts)
+    predicted = predict(model, env, episodes, feedback, model.config.eval.thoughts)
     data = env.assets.data
-    predictions = Predictions(walked.trajectories, walked.predicted_objects)
+    predictions = Predictions(predicted.trajectories, predicted.predicted_objects)
     if not has_goals(episodes):
-        return Evaluation(data, episodes, predictions, {}, {}, walked.traces)
+        return Evaluation(data, episodes, predictions, {}, {}, predicted.traces, {})
     rows = score_predictions(data, episodes, predictions, model.config.metric_options)
-    scores = mean_scores(list(rows.values())) | mean_scores(walked.own_measures)
-    return Evaluation(data, episodes, predictions, scores, summarise_by_house(episodes, rows), walked.traces)
+    scores = mean_scores(list(rows.values())) | mean_scores(list(predicted.own_measures.values()))
+    with_measures = {instr_id: row | predicted.own_measures.get(instr_id, {}) for instr_id, row in rows.items()}
+    return Evaluation(
+        data, episodes, predictions, scores, summarise_by_house(episodes, rows), predicted.traces, with_measures
+    )
 
 
 def evaluate_split(model: Model, split: str, runner: str = "batched") -> Evaluation:

@@ -4,6 +4,7 @@ from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.speaker.training import BackTranslation
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.log import RunLog
 from habitat_sdb.runs.progress import Progress
 from habitat_sdb.trainers.evaluation import Evaluation, evaluate
 from habitat_sdb.trainers.objectives import OBJECTIVES, Objective
@@ -11,6 +12,7 @@ from habitat_sdb.trainers.pretrained import open_trained
 from habitat_sdb.trainers.results import save_validation
 from habitat_sdb.trainers.setup import Setup
 from habitat_sdb.trainers.task import TrainingTask
+from habitat_sdb.trainers.validation_video import log_video
 
 
 class NavigationTask(TrainingTask):
@@ -34,3 +36,6 @@ class NavigationTask(TrainingTask):
 
     def save_predictions(self, model: Model, run: RunFolder, progress: Progress) -> None:
         save_validation(self._results, run, model.config, model.policy.state_dict(), progress)
+
+    def log_video(self, log: RunLog, step: int) -> None:
+        log_video(log, self.config, self._results, step)

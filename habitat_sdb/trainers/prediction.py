@@ -33,7 +33,7 @@ class PredictedEpisodes(NamedTuple):
     trajectories: dict[str, Sequence[int]]
     predicted_objects: dict[str, PredictedObject]
     traces: Mapping[str, list[Decision]]
-    own_measures: list[Scores]  # a user's, for each episode
+    own_measures: dict[str, Scores]  # the values of a user's own Habitat measures
 
 
 class _Group(NamedTuple):
@@ -131,7 +131,7 @@ def predict(
             for instr_id, predicted_object in part.predicted_objects.items()
         },
         traces=_AllTraces(owner),
-        own_measures=[measures for part in parts for measures in part.own_measures],
+        own_measures={instr_id: measures for part in parts for instr_id, measures in part.own_measures.items()},
     )
 
 
@@ -154,13 +154,14 @@ def _predict_group(model: Model, env: BatchedEnv, episodes: Sequence[Episode], o
     seed_B = seeds_from_texts([episode.instruction for episode in episodes], model.config.seed)
     with shapes_for(model, env), model.autocast(env.graphs.device):
         traces = Traces(episodes, rollout(model, env, episodes, seed_B, options), env.graphs.device)
-    walked = PredictedEpisodes({}, {}, traces, env.own_measures())
+    own_measures = dict(zip((episode.instr_id for episode in episodes), env.own_measures(), strict=False))
+    predicted = PredictedEpisodes({}, {}, traces, own_measures)
     for episode, hops, named_object in zip(episodes, traces.hops(), traces.named_objects(), strict=True):
         trajectory = [episode.path[0], *hops]
-        walked.trajectories[episode.instr_id] = trajectory
+        predicted.trajectories[episode.instr_id] = trajectory
         if predicted_object := env.predicted_object(env.graphs.first_node[episode.scan] + trajectory[-1], named_object):
-            walked.predicted_objects[episode.instr_id] = predicted_object
-    return walked
+            predicted.predicted_objects[episode.instr_id] = predicted_object
+    return predicted
 
 
 def _owner(model: Model, episode: Episode) -> str:

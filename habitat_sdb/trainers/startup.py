@@ -37,7 +37,7 @@ def is_finished(run: RunFolder, resumed: Checkpoint | None, setting: str, length
 
 
 def announce(log: RunLog, model: Model, resumed_at: int, amounts: Mapping[str, int]) -> None:
-    """`amounts` counts what is trained on, by its noun."""
+    """Begins the log with the settings, the device and the data. `amounts` counts what is trained on, by noun."""
     config = model.config
     device = resolve_device(model.config.device)
     if device.type == "cuda":
@@ -45,6 +45,7 @@ def announce(log: RunLog, model: Model, resumed_at: int, amounts: Mapping[str, i
     else:
         where = f"the CPU ({counted(torch.get_num_threads(), 'thread')})"
     model.compiler.say = log.say
+    log.open_dashboards(config)
     size = sum(weight.numel() for weight in model.policy.parameters() if weight.requires_grad)
     start = f"resumes {config.policy.name} from step {resumed_at:,}" if resumed_at else f"trains {config.policy.name}"
     ranks = counted(distributed.world_size(), "rank")

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.policies.model import Model
 from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.log import RunLog
 from habitat_sdb.runs.progress import Progress
 from habitat_sdb.trainers.objectives import Objective
 from habitat_sdb.trainers.setup import Setup
@@ -34,3 +35,6 @@ class TrainingTask(ABC):
 
     def save_predictions(self, model: Model, run: RunFolder, progress: Progress) -> None:  # noqa: B027
         """Runs when the last validation has made this model the run's best."""
+
+    def log_video(self, log: RunLog, step: int) -> None:  # noqa: B027
+        """Runs after `save_predictions`, to show the dashboards what the model does."""

@@ -1,14 +1,13 @@
 """What `video` and `report` are given: runs, and predictions files from any codebase."""
 
-from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from habitat_sdb.cli.options import evaluation_changes, experiment_config
+from habitat_sdb.api.settings import DataFolders, changes_to_run, config_of
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.files import read_records
 from habitat_sdb.common.outputs import Provenance
-from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT
+from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT, Overrides, parse_overrides
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode
@@ -25,20 +24,20 @@ def is_predictions(path: Path) -> bool:
 
 
 def run_of(source: Path) -> RunFolder | None:
-    """A predictions file inside a run belongs to that run."""
+    """Returns the run that a source is or, for a predictions file, the run that holds it."""
     if not is_predictions(source):
         return RunFolder.to_evaluate(source)
-    home = source.resolve().parent.parent
-    return RunFolder.to_evaluate(home) if (home / "checkpoints").is_dir() else None
+    folder = source.resolve().parent.parent
+    return RunFolder.to_evaluate(folder) if (folder / "checkpoints").is_dir() else None
 
 
-def shared_config(sources: Sequence[Path], arguments: Namespace) -> Config:
-    """The first run's or, with only bare files, the settings given."""
-    if run := next(filter(None, map(run_of, sources)), None):
-        return run.open(getattr(arguments, "checkpoint", "best"), evaluation_changes(arguments))[1]
-    if any(setting.startswith("benchmark=demo") for setting in arguments.overrides):
-        return experiment_config("demo", arguments)
-    return experiment_config(DEFAULT_EXPERIMENT, arguments)
+def shared_config(sources: Sequence[Path], overrides: Overrides, data: DataFolders, checkpoint: str = "best") -> Config:
+    """Returns the first run's config or, if all the sources are bare files, the one that the overrides give."""
+    run = next(filter(None, map(run_of, sources)), None)
+    if run:
+        return run.open(checkpoint, changes_to_run(overrides, data))[1]
+    is_demo = str(parse_overrides(overrides).get("benchmark")).startswith("demo")
+    return config_of("demo" if is_demo else DEFAULT_EXPERIMENT, overrides, data)
 
 
 def check_alike(source: Path, own: Config, config: Config) -> None:
@@ -47,7 +46,7 @@ def check_alike(source: Path, own: Config, config: Config) -> None:
 
 
 def check_fits(file: Path, episodes: Sequence[Episode], data: DataFolder, shuffles: bool = False) -> None:
-    """Predictions that we made are used only with the episodes that they were made from."""
+    """Checks that predictions which we made are used only with the episodes that they were made from."""
     if not (made := _provenance(file)):
         return
     ids = {prediction.episode_id for prediction in read_records(file, Prediction)}
@@ -60,7 +59,7 @@ def check_fits(file: Path, episodes: Sequence[Episode], data: DataFolder, shuffl
 
 
 def caveats_of(file: Path) -> list[str]:
-    """What a reader must know so as not to take these predictions for their run's own."""
+    """Returns what a reader must know so as not to take these predictions for their run's own."""
     if not (made := _provenance(file)):
         return []
     # A trainer's predictions cannot know whether their run will be finished.
@@ -73,6 +72,7 @@ def _provenance(file: Path) -> Provenance | None:
 
 
 def split_holding(wanted: list[str], config: Config, data: DataFolder, named: str | None) -> tuple[str, list[Episode]]:
+    """Returns the name and the episodes of the first split that holds all the wanted ids."""
     names = [named] if named else _SPLITS
     problems = []
     searched = []
