@@ -4,27 +4,60 @@ Importing this package is cheap. It registers its task with Habitat when `habita
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from habitat_sdb.common import habitat_import
 
-__version__ = "0.3.0"
+if TYPE_CHECKING:
+    from habitat_sdb.api.evaluation import evaluate as evaluate
+    from habitat_sdb.api.exporting import export as export
+    from habitat_sdb.api.recording import record as record
+    from habitat_sdb.api.results import Result as Result
+    from habitat_sdb.api.results import Run as Run
+    from habitat_sdb.api.training import train as train
+    from habitat_sdb.common.errors import UserError as UserError
+    from habitat_sdb.common.plugins import register_aggregator as register_aggregator
+    from habitat_sdb.common.plugins import register_cue as register_cue
+    from habitat_sdb.common.plugins import register_loss_term as register_loss_term
+    from habitat_sdb.configs.loading import load_config as load_config
+    from habitat_sdb.configs.policies import PolicyConfig as PolicyConfig
+    from habitat_sdb.configs.policies import register_policy as register_policy
+    from habitat_sdb.configs.trainers import Trainer as Trainer
+    from habitat_sdb.envs.habitat.schemas import habitat_config as habitat_config
+    from habitat_sdb.policies.base import Evidence as Evidence
+    from habitat_sdb.policies.base import HeadOutput as HeadOutput
+    from habitat_sdb.policies.base import Instruction as Instruction
+    from habitat_sdb.policies.base import Policy as Policy
+    from habitat_sdb.runs.agent import CheckpointAgent as CheckpointAgent
+    from habitat_sdb.trainers.navigation import NavigationTask as NavigationTask
+    from habitat_sdb.trainers.task import TrainingTask as TrainingTask
 
-# Loaded on first use, since each brings in PyTorch or Habitat.
+__version__ = "0.4.0"
+
+# Each name's module. It is loaded on first use, since most bring in PyTorch or Habitat.
 _EXPORTS = {
     "CheckpointAgent": "runs.agent",
-    **dict.fromkeys(("Evidence", "HeadOutput", "Instruction", "Policy"), "policies.base"),
+    "Evidence": "policies.base",
+    "HeadOutput": "policies.base",
+    "Instruction": "policies.base",
     "NavigationTask": "trainers.navigation",
+    "Policy": "policies.base",
+    "PolicyConfig": "configs.policies",
+    "Result": "api.results",
+    "Run": "api.results",
     "Trainer": "configs.trainers",
     "TrainingTask": "trainers.task",
-    "PolicyConfig": "configs.policies",
     "UserError": "common.errors",
+    "evaluate": "api.evaluation",
+    "export": "api.exporting",
     "habitat_config": "envs.habitat.schemas",
     "load_config": "configs.loading",
+    "record": "api.recording",
     "register_aggregator": "common.plugins",
     "register_cue": "common.plugins",
     "register_loss_term": "common.plugins",
     "register_policy": "configs.policies",
+    "train": "api.training",
 }
 __all__ = list(_EXPORTS)
 

@@ -34,8 +34,8 @@ def download_run(name: str | os.PathLike[str]) -> Path:
         ) from error
     if not Path(folder, file or "checkpoints").exists():
         raise UserError(
-            f"{parts['repository']} holds no {file or 'checkpoints/'}. Upload a folder that `habitat-sdb export` wrote, "
-            "or name a checkpoint: hf://OWNER/REPOSITORY/FILE."
+            f"{parts['repository']} holds no {file or 'checkpoints/'}. "
+            "Upload a folder that `habitat-sdb export` wrote, or name a checkpoint: hf://OWNER/REPOSITORY/FILE."
         )
     return Path(folder, file or "")
 

@@ -12,6 +12,7 @@ import imageio_ffmpeg
 from PIL import Image
 
 from habitat_sdb.common import preemption
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import atomic_path
 from habitat_sdb.common.outputs import Provenance, Slot, check_writable
 from habitat_sdb.common.tensors import resolve_device
