@@ -24,7 +24,7 @@ from habitat_sdb.policies.model import build_model
 from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.trainers.feedback import argmax
 from habitat_sdb.trainers.prediction import Traces
-from habitat_sdb.trainers.rollout import Options, rollout, shapes_for
+from habitat_sdb.trainers.rollout import RolloutOptions, rollout, shapes_for
 from habitat_sdb.vision.features import FeatureSource
 
 CPU = torch.device("cpu")
@@ -94,7 +94,9 @@ class Played(list):
 def play(model, env, episodes, feedback=argmax, seeds=None, **options):
     seeds = seeds_from_texts([episode.instruction for episode in episodes], 0) if seeds is None else seeds
     with shapes_for(model, env):
-        recorded = rollout(model, env, episodes, seeds, Options(feedback, model.config.policy.max_steps, **options))
+        recorded = rollout(
+            model, env, episodes, seeds, RolloutOptions(feedback, model.config.policy.max_steps, **options)
+        )
     trajectory, played = recorded.trajectory, Played()
     columns = Step(trajectory.episode_D, trajectory.offer.action_viewpoint_BA, *trajectory.output[:2])
     for step in range(int(trajectory.step_D[trajectory.live_D].max()) + 1):

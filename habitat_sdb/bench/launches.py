@@ -10,7 +10,7 @@ import torch
 from habitat_sdb.bench.measuring import Result
 from habitat_sdb.bench.policies import STATIC_BATCHES
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.policies import compiler
+from habitat_sdb.policies.runtime import compiler
 from habitat_sdb.trainers.learner import Learner
 
 # The counts do not depend on the width, and the simulation's time does.

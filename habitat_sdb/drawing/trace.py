@@ -10,7 +10,7 @@ from habitat_sdb.data.angles import VIEW_HEADINGS, direction_of, nearest_view, w
 from habitat_sdb.data.episodes import Episode, PredictedObject
 from habitat_sdb.data.houses import House
 from habitat_sdb.data.predictions import views_along
-from habitat_sdb.policies.decisions import Decision
+from habitat_sdb.policies.runtime.decisions import Decision
 
 _PAUSE_S = 0.7
 _ENDING_S = 2.0

@@ -9,8 +9,8 @@ from habitat_sdb.configs.policies import POLICY_FACTORIES
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.configs.trainers import resolve
 from habitat_sdb.policies.base import Policy
-from habitat_sdb.policies.compiler import Compiler
-from habitat_sdb.policies.personal import PersonalModels
+from habitat_sdb.policies.runtime.compiler import Compiler
+from habitat_sdb.policies.runtime.personal import PersonalModels
 from habitat_sdb.policies.sdb.policy import Sdb
 from habitat_sdb.policies.tokenizer import InstructionTokenizer
 from habitat_sdb.policies.trainable_encoder import TrainableEncoder

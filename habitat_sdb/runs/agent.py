@@ -15,10 +15,10 @@ from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.configs.loading import parse_overrides
 from habitat_sdb.envs.observation import OBJECT_BOXES, action_to_stop, action_toward, read_text, stack_readings
-from habitat_sdb.policies import navigator
-from habitat_sdb.policies.decisions import Decision, decisions_of
 from habitat_sdb.policies.model import Model
-from habitat_sdb.policies.navigator import AgentState, Tokens
+from habitat_sdb.policies.runtime import navigator
+from habitat_sdb.policies.runtime.decisions import Decision, decisions_of
+from habitat_sdb.policies.runtime.navigator import AgentState, Tokens
 from habitat_sdb.runs.changes import check_same_pictures
 from habitat_sdb.runs.folder import RunFolder
 

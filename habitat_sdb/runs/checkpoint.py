@@ -17,7 +17,7 @@ from habitat_sdb.common.errors import Damaged, UserError
 from habitat_sdb.configs.loading import refuse_interpolation, to_settings
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.policies.model import Model, build_model
-from habitat_sdb.policies.personal import PersonalModels
+from habitat_sdb.policies.runtime.personal import PersonalModels
 from habitat_sdb.runs.clients import clients_folder, read_client
 from habitat_sdb.runs.progress import Progress
 from habitat_sdb.runs.tensor_files import prefixed, read_metadata, read_tensors, stored_digest, write_tensors

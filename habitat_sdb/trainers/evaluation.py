@@ -13,8 +13,8 @@ from habitat_sdb.data.predictions import Predictions
 from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.metrics import Scores, mean_scores, score_predictions, summarise_by_house
 from habitat_sdb.envs.scene_assets import open_assets
-from habitat_sdb.policies.decisions import Decision
 from habitat_sdb.policies.model import Model
+from habitat_sdb.policies.runtime.decisions import Decision
 from habitat_sdb.trainers.feedback import Feedback, argmax
 from habitat_sdb.trainers.prediction import predict
 from habitat_sdb.trainers.rollout import enable_compiling

@@ -13,27 +13,27 @@ from habitat_sdb.envs.nav_graphs import NavGraphs
 from habitat_sdb.envs.state import EnvState
 
 
-class Selection(NamedTuple):
+class ActionChoice(NamedTuple):
     action_B: Tensor
     target_B: Tensor  # what imitation should teach; NO_TARGET where there is nothing
     progress_B: Tensor  # the teacher's next place in the reference
 
 
 # Called with the graphs, the episodes' state, each one's step, the viewpoint behind each action, and the logits.
-Feedback = Callable[[NavGraphs, EnvState, Tensor, Tensor, Tensor], Selection]
+Feedback = Callable[[NavGraphs, EnvState, Tensor, Tensor, Tensor], ActionChoice]
 
 
 def argmax(
     graphs: NavGraphs, env_state: EnvState, step_B: Tensor, action_viewpoint_BA: Tensor, logits_BA: Tensor
-) -> Selection:
-    return Selection(logits_BA.argmax(1), torch.full_like(step_B, NO_TARGET), env_state.progress_B)
+) -> ActionChoice:
+    return ActionChoice(logits_BA.argmax(1), torch.full_like(step_B, NO_TARGET), env_state.progress_B)
 
 
 def teacher(
     graphs: NavGraphs, env_state: EnvState, step_B: Tensor, action_viewpoint_BA: Tensor, logits_BA: Tensor
-) -> Selection:
+) -> ActionChoice:
     action_B, progress_B = teacher_action(graphs, env_state, action_viewpoint_BA)
-    return Selection(action_B, action_B, progress_B)
+    return ActionChoice(action_B, action_B, progress_B)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Sample:
 
     def __call__(
         self, graphs: NavGraphs, env_state: EnvState, step_B: Tensor, action_viewpoint_BA: Tensor, logits_BA: Tensor
-    ) -> Selection:
+    ) -> ActionChoice:
         taught_B, progress_B = teacher_action(graphs, env_state, action_viewpoint_BA)
         sampled_B = sample_actions(logits_BA, env_state.seed_B, step_B)
         expert_B = torch.full_like(step_B, NO_TARGET)
@@ -56,6 +56,6 @@ class Sample:
             expert_B = expert_action(graphs, env_state, action_viewpoint_BA, self.expert)
             sampled_B = sampled_B.masked_fill(expert_B == STOP, STOP)
         forced_B = env_state.episode_B < self.forced
-        return Selection(
+        return ActionChoice(
             torch.where(forced_B, taught_B, sampled_B), torch.where(forced_B, taught_B, expert_B), progress_B
         )

@@ -18,7 +18,7 @@ from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.training import TrainConfig
 from habitat_sdb.data.episodes import Episode, resample_goal
 from habitat_sdb.envs.batched_env import BatchedEnv
-from habitat_sdb.policies.cpu_kernels import summed_gradients
+from habitat_sdb.policies.layers.cpu_kernels import summed_gradients
 from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.objectives import OBJECTIVES, Loss, Objective, backpropagated, episodes_per_iteration
 from habitat_sdb.trainers.rollout import enable_compiling

@@ -11,7 +11,7 @@ from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.policies.base import Walker
 from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.feedback import teacher
-from habitat_sdb.trainers.rollout import Options, rollout
+from habitat_sdb.trainers.rollout import RolloutOptions, rollout
 from habitat_sdb.trainers.trajectory import STEP_BUCKETS, Rollout
 
 
@@ -21,4 +21,4 @@ def follow_paths(model: Model, env: BatchedEnv, episodes: Sequence[Episode], see
     steps = max(len(episode.path) for episode in episodes)
     if is_static():
         steps = bucket(steps, STEP_BUCKETS, max(steps, STEP_BUCKETS[-1]))
-    return rollout(model, env, episodes, seed_B, Options(teacher, steps, walker, inputs=True))
+    return rollout(model, env, episodes, seed_B, RolloutOptions(teacher, steps, walker, inputs=True))

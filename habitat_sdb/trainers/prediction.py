@@ -18,10 +18,10 @@ from habitat_sdb.data.episodes import Episode, PredictedObject
 from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.envs.observation import NO_VIEWPOINT
-from habitat_sdb.policies.decisions import CUES, WEIGHTS, Decision, decisions_of
 from habitat_sdb.policies.model import Model
+from habitat_sdb.policies.runtime.decisions import CUES, WEIGHTS, Decision, decisions_of
 from habitat_sdb.trainers.feedback import Feedback, argmax
-from habitat_sdb.trainers.rollout import Options, rollout, shapes_for
+from habitat_sdb.trainers.rollout import RolloutOptions, rollout, shapes_for
 from habitat_sdb.trainers.trajectory import Rollout
 
 # With static shapes, this many batches follow one another through the same places.
@@ -40,7 +40,7 @@ class _Group(NamedTuple):
     """The episodes of one rollout."""
 
     episodes: list[Episode]
-    options: Options
+    options: RolloutOptions
     rare: bool = False  # whether its shapes are too rare to compile
 
 
@@ -105,7 +105,7 @@ def predict(
 ) -> PredictedEpisodes:
     """Ranks share out the very batches that one would run, so their number cannot show in the result."""
     model.policy.eval()
-    options = Options(feedback, model.config.policy.max_steps, think=think)
+    options = RolloutOptions(feedback, model.config.policy.max_steps, think=think)
     with shapes_for(model, env):
         batches = _batches(model, episodes)
         groups = _static_groups(model, batches, options) if is_static() else _own_batches(batches, options)
@@ -149,7 +149,9 @@ class _AllTraces(Mapping[str, list[Decision]]):
         return len(self._owner)
 
 
-def _predict_group(model: Model, env: BatchedEnv, episodes: Sequence[Episode], options: Options) -> PredictedEpisodes:
+def _predict_group(
+    model: Model, env: BatchedEnv, episodes: Sequence[Episode], options: RolloutOptions
+) -> PredictedEpisodes:
     model.enter(episodes[0].scan)
     seed_B = seeds_from_texts([episode.instruction for episode in episodes], model.config.seed)
     with shapes_for(model, env), model.autocast(env.graphs.device):
@@ -177,11 +179,11 @@ def _batches(model: Model, episodes: Sequence[Episode]) -> list[list[Episode]]:
     return [group[start : start + size] for group in served_alike for start in range(0, len(group), size)]
 
 
-def _own_batches(batches: list[list[Episode]], options: Options) -> list[_Group]:
+def _own_batches(batches: list[list[Episode]], options: RolloutOptions) -> list[_Group]:
     return [_Group(batch, options) for batch in distributed.shard(batches)]
 
 
-def _static_groups(model: Model, batches: list[list[Episode]], options: Options) -> list[_Group]:
+def _static_groups(model: Model, batches: list[list[Episode]], options: RolloutOptions) -> list[_Group]:
     """Joins batches that have the same weights and text width. Only the width that most of them fit is compiled."""
     size = max(map(len, batches))
     widths = [model.tokenizer.width([episode.instruction for episode in batch]) for batch in batches]

@@ -12,13 +12,13 @@ from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.batched_env import BatchedEnv
-from habitat_sdb.policies import navigator
 from habitat_sdb.policies.base import HeadOutput, Policy
 from habitat_sdb.policies.model import Model
-from habitat_sdb.policies.navigator import Tokens
+from habitat_sdb.policies.runtime import navigator
+from habitat_sdb.policies.runtime.navigator import Tokens
 from habitat_sdb.policies.steps import Steps
 from habitat_sdb.trainers.feedback import Feedback, teacher
-from habitat_sdb.trainers.rollout import Options, rollout, shapes_for
+from habitat_sdb.trainers.rollout import RolloutOptions, rollout, shapes_for
 from habitat_sdb.trainers.trajectory import Labels, in_order, packed
 
 
@@ -48,7 +48,7 @@ def learns_in_one_pass(policy: Policy, feedback: Feedback) -> bool:
 
 def decide(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, feedback: Feedback) -> Decisions:
     policy = navigator.navigating_policy(model)
-    options = Options(feedback, model.config.policy.max_steps, labels=True)
+    options = RolloutOptions(feedback, model.config.policy.max_steps, labels=True)
     with shapes_for(model, env):
         if not learns_in_one_pass(policy, feedback):
             recorded = rollout(model, env, episodes, seed_B, options)

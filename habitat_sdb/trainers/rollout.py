@@ -25,11 +25,11 @@ from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.nav_graphs import NavGraphs
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.envs.state import EnvState, distance_to_goal, target_object, walk, with_alignment
-from habitat_sdb.policies import navigator
 from habitat_sdb.policies.base import CONTEXT, Evidence, HeadOutput, Instruction, Offer, Policy, Walker
 from habitat_sdb.policies.model import Model
-from habitat_sdb.policies.navigator import AgentState, Tokens
-from habitat_sdb.trainers.feedback import Feedback, Sample, Selection
+from habitat_sdb.policies.runtime import navigator
+from habitat_sdb.policies.runtime.navigator import AgentState, Tokens
+from habitat_sdb.trainers.feedback import ActionChoice, Feedback, Sample
 from habitat_sdb.trainers.trajectory import STEP_BUCKETS, Labels, Rollout, Trajectory, join
 
 _STEPS_PER_REFILL = 2
@@ -42,7 +42,7 @@ class State(NamedTuple):
     instruction: Instruction | None  # None if the network does not run
 
 
-class Options(NamedTuple):
+class RolloutOptions(NamedTuple):
     feedback: Feedback
     max_steps: int
     walker: Walker | None = None  # offers the actions in the policy's place, so that no network runs
@@ -96,7 +96,7 @@ def move(
     logits_BA = (
         output.logits_BA.detach() if output else torch.zeros_like(evidence.action_viewpoint_BA, dtype=torch.float)
     )
-    chosen: Selection = feedback(graphs, env_state, agent.step_B, evidence.action_viewpoint_BA, logits_BA)
+    chosen: ActionChoice = feedback(graphs, env_state, agent.step_B, evidence.action_viewpoint_BA, logits_BA)
     if output is None:
         # A map policy ends where stopping looked likeliest, so the teacher's choice counts as certain.
         action_A = torch.arange(logits_BA.size(1), device=logits_BA.device)
@@ -122,7 +122,9 @@ def move(
     return State(after, moved, live_B & ~ends_B, None), record
 
 
-def rollout(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, options: Options) -> Rollout:
+def rollout(
+    model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, options: RolloutOptions
+) -> Rollout:
     """Runs the episodes to their ends, within `shapes_for`. `seed_B` is on the CPU."""
     if not is_static():
         return _Runner(model, env, episodes, seed_B, options).run_shrinking()
@@ -135,7 +137,9 @@ def rollout(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: 
 
 
 class _Runner:
-    def __init__(self, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, options: Options):
+    def __init__(
+        self, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, options: RolloutOptions
+    ):
         self._model = model
         self._env = env
         self._episodes = episodes

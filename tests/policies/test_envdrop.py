@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from habitat_sdb.policies.dropout import Dropout, FeatureDropout, dropout_off
+from habitat_sdb.policies.layers.dropout import Dropout, FeatureDropout, dropout_off
 from habitat_sdb.trainers.objectives import actor_critic_loss
 from tests.helpers import CPU, logits_by_episode, play, seeded, tiny_model
 

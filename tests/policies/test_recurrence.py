@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from habitat_sdb.common.shapes import static_shapes
-from habitat_sdb.policies.recurrence import run_packed
+from habitat_sdb.policies.layers.recurrence import run_packed
 
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=5), st.booleans())

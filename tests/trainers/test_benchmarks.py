@@ -16,7 +16,7 @@ from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.scene_assets import open_assets
 from habitat_sdb.envs.state import target_object, walk
 from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.trainers.feedback import Selection
+from habitat_sdb.trainers.feedback import ActionChoice
 from habitat_sdb.trainers.learner import Learner
 from tests.helpers import CPU, play, start, tiny_model
 
@@ -100,7 +100,7 @@ def test_the_object_named_is_the_favourite_where_the_agent_walks_back_to():
     def wander(graphs, env, step_B, action_viewpoint_BA, logits_BA):
         places.append(zip(env.episode_B.tolist(), graphs.viewpoint_N[env.node_B].tolist(), strict=True))
         action_B = (action_viewpoint_BA >= 0).byte().argmax(1) * (step_B < 3)
-        return Selection(action_B, action_B, env.progress_B)
+        return ActionChoice(action_B, action_B, env.progress_B)
 
     played = play(model, env, episodes, wander)
     for here, step in zip(places, played, strict=True):

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from habitat_sdb.policies import cpu_kernels, packing
-from habitat_sdb.policies.dropout import Dropout
 from habitat_sdb.policies.duet.policy import Duet
-from habitat_sdb.policies.layers import Attention
+from habitat_sdb.policies.layers import cpu_kernels, packing
+from habitat_sdb.policies.layers.dropout import Dropout
+from habitat_sdb.policies.layers.transformer import Attention
 from habitat_sdb.trainers.learner import Learner
 from tests.helpers import logits_by_episode, play, tiny_model
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from habitat_sdb.configs.loading import load_config
-from habitat_sdb.policies.compiler import Compiler
 from habitat_sdb.policies.envdrop.policy import EnvDrop
+from habitat_sdb.policies.runtime.compiler import Compiler
 from habitat_sdb.policies.speaker import training as module
 from habitat_sdb.runs.log import read_log
 from habitat_sdb.trainers.pretrained import open_trained, starting_model
@@ -83,7 +83,7 @@ def test_speaker_and_follower_share_one_mask_a_rollout(setting, monkeypatch):
 def test_back_translation_gives_the_same_losses_through_graphs(speaker_run, cli, tmp_path, monkeypatch):
     """The rate is too small to drop anything, yet the graphs hold it, and it changes between the two halves."""
     monkeypatch.setattr(Compiler, "backend", "aot_eager")
-    monkeypatch.setattr("habitat_sdb.policies.cpu_kernels.SUMMED_FROM_ELEMENTS", 0)
+    monkeypatch.setattr("habitat_sdb.policies.layers.cpu_kernels.SUMMED_FROM_ELEMENTS", 0)
     settings = ["policy=envdrop", "sdb.hypotheses=0", "policy.feature_dropout=1e-9", "policy.dropout=1e-9"]
     settings += ["policy.max_steps=2", "train.batch_size=2", "train.iterations=2", "benchmark.validation_splits=[]"]
     logged = []

@@ -6,10 +6,10 @@ import torch
 from habitat_sdb.common.shapes import static_shapes
 from habitat_sdb.configs.loading import load_config
 from habitat_sdb.data.benchmarks.splits import read_episodes
-from habitat_sdb.policies import compiler, navigator
-from habitat_sdb.policies.compiler import Compiler
-from habitat_sdb.policies.dropout import Dropout, dropout_off
+from habitat_sdb.policies.layers.dropout import Dropout, dropout_off
 from habitat_sdb.policies.model import build_model
+from habitat_sdb.policies.runtime import compiler, navigator
+from habitat_sdb.policies.runtime.compiler import Compiler
 from habitat_sdb.trainers import replay, rollout
 from habitat_sdb.trainers.device_check import check_training_step
 from habitat_sdb.trainers.evaluation import evaluate

@@ -10,11 +10,12 @@ from habitat_sdb.common.shapes import largest
 from habitat_sdb.common.tensors import gather_tokens, masked_mean
 from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.envs.observation import OBJECT_BOXES, OBJECT_FEATURES, Observation
-from habitat_sdb.policies.angle_features import angle_features, view_direction
-from habitat_sdb.policies.cpu_kernels import Linear
-from habitat_sdb.policies.dropout import Dropout, FeatureDropout
 from habitat_sdb.policies.duet.config import DuetConfig, MapPolicyConfig
-from habitat_sdb.policies.layers import (
+from habitat_sdb.policies.layers.angle_features import angle_features, view_direction
+from habitat_sdb.policies.layers.cpu_kernels import Linear
+from habitat_sdb.policies.layers.dropout import Dropout, FeatureDropout
+from habitat_sdb.policies.layers.packing import Packing
+from habitat_sdb.policies.layers.transformer import (
     BERT_EPS,
     BertLayer,
     PostNorm,
@@ -22,7 +23,6 @@ from habitat_sdb.policies.layers import (
     attention_block,
     normed_projection,
 )
-from habitat_sdb.policies.packing import Packing
 
 
 class TextEncoder(nn.Module):

@@ -12,7 +12,7 @@ from torch import Tensor
 from habitat_sdb.common.shapes import largest, room_for
 from habitat_sdb.common.tensors import first_true, full_precision, gather_tokens, pick
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.angle_features import angle_features, view_direction
+from habitat_sdb.policies.layers.angle_features import angle_features, view_direction
 from habitat_sdb.policies.steps import Steps
 
 START_SLOT = 1

@@ -12,8 +12,8 @@ from habitat_sdb.policies.duet import graph_map
 from habitat_sdb.policies.duet.config import MapPolicyConfig
 from habitat_sdb.policies.duet.encoders import CrossEncoder, scoring_head
 from habitat_sdb.policies.duet.graph_map import START_SLOT, GraphMap, GraphMapLayout
-from habitat_sdb.policies.layers import initialise, normed_projection
-from habitat_sdb.policies.packing import Packing, padding_bias
+from habitat_sdb.policies.layers.packing import Packing, padding_bias
+from habitat_sdb.policies.layers.transformer import initialise, normed_projection
 
 _MAX_STEPS = 100
 

@@ -15,8 +15,8 @@ from habitat_sdb.policies.duet.encoders import CrossEncoder, PanoramaEncoder, Te
 from habitat_sdb.policies.duet.foreign_weights import load_language_model
 from habitat_sdb.policies.duet.graph_map import GraphMap, GraphMapLayout
 from habitat_sdb.policies.duet.map_policy import MapPolicy, Places, grouped, local_positions, offered, with_stop
-from habitat_sdb.policies.layers import normed_projection
-from habitat_sdb.policies.packing import Packing, padding_bias
+from habitat_sdb.policies.layers.packing import Packing, padding_bias
+from habitat_sdb.policies.layers.transformer import normed_projection
 from habitat_sdb.policies.steps import Steps
 
 

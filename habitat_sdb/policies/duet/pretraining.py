@@ -13,9 +13,9 @@ from habitat_sdb.policies.base import Evidence, Instruction
 from habitat_sdb.policies.duet.encoders import scoring_head
 from habitat_sdb.policies.duet.foreign_weights import load_language_model
 from habitat_sdb.policies.duet.policy import Duet
-from habitat_sdb.policies.layers import BERT_EPS, BertLayer, PostNorm, initialise
+from habitat_sdb.policies.layers.packing import Packing
+from habitat_sdb.policies.layers.transformer import BERT_EPS, BertLayer, PostNorm, initialise
 from habitat_sdb.policies.model import build_policy
-from habitat_sdb.policies.packing import Packing
 from habitat_sdb.policies.tokenizer import InstructionTokenizer
 from habitat_sdb.policies.wrapper import Wrapper
 

@@ -27,7 +27,7 @@ from habitat_sdb.policies.duet.encoders import view_order
 from habitat_sdb.policies.duet.policy import Duet
 from habitat_sdb.policies.duet.pretraining import Pretraining
 from habitat_sdb.policies.model import Model
-from habitat_sdb.policies.navigator import Tokens
+from habitat_sdb.policies.runtime.navigator import Tokens
 from habitat_sdb.policies.steps import Steps
 from habitat_sdb.trainers.objectives import Loss, Objective, object_loss
 from habitat_sdb.trainers.path_rollout import follow_paths

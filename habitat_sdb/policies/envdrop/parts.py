@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import full_precision, gather_tokens
 from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.envs.observation import Observation
-from habitat_sdb.policies.angle_features import angle_features, view_direction
-from habitat_sdb.policies.cpu_kernels import Linear
+from habitat_sdb.policies.layers.angle_features import angle_features, view_direction
+from habitat_sdb.policies.layers.cpu_kernels import Linear
 
 
 class DotAttention(nn.Module):

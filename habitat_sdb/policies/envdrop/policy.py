@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.angle_features import view_direction
 from habitat_sdb.policies.base import VALUE, Evidence, HeadOutput, Instruction, Offer, Policy, Role
-from habitat_sdb.policies.cpu_kernels import Linear, linear, lstm_update
-from habitat_sdb.policies.dropout import Dropout, FeatureDropout
 from habitat_sdb.policies.envdrop.config import EnvDropConfig
 from habitat_sdb.policies.envdrop.parts import DotAttention, Tokens, repeated_angles, views_and_candidates
 from habitat_sdb.policies.foreign import load_renamed
-from habitat_sdb.policies.recurrence import run_packed
+from habitat_sdb.policies.layers.angle_features import view_direction
+from habitat_sdb.policies.layers.cpu_kernels import Linear, linear, lstm_update
+from habitat_sdb.policies.layers.dropout import Dropout, FeatureDropout
+from habitat_sdb.policies.layers.recurrence import run_packed
 from habitat_sdb.policies.steps import Steps
 
 _REFERENCE_NAMES = {

@@ -5,11 +5,17 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from habitat_sdb.policies.cpu_kernels import Linear
 from habitat_sdb.policies.duet.encoders import PanoramaEncoder, TextEncoder
 from habitat_sdb.policies.goat.config import GoatConfig
-from habitat_sdb.policies.layers import BERT_EPS, PostNorm, attention_block, normed_projection, self_attention
-from habitat_sdb.policies.packing import Packing, padding_bias
+from habitat_sdb.policies.layers.cpu_kernels import Linear
+from habitat_sdb.policies.layers.packing import Packing, padding_bias
+from habitat_sdb.policies.layers.transformer import (
+    BERT_EPS,
+    PostNorm,
+    attention_block,
+    normed_projection,
+    self_attention,
+)
 
 ROBERTA_EPS = 1e-5
 _MOST_WORDS = 64

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Offer, Role
-from habitat_sdb.policies.cpu_kernels import Linear
 from habitat_sdb.policies.duet.graph_map import GraphMap
 from habitat_sdb.policies.duet.map_policy import grouped
 from habitat_sdb.policies.duet.policy import Duet, Panorama
@@ -22,8 +21,9 @@ from habitat_sdb.policies.goat.adjustments import (
     weighted_sum,
 )
 from habitat_sdb.policies.goat.config import GoatConfig
-from habitat_sdb.policies.layers import PostNorm, attention_block, self_attention
-from habitat_sdb.policies.packing import Packing
+from habitat_sdb.policies.layers.cpu_kernels import Linear
+from habitat_sdb.policies.layers.packing import Packing
+from habitat_sdb.policies.layers.transformer import PostNorm, attention_block, self_attention
 
 STREAMS = ("text", "local", "global")
 _MEMBERS = 16

@@ -17,7 +17,7 @@ from habitat_sdb.policies.duet.training import Predictions, PretrainingTask, Wal
 from habitat_sdb.policies.goat import dictionaries
 from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.model import Model
-from habitat_sdb.policies.navigator import Tokens
+from habitat_sdb.policies.runtime.navigator import Tokens
 from habitat_sdb.policies.wrapper import innermost
 from habitat_sdb.trainers.navigation import NavigationTask
 

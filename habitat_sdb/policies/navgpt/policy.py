@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import gather_tokens, masked_mean
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.observation import Observation
-from habitat_sdb.policies.angle_features import view_direction
 from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Offer, Role
-from habitat_sdb.policies.dropout import Dropout
 from habitat_sdb.policies.duet import graph_map
 from habitat_sdb.policies.duet.graph_map import GraphMap
 from habitat_sdb.policies.duet.map_policy import MapPolicy, Places, grouped, local_positions, offered
-from habitat_sdb.policies.layers import BERT_EPS, PreNormLayer, normed_projection
+from habitat_sdb.policies.layers.angle_features import view_direction
+from habitat_sdb.policies.layers.dropout import Dropout
+from habitat_sdb.policies.layers.packing import Packing
+from habitat_sdb.policies.layers.transformer import BERT_EPS, PreNormLayer, normed_projection
 from habitat_sdb.policies.model import build_policy
 from habitat_sdb.policies.navgpt.config import NavGptConfig
 from habitat_sdb.policies.navgpt.language import LanguageModel, PromptInput
 from habitat_sdb.policies.navgpt.prompt import IMAGE
-from habitat_sdb.policies.packing import Packing
 from habitat_sdb.policies.tokenizer import InstructionTokenizer
 
 

@@ -11,8 +11,8 @@ from torch import nn
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.hub import model_file
-from habitat_sdb.policies.cpu_kernels import Linear
 from habitat_sdb.policies.foreign import load_renamed, read_pickled
+from habitat_sdb.policies.layers.cpu_kernels import Linear
 from habitat_sdb.policies.navgpt.config import NavGptConfig
 
 _HEAD_WIDTH = 64

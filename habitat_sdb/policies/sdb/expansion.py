@@ -15,9 +15,9 @@ from habitat_sdb.common.randomness import NOISE_STREAM, uniform
 from habitat_sdb.common.tensors import masked_mean
 from habitat_sdb.configs.schema import SdbConfig
 from habitat_sdb.policies.base import Evidence, Instruction
-from habitat_sdb.policies.cpu_kernels import Linear, linear
-from habitat_sdb.policies.layers import Attention, FeedForward, initialise
-from habitat_sdb.policies.packing import Packing
+from habitat_sdb.policies.layers.cpu_kernels import Linear, linear
+from habitat_sdb.policies.layers.packing import Packing
+from habitat_sdb.policies.layers.transformer import Attention, FeedForward, initialise
 
 _STEP_TABLE = 100
 _HEAD_WIDTH = 64

@@ -13,7 +13,7 @@ from habitat_sdb.common.tensors import full_precision, map_tensors, masked_mean,
 from habitat_sdb.configs.schema import SdbConfig
 from habitat_sdb.envs.observation import Observation
 from habitat_sdb.policies.base import AUXILIARY_LOSS, CONTEXT, Evidence, HeadOutput, Instruction, Policy, Role
-from habitat_sdb.policies.dropout import dropout_suspended
+from habitat_sdb.policies.layers.dropout import dropout_suspended
 from habitat_sdb.policies.sdb.expansion import Expansion
 from habitat_sdb.policies.sdb.regulariser import Regulariser
 from habitat_sdb.policies.sdb.selection import Controller, cues, moving_average, own_cues

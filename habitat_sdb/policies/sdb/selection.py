@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from habitat_sdb.common import plugins
 from habitat_sdb.common.tensors import entropy
-from habitat_sdb.policies.layers import initialise
+from habitat_sdb.policies.layers.transformer import initialise
 
 _HIDDEN = 32
 

@@ -10,9 +10,9 @@ from habitat_sdb.common.shapes import where_true
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.configs.training import SpeakerConfig
 from habitat_sdb.policies.base import Trainable
-from habitat_sdb.policies.dropout import Dropout, FeatureDropout
 from habitat_sdb.policies.envdrop.parts import DotAttention
-from habitat_sdb.policies.recurrence import run_packed
+from habitat_sdb.policies.layers.dropout import Dropout, FeatureDropout
+from habitat_sdb.policies.layers.recurrence import run_packed
 from habitat_sdb.policies.tokenizer import InstructionTokenizer
 
 _TOKENS_PER_WAIT = 8

@@ -20,8 +20,8 @@ from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.policies.base import Walker
-from habitat_sdb.policies.dropout import FeatureDropout, dropout_off
 from habitat_sdb.policies.envdrop.parts import views_and_candidates
+from habitat_sdb.policies.layers.dropout import FeatureDropout, dropout_off
 from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.speaker.model import PathFeatures, Speaker
 from habitat_sdb.trainers.objectives import OBJECTIVES, Loss, Objective, backpropagated, episodes_per_iteration

@@ -11,7 +11,7 @@ from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.predictions import read_predictions
 from habitat_sdb.drawing.trace import EpisodeTrace, trace_of_trajectory
 from habitat_sdb.envs.metrics import Scores, score_predictions
-from habitat_sdb.policies.decisions import Decision
+from habitat_sdb.policies.runtime.decisions import Decision
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.log import read_log
 

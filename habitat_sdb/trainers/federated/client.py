@@ -11,7 +11,7 @@ from habitat_sdb.common import preemption
 from habitat_sdb.common.timing import Stopwatch
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
-from habitat_sdb.policies.dropout import dropout_off
+from habitat_sdb.policies.layers.dropout import dropout_off
 from habitat_sdb.runs.checkpoint import load_optimiser, optimiser_tensors
 from habitat_sdb.runs.clients import ClientState, Weights
 from habitat_sdb.trainers.federated.methods import Plan

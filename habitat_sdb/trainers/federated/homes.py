@@ -14,7 +14,7 @@ from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.policies.model import Model
-from habitat_sdb.policies.personal import PersonalModels
+from habitat_sdb.policies.runtime.personal import PersonalModels
 from habitat_sdb.runs.clients import NEW_CLIENT, ClientStore, Weights, clients_folder, delete_all_but
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.progress import Kind, Progress

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from habitat_sdb.common.tensors import full_precision
-from habitat_sdb.policies.cpu_kernels import packed_lstm, takes_shortcuts
+from habitat_sdb.policies.layers.cpu_kernels import packed_lstm, takes_shortcuts
 
 _SATURATING = 1e4
 

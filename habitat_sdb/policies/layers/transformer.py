@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from habitat_sdb.policies.cpu_kernels import Linear
-from habitat_sdb.policies.dropout import Dropout
-from habitat_sdb.policies.packing import Packing
+from habitat_sdb.policies.layers.cpu_kernels import Linear
+from habitat_sdb.policies.layers.dropout import Dropout
+from habitat_sdb.policies.layers.packing import Packing
 
 BERT_EPS = 1e-12
 

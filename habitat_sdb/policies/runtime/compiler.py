@@ -15,7 +15,7 @@ from tqdm import tqdm
 from habitat_sdb.common import distributed
 from habitat_sdb.common.shapes import is_static, room_for
 from habitat_sdb.common.tensors import map_tensors, tensors_in
-from habitat_sdb.policies.graph_check import check_against_eager
+from habitat_sdb.policies.runtime.graph_check import check_against_eager
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from habitat_sdb.policies import cpu_kernels
+from habitat_sdb.policies.layers import cpu_kernels
 
 
 def padding_bias(mask_BN: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from habitat_sdb.policies.cpu_kernels import dropout_scale, takes_shortcuts
+from habitat_sdb.policies.layers.cpu_kernels import dropout_scale, takes_shortcuts
 
 # A plain global, which torch.compile can follow.
 _suspended = False

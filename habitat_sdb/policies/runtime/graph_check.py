@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from habitat_sdb.common.tensors import full_precision, map_tensors, tensors_in, to_float32
-from habitat_sdb.policies.dropout import dropout_off
+from habitat_sdb.policies.layers.dropout import dropout_off
 
 _TOLERANCE = 5e-3
 _BF16_TOLERANCE = 5e-2

@@ -1,0 +1,1 @@
+"""Network parts that several policies share, and the kernels that speed them up on a CPU."""
