@@ -131,7 +131,10 @@ class Config(Section):
             raise UserError("A speaker needs a frozen encoder. Set vision.tune=0.")
         if self.is_federated and not self.train.teacher_weight:
             raise UserError("train.teacher_weight must be above 0 in a federation, whose log follows that loss.")
-        if derived := {"seed", "dataset", "simulator"} & set(self.habitat):
+        derived = {"seed", "dataset", "simulator"} & set(self.habitat)
+        if isinstance(self.habitat.get("simulator"), dict) and set(self.habitat["simulator"]) == {"agents"}:
+            derived.remove("simulator")  # Habitat's cameras are set there.
+        if derived:
             raise UserError(f"habitat.{min(derived)} follows from seed, benchmark, data and vision. Set those.")
         if self.vision.houses != "added" and self.benchmark.name.startswith("demo") != (self.vision.houses == "demo"):
             raise UserError("benchmark.name=demo and vision.houses=demo only work together.")
