@@ -41,34 +41,39 @@ def shared_config(sources: Sequence[Path], overrides: Overrides, data: DataFolde
 
 
 def check_alike(source: Path, own: Config, config: Config) -> None:
+    """Refuses a run that was trained on another benchmark, or in other houses, than the first."""
     if (own.benchmark.name, own.vision.houses) != (config.benchmark.name, config.vision.houses):
         raise UserError(f"{source} was trained on another benchmark or in other houses, so it cannot be compared.")
 
 
 def check_fits(file: Path, episodes: Sequence[Episode], data: DataFolder, shuffles: bool = False) -> None:
     """Checks that predictions which we made are used only with the episodes that they were made from."""
-    if not (made := _provenance(file)):
+    provenance = _provenance(file)
+    if not provenance:
         return
     ids = {prediction.episode_id for prediction in read_records(file, Prediction)}
     shown = episodes_digest([episode for episode in episodes if episode.instr_id in ids], data)
-    same_texts = made.notes["config"]["benchmark"]["shuffle_instructions"] == shuffles
-    if same_texts and shown not in made.request["inputs"].values():
+    same_texts = provenance.notes["config"]["benchmark"]["shuffle_instructions"] == shuffles
+    if same_texts and shown not in provenance.request["inputs"].values():
         raise UserError(
-            f"{file} was made from other episodes than these, in {made.notes['annotations']}. Check --data."
+            f"{file} was made from other episodes than these, in {provenance.notes['annotations']}. Check --data."
         )
 
 
 def caveats_of(file: Path) -> list[str]:
     """Returns what a reader must know so as not to take these predictions for their run's own."""
-    if not (made := _provenance(file)):
+    provenance = _provenance(file)
+    if not provenance:
         return []
     # A trainer's predictions cannot know whether their run will be finished.
-    run = run_of(file) if made.interim else None
-    return made.notes["caveats"] + ([unfinished] if run and (unfinished := run.checkpoint().unfinished) else [])
+    run = run_of(file) if provenance.interim else None
+    unfinished = run and run.checkpoint().unfinished
+    return [*provenance.notes["caveats"], unfinished] if unfinished else provenance.notes["caveats"]
 
 
 def _provenance(file: Path) -> Provenance | None:
-    return slot.provenance() if (slot := RunFolder.slot_of(file)) else None
+    slot = RunFolder.slot_of(file)
+    return slot.provenance() if slot else None
 
 
 def split_holding(wanted: list[str], config: Config, data: DataFolder, named: str | None) -> tuple[str, list[Episode]]:

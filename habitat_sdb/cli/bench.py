@@ -16,7 +16,8 @@ from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT
 
 def run(arguments: Namespace) -> None:
     known = [*BENCHMARKS, *SERIES]
-    if unknown := [name for name in arguments.names if name not in known]:
+    unknown = [name for name in arguments.names if name not in known]
+    if unknown:
         raise UserError(f"There is no benchmark '{unknown[0]}'. Choose from: {', '.join(known)}.")
     config = experiment_config(DEFAULT_EXPERIMENT, arguments)
     device = resolve_device(config.device)

@@ -20,6 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
+    """Returns the parser of every command."""
     parser = _Parser(prog="habitat-sdb", description="Vision-and-language navigation in Habitat.")
     parser.add_argument("--version", action="version", version=f"habitat-sdb {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -30,6 +31,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status. A user's mistake is printed with no traceback."""
     parser = build_parser()
     arguments, stray = parser.parse_known_args(argv)
     # argparse stops collecting `key=value` settings at the first option.
@@ -58,6 +60,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def program() -> int:
-    """`main`, in a process of its own."""
+    """Tunes this process, which is the command's alone, and runs `main` in it."""
     tune_process()
     return main()

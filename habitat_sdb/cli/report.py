@@ -64,7 +64,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _evaluated(run_folder: RunFolder, config: Config, split: str, arguments: Namespace) -> EvaluationJob:
-    """The run is evaluated now, unless it has predictions that these very weights, settings and data made."""
+    """Evaluates the run, unless it has predictions that these very weights, settings and data made."""
     job = EvaluationJob(run_folder, split, changes=evaluation_changes(arguments))
     check_alike(run_folder.path, job.config, config)
     if not job.done:

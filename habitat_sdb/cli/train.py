@@ -18,6 +18,7 @@ def run(arguments: Namespace) -> None:
 
 
 def print_progress(config: Config, path: Path, progress: Progress) -> None:
+    """Prints a run's last scores and, for a federation, its personal models and its privacy."""
     federated = progress.is_federation
     length = counted(progress.step, progress.unit)
     if federated:

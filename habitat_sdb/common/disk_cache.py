@@ -25,7 +25,7 @@ _allowance: dict[Path, float] = {}
 
 
 def digest(*parts: object) -> str:
-    """Of the parts' bytes, or of their repr."""
+    """Returns a hash of the parts: of their bytes or, if they are not bytes, of their repr."""
     total = hashlib.sha256()
     for part in parts:
         content = part if isinstance(part, bytes | memoryview | mmap.mmap) else repr(part).encode()
@@ -34,12 +34,13 @@ def digest(*parts: object) -> str:
 
 
 def content_digest(paths: Sequence[Path]) -> str:
-    """Of the files' names and contents. They are read again only if one has been touched."""
+    """Returns a hash of the files' names and contents. They are read again only if one has been touched."""
     stats = [path.stat() for path in paths]
     stamps = [(s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
     # Version 0.2.0 may share this cache, and cannot read an entry with a checksum, so these have other names.
     memo = "digests", digest("checked", [str(path.resolve()) for path in paths], stamps)
-    if known := read_checked(memo):
+    known = read_checked(memo)
+    if known:
         return known.decode()
     parts = []
     for path, stat in zip(paths, stats, strict=True):
@@ -51,7 +52,7 @@ def content_digest(paths: Sequence[Path]) -> str:
 
 
 def entry(*names: str) -> Path:
-    """An entry's path. Asking for it counts as using it."""
+    """Returns an entry's path, and marks the entry as recently used."""
     path = cache_folder().joinpath("derived", *names)
     with suppress(OSError):
         os.utime(path)
@@ -98,7 +99,10 @@ def keep(path: Path, size: int, write: Callable[[Path], object]) -> None:
 
 
 def _make_room(root: Path, size: int) -> float:
-    """Only entries unused for a week go. Evicting fresher ones would rewrite every house on each pass over them."""
+    """Evicts old entries to make room for `size` bytes, and returns the room that there is.
+
+    Only entries unused for a week go. Evicting fresher ones would rewrite every house on each pass over them.
+    """
     try:
         limit = float(os.environ.get("HABITAT_SDB_CACHE_GB", _DEFAULT_LIMIT_GB)) * 2**30
     except ValueError as error:
@@ -108,7 +112,8 @@ def _make_room(root: Path, size: int) -> float:
     for folder, _, names in os.walk(root):
         for name in names:
             with suppress(FileNotFoundError):
-                stat = os.stat(path := os.path.join(folder, name))
+                path = os.path.join(folder, name)
+                stat = os.stat(path)
                 held.append((stat.st_mtime, stat.st_size, path))
     disk = shutil.disk_usage(root)
     room = min(limit - sum(length for _, length, _ in held), disk.free - _DISK_LEFT_FREE * disk.total)

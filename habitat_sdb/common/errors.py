@@ -13,16 +13,18 @@ class Damaged(UserError):
 
 
 def name_a_few(names: Iterable[object], limit: int = 3) -> str:
+    """Returns the first few names, and how many more there are."""
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + rest
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    """Returns a number with its noun, such as "1 house" or "2 houses"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the closest names, or nothing if none is close."""
+    """Returns a sentence that offers the closest names, or "" if none is close."""
     close = difflib.get_close_matches(name, list(known))
     return f"Did you mean {' or '.join(close)}?" if close else ""

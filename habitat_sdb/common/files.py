@@ -42,6 +42,7 @@ def _read(path: Path) -> bytes:
 
 
 def parse_json(content: bytes | str, schema: type[T], source: object) -> T:
+    """Parses JSON and checks it against `schema`. Errors name `source`."""
     try:
         return msgspec.convert(json.loads(content), schema, strict=False)
     except msgspec.ValidationError as error:
@@ -51,12 +52,12 @@ def parse_json(content: bytes | str, schema: type[T], source: object) -> T:
 
 
 def read_json(path: Path, schema: type[T]) -> T:
-    """A plain or gzipped JSON file, checked against `schema`."""
+    """Reads a plain or gzipped JSON file, and checks it against `schema`."""
     return parse_json(_read(path), schema, path)
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, -16 or -32, with or without a byte-order mark."""
+    """Reads UTF-8, -16 or -32, with or without a byte-order mark."""
     content = _read(path)
     try:
         return content.decode(json.detect_encoding(content))
@@ -65,7 +66,7 @@ def read_text(path: Path) -> str:
 
 
 def read_records(path: Path, schema: type[T]) -> list[T]:
-    """A JSON list, or JSON Lines."""
+    """Reads a JSON list, or JSON Lines, and checks each record against `schema`."""
     text = read_text(path)
     if not re.match(r"\s*\{.*\}\s*(\n|$)", text):
         return parse_json(text, list[schema], path)  # type: ignore[valid-type]
@@ -75,7 +76,10 @@ def read_records(path: Path, schema: type[T]) -> list[T]:
 
 @contextmanager
 def atomic_path(path: Path, durable: bool = True) -> Iterator[Path]:
-    """A scratch path that replaces `path` once the block has filled it, and if `durable`, once it is on disk."""
+    """Yields a scratch path, which replaces `path` once the block has filled it.
+
+    If `durable`, the content reaches the disk before that.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".partial-{uuid.uuid4().hex[:8]}{path.suffix}")
     # safetensors writes private files whatever the umask, so an empty file shows what mode a new one should have.
@@ -95,6 +99,7 @@ def atomic_path(path: Path, durable: bool = True) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Writes a file whole or not at all."""
     with atomic_path(path) as scratch:
         scratch.write_bytes(content)
 

@@ -39,9 +39,10 @@ class Slot:
         self._files_named = files
 
     def provenance(self) -> Provenance | None:
-        """Of the main file as it now is, if we wrote that."""
+        """Returns the record of what made the main file, or None if it is not ours or has been edited."""
         with suppress(UserError, OSError):
-            if (recorded := read_json(self.files[-1], Provenance)).content == self._content():
+            recorded = read_json(self.files[-1], Provenance)
+            if recorded.content == self._content():
                 return recorded
         return None
 
@@ -49,11 +50,12 @@ class Slot:
         return Slot(f"{self.name}.{tag}", self._files_named)
 
     def taken_for(self, made: Provenance) -> "Slot":
-        """This slot or, if it answers another request, one named after this request."""
+        """Returns this slot or, if it holds the result of another request, one named after this request."""
         held = self.provenance()
         return self.tagged(tag_of(made.request)) if held and held.request != made.request else self
 
     def holds(self, made: Provenance) -> bool:
+        """Whether the result that is here was made in just this way."""
         held = self.provenance()
         return bool(held and (held.request, held.source, held.version) == (made.request, made.source, made.version))
 
@@ -72,16 +74,16 @@ class Slot:
         print(f"The earlier {self.path.name} is now {kept.path}", file=sys.stderr)
 
     def record(self, made: Provenance) -> None:
-        """Call it once the other files are written."""
-        sealed = msgspec.structs.replace(made, content=self._content())
-        write_bytes(self.files[-1], msgspec.json.format(msgspec.json.encode(sealed)))
+        """Writes the provenance. Call it once the other files are written."""
+        complete = msgspec.structs.replace(made, content=self._content())
+        write_bytes(self.files[-1], msgspec.json.format(msgspec.json.encode(complete)))
 
     def _content(self) -> str:
         return digest(self.path.read_bytes())
 
 
 def check_output(option: str, path: Path, is_earlier_output: Callable[[Path], object]) -> None:
-    """Before any work. A file that the user names may replace only an earlier output of the same kind."""
+    """Refuses an output that cannot be written, or that would replace anything but an earlier one of its kind."""
     check_writable(option, [path.parent])
     if path.exists() and path.stat().st_size:
         with suppress(UserError, OSError, ValueError):
@@ -91,6 +93,7 @@ def check_output(option: str, path: Path, is_earlier_output: Callable[[Path], ob
 
 
 def check_writable(option: str, folders: Iterable[Path]) -> None:
+    """Refuses a folder in which no file can be made. `option` is the flag that chooses it."""
     for folder in folders:
         if not can_write(folder):
             raise UserError(f"Cannot write in {folder}. Choose another {option}.")

@@ -9,18 +9,20 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Registry(dict[str, Callable[..., Any]]):
+    """Users' functions of one kind, by name."""
+
     def __init__(self, *built_in: str) -> None:
         self.built_in = built_in
 
     def register(self, function: F) -> F:
-        """A decorator. Settings then name the function."""
+        """Adds a function under its own name, and returns it, so that this serves as a decorator."""
         if function.__name__ in self.built_in:
             raise UserError(f"'{function.__name__}' is built in. Give the plug-in's function another name.")
         self[function.__name__] = function
         return function
 
     def call(self, name: str, shape: tuple[int, ...], *arguments: Any) -> Any:
-        """Refuses a result of another shape, which would broadcast into a wrong answer."""
+        """Calls a function, and refuses a result of another shape, which would broadcast into a wrong answer."""
         result = self[name](*arguments)
         found = tuple(result.shape) if hasattr(result, "shape") else type(result).__name__
         if found != shape:
@@ -28,8 +30,10 @@ class Registry(dict[str, Callable[..., Any]]):
         return result
 
     def check(self, setting: str, names: Iterable[str]) -> None:
+        """Refuses any name that is neither built in nor registered."""
+        known = [*self.built_in, *self]
         for name in names:
-            if name not in (known := [*self.built_in, *self]):
+            if name not in known:
                 choices = f"Choose from {', '.join(known)}, or name" if known else "Name"
                 raise UserError(f"{setting}: '{name}' is not registered. {choices} its module with plugins=[module].")
 

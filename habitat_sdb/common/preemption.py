@@ -21,7 +21,7 @@ class Preempted(Exception):
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """Within the block, the signals only set `requested`. One that is ignored, as under nohup, stays ignored."""
+    """Makes the signals only set `requested` within the block. One that is ignored, as under nohup, stays so."""
     settable = _SIGNALS if threading.current_thread() is threading.main_thread() else []
     before = {
         number: signal.signal(number, _on_signal) for number in settable if signal.getsignal(number) != signal.SIG_IGN

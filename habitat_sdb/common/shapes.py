@@ -15,7 +15,10 @@ _headroom = 0
 
 @contextmanager
 def static_shapes(headroom: int = 1) -> Iterator[None]:
-    """Growing state, such as a map, gets `headroom` times its usual room. With 0, shapes follow the data."""
+    """Makes shapes static within the block or, with a `headroom` of 0, lets them follow the data.
+
+    Growing state, such as a graph map, gets `headroom` times its usual room.
+    """
     global _headroom
     before = _headroom
     _headroom = headroom

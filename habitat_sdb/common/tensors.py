@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 
 def resolve_device(name: str) -> torch.device:
+    """Returns the device that the `device` setting names. "auto" is CUDA if PyTorch sees it."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
@@ -24,12 +25,13 @@ def resolve_device(name: str) -> torch.device:
 
 
 def synchronize(device: torch.device) -> None:
+    """Waits until a GPU has finished its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def full_precision(like: Tensor) -> AbstractContextManager:
-    """For sums whose small differences matter, which bf16 would lose."""
+    """Turns autocast off, for sums whose small differences bf16 would lose."""
     return (
         torch.autocast(like.device.type, enabled=False)
         if torch.is_autocast_enabled(like.device.type)
@@ -50,7 +52,7 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: T) -> T:
 
 
 def zip_tensors(function: Callable[[Tensor, Tensor], Tensor], first: T, second: Any) -> T:
-    """Likewise, over two trees of the same form."""
+    """Applies `function` to each pair of tensors in two trees of the same form."""
     zipped: Any = first
     if isinstance(first, Tensor):
         zipped = function(first, second)
@@ -64,6 +66,7 @@ def zip_tensors(function: Callable[[Tensor, Tensor], Tensor], first: T, second: 
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    """Returns the tensors in nested tuples, named tuples and dicts."""
     found: list[Tensor] = []
     map_tensors(lambda tensor: found.append(tensor) or tensor, tree)  # type: ignore[func-returns-value]
     return found
@@ -108,11 +111,12 @@ def to_float32(tree: T) -> T:
 
 
 def select_rows(tree: T, rows: Tensor) -> T:
+    """Returns the tree with only these rows of each tensor."""
     return map_tensors(lambda tensor: tensor.index_select(0, rows), tree)
 
 
 def pick(values_BN: Tensor, index_B: Tensor) -> Tensor:
-    """Each episode's own item; any further dimensions are kept."""
+    """Returns each episode's item at its own index. Any further dimensions are kept."""
     return values_BN[torch.arange(len(index_B), device=index_B.device), index_B]
 
 
@@ -124,18 +128,19 @@ def first_true(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def gather_tokens(tokens_BNH: Tensor, index_BM: Tensor) -> Tensor:
-    """Whole rows of a flat table copy far faster than a gather, element by element."""
+    """Returns each episode's tokens at its own indices. Copying rows of a flat table is faster than `gather`."""
     first_B1 = tokens_BNH.size(1) * torch.arange(len(index_BM), device=index_BM.device)[:, None]
     return tokens_BNH.flatten(0, 1).index_select(0, (first_B1 + index_BM).flatten()).unflatten(0, index_BM.shape)
 
 
 def masked_mean(tokens_BNH: Tensor, mask_BN: Tensor) -> Tensor:
+    """Returns the mean of the tokens where the mask is true."""
     weight_BN = mask_BN / mask_BN.sum(-1, keepdim=True)
     with full_precision(tokens_BNH):
         return (weight_BN.unsqueeze(-2) @ tokens_BNH.to(weight_BN.dtype)).squeeze(-2)
 
 
 def entropy(logits: Tensor) -> Tensor:
-    """Over the last dimension, leaving out masked actions, for which 0 x -inf would be NaN."""
+    """Returns the entropy over the last dimension, without masked actions, for which 0 x -inf would be NaN."""
     log_probability = logits.float().log_softmax(-1)
     return -(log_probability.exp() * log_probability.masked_fill(logits == -torch.inf, 0)).sum(-1)

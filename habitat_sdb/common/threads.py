@@ -23,6 +23,8 @@ class _Reading(NamedTuple):
 
 
 class ThreadGovernor:
+    """Keeps PyTorch's number of threads at the number of cores that other programs leave free."""
+
     def __init__(self) -> None:
         self._most = torch.get_num_threads()
         self._cores = os.sched_getaffinity(0)
@@ -30,7 +32,7 @@ class ThreadGovernor:
         self._has_said = False
 
     def adjust(self) -> None:
-        """Call it often, between pieces of work."""
+        """Sets the number of threads, at most twice a second. Call it between pieces of work."""
         if time.monotonic() - self._last.wall_s < _WINDOW_S:
             return
         now = self._read()

@@ -17,6 +17,7 @@ class Stopwatch:
 
     @contextmanager
     def section(self, name: str) -> Iterator[None]:
+        """Charges the time within the block to `name`."""
         self._charge()
         self._open.append(name)
         try:
@@ -26,7 +27,7 @@ class Stopwatch:
             self._open.pop()
 
     def take(self) -> dict[str, float]:
-        """Seconds in each part since the last call."""
+        """Returns the seconds in each part since the last call."""
         seconds = dict.fromkeys(self._always_listed, 0.0) | self._seconds
         self._seconds.clear()
         return seconds

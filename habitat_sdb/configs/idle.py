@@ -16,7 +16,7 @@ _ALPHA = ("federated.alpha_lr", "federated.alpha_steps", "federated.alpha_thresh
 
 
 def idle_in_training(config: Config) -> dict[str, str]:
-    """Keys and sections that this run would not read, each with what would make it."""
+    """Returns the keys and sections that this run would not read, each with the setting that it needs."""
     switches = (
         (_PRIVACY, config.privacy.mode != "none", "privacy.mode=central or local"),
         (("habitat",), config.train.runner == "habitat", "train.runner=habitat"),
@@ -29,7 +29,10 @@ def idle_in_training(config: Config) -> dict[str, str]:
 
 
 def unread_overrides(config: Config) -> dict[str, str]:
-    """Further keys that this run would not read. Experiments share them among methods, so only a user's are refused."""
+    """Returns further keys that this run would not read.
+
+    Experiments share these among methods, so they are refused only among a user's overrides.
+    """
     federated = config.is_federated
     method = config.federated.method
     sdb_keys = [f"sdb.{key}" for key in vars(config.sdb) if key != "hypotheses"]
@@ -57,6 +60,7 @@ def _own_section(config: Config, trainer: str) -> tuple[tuple[str], bool, str]:
 
 
 def idle_in_evaluation(config: Config) -> dict[str, str]:
+    """Returns the keys and sections that an evaluation would not read, each with what it needs."""
     return _idle_anywhere(config) | ({} if config.sdb.hypotheses else {"sdb": "a run that was trained with SDB"})
 
 
@@ -65,7 +69,7 @@ def _idle_anywhere(config: Config) -> dict[str, str]:
 
 
 def refuse_idle(idle: dict[str, str], asked: Mapping[str, Any]) -> None:
-    """`asked` holds settings. One that is null or empty asks for nothing."""
+    """Refuses any setting in `asked` that is idle. One that is null or empty asks for nothing."""
     for key in (key for key, value in flatten(asked).items() if value not in (None, [])):
         for unread, switch in idle.items():
             if is_under(key, [unread]):
@@ -73,6 +77,6 @@ def refuse_idle(idle: dict[str, str], asked: Mapping[str, Any]) -> None:
 
 
 def asked_for(config: Config) -> dict[str, Any]:
-    """The settings that do not have the schema's default."""
+    """Returns the settings that do not have the schema's default."""
     defaults = flatten(to_settings(Config(policy=type(config.policy)())))
     return {key: value for key, value in flatten(to_settings(config)).items() if value != defaults.get(key)}

@@ -62,7 +62,8 @@ def load_config(experiment: str | Path, overrides: Overrides = ()) -> Config:
         layers.insert(0, read_yaml(Path(experiment)))
         # A file may come from a stranger, so only the user's own command imports anything.
         named = layers[0].get("plugins") if not any("plugins" in layer for layer in layers[1:]) else None
-        if isinstance(named, list) and (unasked := [str(name) for name in named if str(name) not in sys.modules]):
+        unasked = [str(name) for name in named if str(name) not in sys.modules] if isinstance(named, list) else []
+        if unasked:
             raise UserError(f"{experiment} names plug-ins. If you trust them, add plugins=[{','.join(unasked)}].")
         experiment = str(layers[0].pop("experiment", DEFAULT_EXPERIMENT))
     if experiment not in options():
@@ -85,7 +86,7 @@ def load_config(experiment: str | Path, overrides: Overrides = ()) -> Config:
 
 
 def from_settings(settings: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
-    """A Config from a whole tree of plain values, with each of `layers` laid over it."""
+    """Builds a Config from a whole tree of plain values, with each of `layers` laid over it."""
     name = settings["policy"]["name"]
     if name not in POLICY_SCHEMAS:
         raise UserError(f"The policy '{name}' is not registered. Name its module with plugins=[module].")
@@ -109,19 +110,23 @@ def from_settings(settings: Mapping[str, Any], *layers: Mapping[str, Any]) -> Co
 
 
 def _suggestion(key: str, known: list[str]) -> str:
-    """Sections are left out of the comparison, since a shared one makes any two keys look alike."""
+    """Returns a sentence that offers the closest key.
+
+    Sections are left out of the comparison, since a shared one makes any two keys look alike.
+    """
     section, dot, name = key.rpartition(".")
     initials = "".join(word[:1] for word in name.split("_"))
     if section + dot + initials in known:
         return f"Did you mean {section}{dot}{initials}?"
     siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
-    if close := difflib.get_close_matches(name, siblings, n=1):
+    close = difflib.get_close_matches(name, siblings, n=1)
+    if close:
         return f"Did you mean {section}{dot}{close[0]}?"
     return did_you_mean(key, [other for other in known if other.endswith(f".{name}")])
 
 
 def _check_shape(tree: DictConfig, key: str, value: Any, prefix: str = "") -> None:
-    """OmegaConf does not say which key was given a value where it has a list or a section."""
+    """Refuses a single value for a list or a section, since OmegaConf's own error does not name the key."""
     if key not in tree or key == "habitat":
         return
     if OmegaConf.is_list(tree[key]) and not isinstance(value, list):
@@ -171,7 +176,7 @@ def parse_overrides(overrides: Overrides) -> dict[str, Any]:
 
 
 def _with_values(settings: dict[str, Any]) -> dict[str, Any]:
-    """OmegaConf takes ??? for a missing value, and would keep the old one without a word."""
+    """Refuses ???, which OmegaConf takes for a missing value and would ignore."""
     for key, value in flatten(settings).items():
         if value == "???":
             raise UserError(f"{key} needs a value in place of ???.")
@@ -179,6 +184,7 @@ def _with_values(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Reads a user's file of settings, within the limits on size and with no interpolation."""
     try:
         with path.open("rb") as file:
             content = file.read(_MAX_BYTES + 1)
@@ -193,7 +199,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _check_size(path: Path, content: bytes) -> None:
-    """Before anything is built, since aliases can make a small file expand without bound."""
+    """Refuses YAML that is too large before building it, since aliases can make a small file expand."""
     if len(content) > _MAX_BYTES:
         raise UserError(f"{path} is larger than the limit of 1 MiB for a config.")
     values = 0.0
@@ -212,12 +218,13 @@ def _check_size(path: Path, content: bytes) -> None:
 
 
 def refuse_interpolation(text: str, source: object) -> None:
-    """OmegaConf would fill it in, from environment variables too, and a model's name goes to the hub."""
+    """Refuses ${...}, by which a file could send an environment variable to the hub as a model's name."""
     if "${" in text:
         raise UserError(f"{source} holds an interpolation, ${{...}}. Give that value on the command line.")
 
 
 def import_plugins(modules: Any) -> None:
+    """Imports the modules of the `plugins` setting, which register what they add."""
     if not isinstance(modules, list):
         raise UserError(f"plugins must be a list, such as [{modules}].")
     for module in modules:
@@ -228,6 +235,7 @@ def import_plugins(modules: Any) -> None:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Returns nested settings as one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
@@ -235,7 +243,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any], ignoring: Sequence[str] = ()) -> list[str]:
-    """Dotted keys whose values differ, apart from those at or under `ignoring`."""
+    """Returns the dotted keys whose values differ, apart from those at or under `ignoring`."""
     old = flatten(before)
     new = flatten(after)
     return [key for key in old | new if old.get(key) != new.get(key) and not is_under(key, ignoring)]

@@ -9,6 +9,8 @@ Reference = str | Callable[..., Any]
 
 
 class Trainer(NamedTuple):
+    """What one value of the `trainer` setting trains, and how."""
+
     # The `TrainingTask` that gives the central loop its objective and its validation.
     task: Reference = "habitat_sdb.trainers.navigation:NavigationTask"
     # Builds the network to train, from the config, the tokenizer and the width of a view's features.

@@ -21,6 +21,8 @@ Point = Sequence[float]
 
 
 class Box(NamedTuple):
+    """A rectangle in layout units."""
+
     left: float
     top: float
     width: float
@@ -36,6 +38,8 @@ def _font(pixels: int) -> Any:
 
 
 class Canvas:
+    """A picture that is drawn on in layout units, each `scale` pixels long."""
+
     def __init__(self, image: Image.Image, scale: float) -> None:
         self.image = image
         self.scale = scale
@@ -65,6 +69,7 @@ class Canvas:
         self._draw.polygon(self._scaled(points), colour)
 
     def text(self, at: Point, text: str, size: float, colour: str = TEXT, anchor: str = "lm") -> None:
+        """Draws one line of text. `anchor` is Pillow's."""
         text = " ".join(text.split())
         pixels = max(round(size * self.scale), 1)
         (x, y) = self._scaled([at])[0]
@@ -79,14 +84,14 @@ class Canvas:
         return (_font(pixels).getlength(text) if text.isascii() else shaped_width(text, pixels)) / self.scale
 
     def label(self, at: Point, text: str, size: float, colour: str = TEXT, align: float = 0.5) -> None:
-        """Text on a dark pill; `align` is the share of its width that lies left of `at`."""
+        """Draws text on a dark pill. `align` is the share of its width that lies left of `at`."""
         width = self.text_width(text, size) + size
         pill = Box(at[0] - align * width, at[1] - 0.8 * size, width, 1.6 * size)
         self.rectangle(pill, SHADOW, 0.5 * size)
         self.text((pill.left + width / 2, at[1]), text, size, colour, "mm")
 
     def paragraph(self, box: Box, text: str, largest: int) -> None:
-        """Wrapped, at the largest size that fits. What does not fit even small ends in an ellipsis."""
+        """Draws wrapped text at the largest size that fits. What does not fit even small ends in an ellipsis."""
         spacing = 1.25 if text.isascii() else 1.5
         for size in range(largest, 7, -1):
             room = int(box.height / (spacing * size))

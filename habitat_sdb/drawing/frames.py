@@ -36,6 +36,8 @@ _OUTLINE = ((-1, -1), (1, -1), (1, 1), (-1, 1), (-1, -1))
 
 
 class Layout(NamedTuple):
+    """Where each panel of a frame lies."""
+
     size: tuple[int, int]
     view: Box
     panorama: Box
@@ -63,6 +65,8 @@ _TALL = Layout(
 
 
 class FrameRenderer:
+    """Draws one agent's episode. `scores` is empty on a test split; `label` says where the pictures come from."""
+
     def __init__(
         self,
         trace: EpisodeTrace,
@@ -74,7 +78,6 @@ class FrameRenderer:
         device: torch.device,
         oversample: bool = True,
     ):
-        """`scores` is empty on a test split; `label` says where the pictures come from."""
         self._trace = trace
         self._house = house
         self._source = source
@@ -89,8 +92,8 @@ class FrameRenderer:
         self._backdrop = canvas = Canvas(Image.new("RGB", pixels, BACKGROUND), scale)
 
         has_weights = bool(trace.decisions[0].hypothesis_weights)
-        left, top = layout.map[:2]
-        right, bottom = layout.weights.at(*layout.weights[2:])
+        left, top = layout.map.at(0, 0)
+        right, bottom = layout.weights.at(layout.weights.width, layout.weights.height)
         map_box = layout.map if has_weights else Box(left, top, right - left, bottom - top)
         self._map = TopDownMap(map_box, house, trace.episode.path, self._trajectory)
         self._map.draw_background(canvas, source)
@@ -150,7 +153,8 @@ class FrameRenderer:
         if decision.stop_probability is not None:
             canvas.label(box.at(box.width - 12, 26), f"stop {decision.stop_probability:.0%}", 17, TEXT, 1)
         if decision.thought and not moment.ended:
-            canvas.rectangle(card := Box(*box.at(12, box.height - 92), box.width - 24, 80), SHADOW)
+            card = Box(*box.at(12, box.height - 92), box.width - 24, 80)
+            canvas.rectangle(card, SHADOW)
             canvas.text(card.at(12, 14), "THOUGHT", 11, MUTED)
             canvas.paragraph(Box(*card.at(12, 24), card.width - 24, 52), decision.thought, 18)
         if moment.ended and self._trace.predicted_object.direction:
@@ -161,7 +165,7 @@ class FrameRenderer:
             canvas.label(box.at(box.width / 2, box.height - 40), text, 24, colour)
 
     def _draw_predicted_object(self, canvas: Canvas, view: Box) -> None:
-        """The camera has turned to the named object, so its box is in the middle."""
+        """Outlines the named object. The camera has turned to it, so it is in the middle."""
         predicted_object = self._trace.predicted_object
         zoom = focal_length(round(view.height), _VIEW_VFOV_DEG) / boxes.FOCAL
         height, width = np.minimum(

@@ -19,6 +19,8 @@ _FLOOR_BELOW_CAMERA_M = 1.5
 
 
 class TopDownMap:
+    """The map panel, framed to hold both paths."""
+
     def __init__(self, box: Box, house: House, reference: Sequence[int], trajectory: Sequence[int]) -> None:
         self._box = box
         self._house = house
@@ -32,7 +34,7 @@ class TopDownMap:
         self._units_per_metre = min(np.array([box.width, box.height]) / ((high - low)[:2] + 2 * _MARGIN_M))
 
     def _draw_floor_plan(self, canvas: Canvas, source: PictureSource) -> None:
-        """The near plane cuts away everything above the route's highest storey."""
+        """Draws the house from above. The near plane cuts away all that lies over the route's highest storey."""
         focal = self._units_per_metre * canvas.scale * (_ALTITUDE_M + _FLOOR_BELOW_CAMERA_M)
         eye = self._centre + np.array([0, 0, _ALTITUDE_M])
         down = camera_axes(0.0, -math.pi / 2)
@@ -41,6 +43,7 @@ class TopDownMap:
         canvas.paste(Image.blend(picture, Image.new("RGB", picture.size, CARD), 0.4), self._box)
 
     def draw_background(self, canvas: Canvas, source: PictureSource) -> None:
+        """Draws what stays the same in every frame: the floor, the graph and the reference path."""
         canvas.rectangle(self._box, CARD)
         if source.has_geometry:
             self._draw_floor_plan(canvas, source)
@@ -62,6 +65,7 @@ class TopDownMap:
             canvas.label(box.at(58, box.height - 16), "reference", 12, REFERENCE, 0)
 
     def draw_agent(self, canvas: Canvas, moment: Moment) -> None:
+        """Draws the trajectory so far, and where the agent faces."""
         places = self._place(
             np.vstack([self._house.position_N3[self._trajectory[: moment.reached + 1]], moment.position])
         )

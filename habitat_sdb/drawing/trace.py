@@ -1,4 +1,4 @@
-"""An episode as a video tells it: a list of decisions, and the camera's pose in every frame."""
+"""An episode as a video shows it: a list of decisions, and the camera's pose in every frame."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,6 +20,8 @@ _GAZE_RAD = math.radians(-8)
 
 
 class EpisodeTrace(NamedTuple):
+    """What one agent decided at each step of an episode."""
+
     title: str
     episode: Episode
     decisions: list[Decision]
@@ -33,7 +35,7 @@ class EpisodeTrace(NamedTuple):
         ]
 
     def poses(self, house: House) -> list[tuple[int, float]]:
-        """The viewpoint and heading at each decision."""
+        """Returns the viewpoint and the heading at each decision."""
         trajectory = self.trajectory
         hops = np.cumsum([0, *(len(decision.route) for decision in self.decisions[:-1])])
         views = views_along(house, self.episode, trajectory)
@@ -41,8 +43,10 @@ class EpisodeTrace(NamedTuple):
 
 
 class Moment(NamedTuple):
+    """The camera's pose in one frame."""
+
     decision: int
-    reached: int  # the place in the trail of the last viewpoint reached
+    reached: int  # the place in the trajectory of the last viewpoint reached
     position: tuple[float, ...]
     heading: float
     elevation: float
@@ -52,6 +56,7 @@ class Moment(NamedTuple):
 def trace_of_trajectory(
     title: str, episode: Episode, trajectory: Sequence[int], predicted_object: PredictedObject
 ) -> EpisodeTrace:
+    """Returns a trace with a decision for each hop, for a predictions file that holds nothing more."""
     return EpisodeTrace(
         title,
         episode,
@@ -61,7 +66,7 @@ def trace_of_trajectory(
 
 
 def moments(trace: EpisodeTrace, house: House, fps: int) -> Iterator[Moment]:
-    """The agent pauses at each decision, then turns toward each hop and glides along it."""
+    """Yields each frame's pose. The agent pauses at each decision, then turns toward each hop and glides along it."""
 
     def eased(seconds: float) -> np.ndarray:
         share = np.linspace(0, 1, max(round(seconds * fps), 1) + 1)[1:]

@@ -16,6 +16,7 @@ FONTS = {
 
 @cache
 def families() -> list[str]:
+    """Registers our fonts with Matplotlib, and returns the families in the order in which they are tried."""
     from matplotlib import font_manager
 
     for path in FONTS:
@@ -31,6 +32,7 @@ def _font(pixels: int) -> Any:
 
 @lru_cache(4096)
 def shaped_width(text: str, pixels: int) -> float:
+    """Returns the width in pixels of one line of text."""
     from matplotlib.backends.backend_agg import RendererAgg
 
     return RendererAgg(1, 1, 72).get_text_width_height_descent(text, _font(pixels), False)[0]
@@ -38,7 +40,7 @@ def shaped_width(text: str, pixels: int) -> float:
 
 @lru_cache(64)
 def shaped(text: str, pixels: int) -> Image.Image:
-    """A mask of one line, whose middle is the middle of its letters."""
+    """Returns a mask of one line of text, whose middle is the middle of its letters."""
     from matplotlib.backends.backend_agg import RendererAgg
 
     renderer = RendererAgg(int(shaped_width(text, pixels)) + pixels, 2 * pixels, 72)

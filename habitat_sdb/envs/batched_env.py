@@ -20,7 +20,7 @@ from habitat_sdb.vision.objects import NO_OBJECT
 
 
 class BatchedEnv:
-    """The episodes' state is an `EnvState`, which the caller holds and `envs.state.walk` advances."""
+    """The batched environment. The caller holds the episodes' `EnvState`, and `envs.state.walk` advances it."""
 
     is_batched = True
 
@@ -32,7 +32,7 @@ class BatchedEnv:
 
     @contextmanager
     def features_scaled(self, scale_BD: Tensor) -> Iterator[None]:
-        """Within the block, every view that an episode sees is multiplied by that episode's row."""
+        """Multiplies every view that an episode sees by that episode's row, within the block."""
         self._feature_scale_BD = scale_BD
         try:
             yield
@@ -40,11 +40,11 @@ class BatchedEnv:
             self._feature_scale_BD = None
 
     def prefetch(self, episodes: Sequence[Episode]) -> None:
-        """These episodes come next, in this order, so their houses may start loading."""
+        """Starts loading the houses of the episodes that come next, in this order."""
         self.assets.panoramas.prefetch([episode.scan for episode in episodes])
 
     def reset(self, episodes: Sequence[Episode], seed_B: Tensor, training: bool = False) -> EnvState:
-        """`seed_B` is on the CPU. In training it keys any augmentation."""
+        """Begins these episodes and returns their first state. `seed_B` is on the CPU, and keys any augmentation."""
         self.episodes = episodes
         self._augments = training and self.assets.vision.augment
         if is_static():
@@ -56,7 +56,7 @@ class BatchedEnv:
         return self.start(episodes, seed_B)
 
     def start(self, episodes: Sequence[Episode], seed_B: Tensor) -> EnvState:
-        """Returns the episodes' first state, without making them the world's own."""
+        """Returns the episodes' first state, without resetting the environment to them."""
         device = self.graphs.device
         paths = [episode.path for episode in episodes]
         scans = [episode.scan for episode in episodes]
@@ -78,7 +78,7 @@ class BatchedEnv:
         )
 
     def observe(self, state: EnvState, live_B: Tensor | None = None) -> Observation:
-        """With `live_B`, nothing is rendered for the other episodes."""
+        """Returns what each agent sees. With `live_B`, nothing is rendered for the other episodes."""
         observation = self._sense(state, live_B)
         if self._feature_scale_BD is None:
             return observation
@@ -98,7 +98,7 @@ class BatchedEnv:
         return listed[named_object] if 0 <= named_object < len(listed) else None
 
     def own_measures(self) -> list[dict[str, float]]:
-        """Each episode's values of the Habitat measures that a user added."""
+        """Returns each episode's values of the Habitat measures that a user added."""
         return []
 
     @property
@@ -106,7 +106,7 @@ class BatchedEnv:
         return self._augments or self.assets.vision.gives_pixels
 
     def _width(self, name: str, needed: int) -> int:
-        """Static widths only ever double, so that they take few values in a run."""
+        """Returns the width to pad to. Static widths only ever double, so that they take few values in a run."""
         if not is_static():
             return needed
         while self._static_widths[name] < needed:

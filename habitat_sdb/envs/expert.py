@@ -31,7 +31,7 @@ def teacher_action(graphs: NavGraphs, state: EnvState, action_viewpoint_BA: Tens
 
 
 def expert_action(graphs: NavGraphs, state: EnvState, action_viewpoint_BA: Tensor, rule: str) -> Tensor:
-    """DAgger's expert stops at the goal, and otherwise takes the best action by the `spl` or `ndtw` rule."""
+    """Returns the DAgger expert's action: stop at the goal, or else the best by the `spl` or `ndtw` rule."""
     node_B1 = state.node_B[:, None]
     offered_BA = action_viewpoint_BA != NO_VIEWPOINT
     target_BA = torch.where(offered_BA, graphs.beside(node_B1, action_viewpoint_BA), node_B1)

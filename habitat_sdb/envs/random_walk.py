@@ -12,7 +12,7 @@ from habitat_sdb.data.predictions import Trajectories
 
 
 def random_trajectories(data: DataFolder, episodes: Sequence[Episode], seed: int = 0) -> Trajectories:
-    """As many hops as the split's average path, each to a random neighbour, turning back only at dead ends."""
+    """Walks as many hops as the split's mean path, at random, turning back only at dead ends."""
     hops = round(statistics.fmean(len(e.path) - 1 for e in episodes))
     rng = random.Random(seed)
     trajectories = {}

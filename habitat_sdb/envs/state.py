@@ -16,7 +16,9 @@ from habitat_sdb.vision.objects import NO_OBJECT
 
 
 class EnvState(NamedTuple):
-    episode_B: Tensor  # the index among the episodes that the world was reset with
+    """Where each episode of a batch stands, and what only the expert and the metrics may know of it."""
+
+    episode_B: Tensor  # the index among the episodes that the environment was reset with
     seed_B: Tensor
     node_B: Tensor
     view_B: Tensor

@@ -10,8 +10,12 @@ _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[":
 
 
 def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
-    """With a byte-order mark, by which Excel knows UTF-8. A quote goes before text that it would take for a formula."""
-    writer = csv.writer(text := io.StringIO())
+    """Returns a CSV file with a byte-order mark, by which Excel knows UTF-8.
+
+    A quote goes before any text that a spreadsheet would take for a formula.
+    """
+    text = io.StringIO()
+    writer = csv.writer(text)
     for row in rows:
         writer.writerow(f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) else cell for cell in row)
     return text.getvalue().encode("utf-8-sig")

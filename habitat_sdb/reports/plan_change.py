@@ -11,6 +11,7 @@ _FIRST_STEPS = 9
 
 
 def change(before: str, after: str, boilerplate: Sequence[str] = ()) -> float:
+    """Returns the normalised edit distance between two thoughts, in words."""
     for phrase in boilerplate:
         before = before.replace(phrase, " ")
         after = after.replace(phrase, " ")
@@ -18,7 +19,7 @@ def change(before: str, after: str, boilerplate: Sequence[str] = ()) -> float:
 
 
 def plan_change(episodes: Iterable[Sequence[str]], boilerplate: Sequence[str] = ()) -> dict[str, Any]:
-    """From each episode's thoughts: each step's mean over the episodes under way, and the first nine's."""
+    """Returns SPCR from each episode's thoughts: the mean at each step, and that of the first nine steps."""
     changes = [[change(*pair, boilerplate) for pair in pairwise(thoughts)] for thoughts in episodes]
     steps = [[own[step] for own in changes if step < len(own)] for step in range(max(map(len, changes), default=0))]
     by_step = [statistics.fmean(values) for values in steps]

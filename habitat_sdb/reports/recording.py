@@ -47,6 +47,7 @@ class Clip(NamedTuple):
 
 
 def trace_of_model(title: str, model: Model, data: DataFolder, episode: Episode) -> EpisodeTrace:
+    """Runs a model on one episode, and returns what it decided."""
     env = open_env(model.config, data, [episode], model.config.runner)
     predicted = predict(model, env, [episode], think=getattr(model.policy, "thinks", False))
     return EpisodeTrace(
@@ -58,6 +59,7 @@ def trace_of_model(title: str, model: Model, data: DataFolder, episode: Episode)
 
 
 def clip_of_model(name: str, model: Model, origin: Origin, data: DataFolder, episode: Episode) -> Clip:
+    """Runs a model on one episode, and returns its trace with what made it."""
     trace = trace_of_model(titled(name, origin.caveats), model, data, episode)
     return Clip(trace, origin.tags, origin.request, origin.source | {"title": trace.title})
 
@@ -80,8 +82,8 @@ def write_video(
     device = resolve_device(config.device)
     request = {"takes": [clip.request for clip in clips], "size": list(size), "fps": fps, "pictures": vision.source}
     request |= {"protocol": config.protocol, "inputs": split_digests(episode.instr_id, [episode], vision, data)}
-    made = Provenance(request=request, source={"takes": [clip.source for clip in clips]})
-    slot = _slot(folder, clips).taken_for(made)
+    provenance = Provenance(request=request, source={"takes": [clip.source for clip in clips]})
+    slot = _slot(folder, clips).taken_for(provenance)
     source = open_source(vision, data, device, finest=True)
     columns = []
     for trace in traces:
@@ -91,7 +93,7 @@ def write_video(
         share = size[0] // len(traces), size[1]
         renderer = FrameRenderer(trace, data.house(episode.scan), source, shown, picture_label(vision), share, device)
         columns.append(renderer.frames(fps))
-    slot.clear_for(made)
+    slot.clear_for(provenance)
     _write_mp4(slot.path, columns[0] if len(columns) == 1 else _side_by_side(columns, size), size, fps)
     with atomic_path(slot.files[1].absolute()) as scratch:
         command = [
@@ -105,7 +107,7 @@ def write_video(
             scratch,
         ]
         subprocess.run(command, check=True, stdin=subprocess.DEVNULL)
-    slot.record(made)
+    slot.record(provenance)
     return slot.path
 
 

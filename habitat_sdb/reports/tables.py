@@ -22,6 +22,7 @@ RATES = ("osr", "sr", "spl", "ndtw", "sdtw", "cls", "rgs", "rgspl", "bleu")
 
 
 def picture_label(vision: VisionConfig) -> str:
+    """Returns the words that say which houses and pictures a result comes from."""
     kind = {"mesh": "meshes", "skybox": "skybox photographs"}.get(
         vision.source, f"features from {Path(vision.source).name}"
     )
@@ -38,7 +39,7 @@ def heading(key: str) -> str:
 
 
 def print_scores(rows: Mapping[str, Mapping[str, float]]) -> None:
-    """A row for each name. Rates are in percent, TL and NE in metres."""
+    """Prints a table with a row for each name. Rates are in percent, TL and NE in metres."""
     keys = list(dict.fromkeys(key for scores in rows.values() for key in scores))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column()
@@ -50,7 +51,7 @@ def print_scores(rows: Mapping[str, Mapping[str, float]]) -> None:
 
 
 def split_rows(split: str, scores: Mapping[str, float], by_house: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
-    """The mean over episodes, which benchmarks report, and then the mean and spread over houses."""
+    """Returns a split's rows: the mean over episodes, which benchmarks report, then the mean and SD over houses."""
     if not by_house:
         return {split: scores}
     return {
@@ -61,6 +62,7 @@ def split_rows(split: str, scores: Mapping[str, float], by_house: Mapping[str, A
 
 
 def cell(key: str, value: float | None) -> str:
+    """Returns a score as tables show it."""
     if value is None:
         return ""
     return f"{100 * value:.1f}" if key in RATES or key.endswith("_accuracy") else f"{value:.2f}"

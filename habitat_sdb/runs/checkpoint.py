@@ -45,13 +45,15 @@ def save_checkpoint(path: Path, model: Model, progress: Progress, tensors: Mappi
 
 
 def with_personal_models(global_digest: str, checkpoint: Path, progress: Progress) -> str:
-    """A digest of all the weights that act in a checkpoint."""
+    """Returns a digest of all the weights that act in a checkpoint: the global and the personal ones."""
     files = [clients_folder(checkpoint) / Path(progress.clients[scan]).name for scan in progress.personal]
     return digest(global_digest, [stored_digest(file, "weights/") for file in files])
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint file's header. Its tensors are read only on demand."""
+
     path: Path
     settings: dict[str, Any]
     tokenizer: str
@@ -60,9 +62,11 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
+        """Reads a checkpoint's header, and refuses one of a newer format."""
         metadata = read_metadata(path)
         try:
-            if (version := int(metadata["habitat_sdb_format"])) > FORMAT_VERSION:
+            version = int(metadata["habitat_sdb_format"])
+            if version > FORMAT_VERSION:
                 raise UserError(f"{path} has format {version}, newer than {FORMAT_VERSION}. Upgrade habitat-sdb.")
             settings = json.loads(metadata["config"])
             progress = Progress.from_json(metadata["progress"])
@@ -82,9 +86,10 @@ class Checkpoint:
     @property
     def unfinished(self) -> str | None:
         """How far its run has come, if that is short of the end. Only a run's last checkpoint can tell."""
-        for name in NAMES[1:] if self.path.stem in NAMES else ():
-            with suppress(Damaged):
-                return Checkpoint.open(self.path.with_stem(name))._shortfall()
+        if self.path.stem in NAMES:
+            for name in ("latest", "previous"):
+                with suppress(Damaged):
+                    return Checkpoint.open(self.path.with_stem(name))._shortfall()
         return None if self.progress.chosen_by else self._shortfall()
 
     def _shortfall(self) -> str | None:
@@ -103,6 +108,7 @@ class Checkpoint:
         return read_tensors(self.path, prefix)
 
     def model(self, config: Config, device: torch.device) -> Model:
+        """Builds the model that `config` describes, with these weights, in evaluation mode."""
         model = build_model(config, self.feature_width, self.tokenizer)
         weights = self.tensors(POLICY)
         if not all_finite(weights):
@@ -124,7 +130,7 @@ class Checkpoint:
 
 
 def optimiser_tensors(optimiser: torch.optim.Optimizer, policy: torch.nn.Module) -> dict[str, Tensor]:
-    """Keyed by parameter name, so that the order of the parameter groups is not part of the format."""
+    """Returns an optimiser's state by parameter name, so that the groups' order is no part of the format."""
     return {
         f"{name}/{kind}": value
         for name, parameter in policy.named_parameters()
@@ -133,6 +139,7 @@ def optimiser_tensors(optimiser: torch.optim.Optimizer, policy: torch.nn.Module)
 
 
 def load_optimiser(optimiser: torch.optim.Optimizer, policy: torch.nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Gives an optimiser the state that `optimiser_tensors` returned."""
     ordered = [parameter for group in optimiser.param_groups for parameter in group["params"]]
     place = {parameter: index for index, parameter in enumerate(ordered)}
     parameters = dict(policy.named_parameters())

@@ -35,11 +35,14 @@ _UNSAVED = ".unsaved"
 
 
 def check_weights(weights: Mapping[str, Tensor], step: int) -> None:
+    """Refuses weights that are not finite, before they can replace a checkpoint."""
     if not all_finite(weights):
         raise UserError(f"The weights were not finite after step {step:,}. Lower the rate; checkpoints are intact.")
 
 
 class RunFolder:
+    """A run's files, and the lock that lets only one trainer write them."""
+
     def __init__(self, path: PathLike) -> None:
         self.path = Path(os.path.expanduser(path))
         self.name = self.path.resolve().name
@@ -74,18 +77,18 @@ class RunFolder:
         return self.path / "checkpoints" / f"{name}.safetensors"
 
     def predictions(self, name: str) -> Slot:
-        """Its second file holds what the policy weighed at each step."""
+        """Returns the files of a result: the predictions, each step's decisions, and the provenance."""
         folders = ("predictions", "traces", "provenance")
         return Slot(name, lambda name: [self.results / folder / f"{name}.json" for folder in folders])
 
     @classmethod
     def slot_of(cls, predictions: Path) -> Slot | None:
-        """If the file lies where we put predictions."""
+        """Returns the result that a predictions file belongs to, if it lies in a run's predictions/."""
         slot = cls(predictions.resolve().parent.parent).predictions(predictions.resolve().stem)
         return slot if slot.path == predictions.resolve() else None
 
     def checkpoint(self, name: str = "best") -> Checkpoint:
-        """By one of NAMES, or by its path."""
+        """Opens a checkpoint by one of NAMES, or by its path."""
         if self._lone_checkpoint:
             if name != "best":
                 raise UserError(f"{self.path} is a checkpoint itself, so --checkpoint {name} has no effect.")
@@ -96,7 +99,8 @@ class RunFolder:
         if name == "best":
             # A federation keeps only its last round, so that nothing is picked on the reported split.
             paths += map(self.checkpoint_path, NAMES[1:])
-        if path := next(filter(Path.is_file, paths), None):
+        path = next(filter(Path.is_file, paths), None)
+        if path:
             return open_checkpoint(path)
         if (self.path / _UNSAVED).exists():
             raise UserError(f"{self.path} is unfinished, and has no checkpoint yet. Train it further first.")
@@ -105,13 +109,13 @@ class RunFolder:
         raise UserError(f"There is no checkpoint at {paths[0]}. Give a folder that `habitat-sdb train` wrote.")
 
     def default_weights(self) -> str | None:
-        """The digest of those that `eval` takes unless told otherwise, if they can be read."""
+        """Returns the digest of the weights that `eval` takes by default, if they can be read."""
         with suppress(UserError):
             return self.checkpoint().weights_digest
         return None
 
     def open(self, checkpoint: str = "best", changes: Mapping[str, Any] = {}) -> tuple[Checkpoint, Config]:
-        """A checkpoint and its config, with settings for evaluation laid over it."""
+        """Returns a checkpoint and its config, with settings for evaluation laid over that."""
         opened = self.checkpoint(checkpoint)
         return opened, evaluation_config(opened, changes)
 
@@ -134,11 +138,12 @@ class RunFolder:
                 ) from error
 
     def save(self, name: str, model: Model, progress: Progress, tensors: Mapping[str, Tensor] = {}) -> None:
-        """A new `latest` makes the old one `previous`, once it is whole."""
+        """Writes a checkpoint. Once a new `latest` is whole, the old one becomes `previous`."""
 
         def write() -> None:
             check_weights(model.policy.state_dict(), progress.step)
-            save_checkpoint(new := self.checkpoint_path(".partial-new"), model, progress, tensors)
+            new = self.checkpoint_path(".partial-new")
+            save_checkpoint(new, model, progress, tensors)
             if name == "latest" and self.checkpoint_path(name).exists():
                 self.checkpoint_path(name).replace(self.checkpoint_path("previous"))
             new.replace(self.checkpoint_path(name))
@@ -147,6 +152,7 @@ class RunFolder:
         distributed.on_main(write)
 
     def write_configs(self, config: Config) -> None:
+        """Writes config.yaml, and the same task for stock Habitat as habitat.yaml."""
         if not distributed.is_main():
             return
         write_bytes(self.path / "habitat.yaml", habitat_yaml(config).encode())
@@ -160,12 +166,14 @@ class RunFolder:
             held.enter_context(FileLock(self.path / ".lock", blocking=False))
         except Timeout as error:
             raise UserError(f"Another process is training in {self.path}. Choose another --out.") from error
-        if checkpoint := self._last_whole():
+        checkpoint = self._last_whole()
+        if checkpoint:
             config = resumed_config(self.path, checkpoint, config)
             checkpoint = self._tidied(checkpoint)
             (self.path / _UNSAVED).unlink(missing_ok=True)
         elif not (self.path / _UNSAVED).exists():
-            if found := next((path for pattern in _CONTENTS for path in self.path.glob(pattern)), None):
+            found = next((path for pattern in _CONTENTS for path in self.path.glob(pattern)), None)
+            if found:
                 raise UserError(
                     f"{self.path} holds {found.relative_to(self.path)}, but no latest checkpoint to resume from. "
                     "Choose another --out."

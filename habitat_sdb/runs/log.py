@@ -60,7 +60,8 @@ class RunLog(ExitStack):
         """Starts TensorBoard's log, and that of Weights & Biases if the config asks for it."""
         if not self._active:
             return
-        for kind in (TensorBoard, WeightsAndBiases) if config.train.wandb else (TensorBoard,):
+        kinds = (TensorBoard, WeightsAndBiases) if config.train.wandb else (TensorBoard,)
+        for kind in kinds:
             dashboard = kind(self._folder, config, self._resumed_at)
             self._dashboards.append(dashboard)
             self.callback(dashboard.close)
@@ -75,6 +76,7 @@ class RunLog(ExitStack):
             dashboard.add_scalars(scalars, step)
 
     def write_gif(self, step: int, name: str, gif: bytes) -> None:
+        """Adds an animation to the dashboards."""
         for dashboard in self._dashboards:
             dashboard.add_gif(name, gif, step)
 

@@ -21,6 +21,8 @@ _CONTROLS = ("benchmark.shuffle_instructions", "vision.blank", "sdb.confident")
 
 
 class Origin(NamedTuple):
+    """The agent behind a result."""
+
     config: Config
     weights: str  # their digest
     step: int
@@ -32,7 +34,7 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, run: RunFolder, checkpoint: Checkpoint, config: Config, name: str = "best") -> "Origin":
-        """`name` is what the checkpoint was asked for by."""
+        """Compares an evaluation's config with its run's. `name` is what the checkpoint was asked for by."""
         trained = trained_config(checkpoint)
         weights = checkpoint.weights_digest
         before, now = (flatten(to_settings(own)) for own in (trained, config))
@@ -53,13 +55,14 @@ class Origin(NamedTuple):
 
     @property
     def source(self) -> dict[str, Any]:
+        """What may change under the same request: the weights, their step and the plug-ins' code."""
         files = {name: getattr(sys.modules.get(name), "__file__", None) for name in self.config.plugins}
         code = {name: digest(Path(file).read_bytes()) for name, file in files.items() if file}
         return {"weights": self.weights, "step": self.step, "plugins": code}
 
     @property
     def tags(self) -> list[str]:
-        """For a file's name. The run's own agent, with no control, has none."""
+        """The words that go into a result's file name. The run's own agent, with no control, has none."""
         config = self.config
         controls = {
             "shuffled": config.benchmark.shuffle_instructions,
@@ -69,15 +72,18 @@ class Origin(NamedTuple):
         }
         others = {key: value for key, value in self.changes.items() if key not in _CONTROLS}
         words = ["habitat" if key.startswith("habitat.") else key.rpartition(".")[2] for key in others]
-        words = [f"step{self.step}"] * self.chosen + list(dict.fromkeys(words))[:3]
-        sealed = [tag_of(others, self.request["weights"])] if words else []
-        return [*(tag for tag, on in controls.items() if on), *words, *sealed]
+        words = list(dict.fromkeys(words))[:3]
+        if self.chosen:
+            words.insert(0, f"step{self.step}")
+        hashed = [tag_of(others, self.request["weights"])] if words else []
+        return [*(tag for tag, on in controls.items() if on), *words, *hashed]
 
     @property
     def caveats(self) -> list[str]:
         """What a reader must know so as not to take the result for the run's own."""
-        settings = [f"{key}={value}" for key, value in self.changes.items()]
-        return [*[f"step {self.step:,}"] * self.chosen, *settings, *filter(None, [self.unfinished])]
+        caveats = [f"step {self.step:,}"] if self.chosen else []
+        caveats += [f"{key}={value}" for key, value in self.changes.items()]
+        return [*caveats, self.unfinished] if self.unfinished else caveats
 
 
 def titled(name: str, caveats: list[str]) -> str:

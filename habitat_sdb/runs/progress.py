@@ -21,6 +21,8 @@ class Best(msgspec.Struct):
 
 
 class Progress(msgspec.Struct, omit_defaults=True):
+    """A trainer's state apart from its tensors."""
+
     kind: Kind
     step: int = 0  # iterations, or a federation's rounds
     scores: dict[str, dict[str, Any]] = {}  # the last validation's, by split

@@ -17,7 +17,7 @@ from habitat_sdb.common.errors import Damaged, UserError
 from habitat_sdb.common.files import atomic_path
 
 _CHECKSUMS = "checksums"
-_SEAL = "seal"
+_HEADER_CHECKSUM = "seal"
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -29,22 +29,25 @@ def copied_to_cpu(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    """Writes tensors atomically, with a checksum of each and of the header."""
     plain = {}
     storages = set()
     for name, tensor in tensors.items():
         # safetensors refuses tensors that share memory, such as tied weights.
         tensor = tensor.detach().cpu().contiguous()
-        plain[name] = tensor.clone() if (storage := tensor.untyped_storage().data_ptr()) in storages else tensor
+        storage = tensor.untyped_storage().data_ptr()
+        plain[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
     metadata = metadata | {_CHECKSUMS: json.dumps({name: _checksum(tensor) for name, tensor in plain.items()})}
     with atomic_path(path) as scratch:
         try:
-            save_file(plain, scratch, metadata | {_SEAL: _seal(metadata)})
+            save_file(plain, scratch, metadata | {_HEADER_CHECKSUM: _header_checksum(metadata)})
         except SafetensorError as error:
             raise OSError(f"Cannot write {path.name}: {error}") from error
 
 
 def read_metadata(path: Path) -> dict[str, str]:
+    """Returns a file's header, after checking it."""
     with _opened(path) as (_, metadata):
         return metadata
 
@@ -58,8 +61,9 @@ def tensors_digest(tensors: Mapping[str, Tensor]) -> str:
 
 
 def stored_digest(path: Path, prefix: str) -> str:
-    """The `tensors_digest` of some of a file's tensors, from its header alone if that has their checksums."""
-    if not (checksums := json.loads(read_metadata(path).get(_CHECKSUMS, "{}"))):
+    """Returns the `tensors_digest` of some of a file's tensors, from its header alone if that has checksums."""
+    checksums = json.loads(read_metadata(path).get(_CHECKSUMS, "{}"))
+    if not checksums:
         return tensors_digest(read_tensors(path, prefix))
     return digest(
         sorted((name.removeprefix(prefix), crc) for name, crc in checksums.items() if name.startswith(prefix))
@@ -67,12 +71,13 @@ def stored_digest(path: Path, prefix: str) -> str:
 
 
 def verify(path: Path) -> None:
+    """Raises Damaged unless every tensor passes its checksum."""
     for _ in _checked_tensors(path, ""):
         pass
 
 
 def _checked_tensors(path: Path, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    """Files of format 1 have no checksums."""
+    """Yields the tensors under a prefix, each after checking it. Files of format 1 have no checksums."""
     with _opened(path) as (file, metadata):
         checksums = json.loads(metadata.get(_CHECKSUMS, "{}"))
         for name in checksums or list(file.keys()):
@@ -90,7 +95,8 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
         path.open("rb").close()
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
-            if (seal := metadata.pop(_SEAL, None)) and seal != _seal(metadata):
+            checksum = metadata.pop(_HEADER_CHECKSUM, None)
+            if checksum and checksum != _header_checksum(metadata):
                 raise ValueError("its header fails its checksum")
             yield file, metadata
     except PermissionError as error:
@@ -103,5 +109,5 @@ def _checksum(tensor: Tensor) -> int:
     return zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data)
 
 
-def _seal(metadata: Mapping[str, str]) -> str:
+def _header_checksum(metadata: Mapping[str, str]) -> str:
     return str(zlib.crc32(json.dumps(metadata, sort_keys=True).encode()))

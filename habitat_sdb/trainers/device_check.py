@@ -30,7 +30,8 @@ def check_training_step(device: torch.device) -> tuple[bool, str]:
     expected = _train(*_learner(torch.device("cpu"), compiled=False), range(_COMPARED_STEPS))
     learner, episodes = _learner(device, compiled=True)
     found = _train(learner, episodes, range(_COMPARED_STEPS))
-    if failure := learner.model.compiler.failure:
+    failure = learner.model.compiler.failure
+    if failure:
         return False, f"Compiled training step: it fails, so training would run eagerly. {failure}"
     for name in ("loss", "grad_norm"):
         if not math.isclose(found[name], expected[name], rel_tol=_TOLERANCE):
@@ -43,7 +44,7 @@ def check_training_step(device: torch.device) -> tuple[bool, str]:
 
 
 def _learner(device: torch.device, compiled: bool) -> tuple[Learner, list[Episode]]:
-    """Its house is a grid of four by four viewpoints with random features."""
+    """Returns a small DUET's learner and episodes, in a grid of four by four viewpoints with random features."""
     position_N3 = np.array([(2.0 * x, 2.1 * y, 1.5) for x, y in product(range(4), repeat=2)])
     apart_NN = np.linalg.norm(position_N3[:, None] - position_N3, axis=2)
     house = House("grid", [str(number) for number in range(16)], position_N3, (apart_NN > 0) & (apart_NN < 2.5))

@@ -23,6 +23,8 @@ _EPISODES_THAT_REPAY_COMPILING = 200_000
 
 
 class Evaluation(NamedTuple):
+    """A model's predictions on some episodes, and their scores."""
+
     data: DataFolder
     episodes: Sequence[Episode]
     predictions: Predictions
@@ -33,6 +35,7 @@ class Evaluation(NamedTuple):
 
 
 def open_env(config: Config, data: DataFolder, episodes: Sequence[Episode], runner: str = "batched") -> BatchedEnv:
+    """Opens the environment that holds these episodes' houses, under the batched or the Habitat runner."""
     assets = open_assets(config.vision, data, (episode.scan for episode in episodes), resolve_device(config.device))
     if runner == "batched":
         return BatchedEnv(assets)
@@ -42,6 +45,7 @@ def open_env(config: Config, data: DataFolder, episodes: Sequence[Episode], runn
 
 
 def evaluate(model: Model, env: BatchedEnv, episodes: Sequence[Episode], feedback: Feedback = argmax) -> Evaluation:
+    """Runs a model on the episodes, and scores it if they have goals."""
     model.check_width(env.assets.panoramas.width)
     enable_compiling(model, env, repays=len(episodes) >= _EPISODES_THAT_REPAY_COMPILING)
     predicted = predict(model, env, episodes, feedback, model.config.eval.thoughts)
@@ -58,6 +62,7 @@ def evaluate(model: Model, env: BatchedEnv, episodes: Sequence[Episode], feedbac
 
 
 def evaluate_split(model: Model, split: str, runner: str = "batched") -> Evaluation:
+    """Reads a split of the model's benchmark, and evaluates the model on it."""
     config = model.config
     if config.compile and config.sdb.confident is not None:
         raise UserError("compile=true needs fixed shapes, which sdb.confident does not keep to. Leave one out.")

@@ -30,6 +30,8 @@ _USUAL_SHARE = 0.75
 
 
 class PredictedEpisodes(NamedTuple):
+    """What a model did in some episodes, by instruction id."""
+
     trajectories: dict[str, Sequence[int]]
     predicted_objects: dict[str, PredictedObject]
     traces: Mapping[str, list[Decision]]
@@ -103,7 +105,10 @@ class Traces(Mapping[str, list[Decision]]):
 def predict(
     model: Model, env: BatchedEnv, episodes: Sequence[Episode], feedback: Feedback = argmax, think: bool = False
 ) -> PredictedEpisodes:
-    """Ranks share out the very batches that one would run, so their number cannot show in the result."""
+    """Rolls a model out on every episode.
+
+    Ranks share out the very batches that one would run, so their number cannot show in the result.
+    """
     model.policy.eval()
     options = RolloutOptions(feedback, model.config.policy.max_steps, think=think)
     with shapes_for(model, env):
@@ -161,7 +166,8 @@ def _predict_group(
     for episode, hops, named_object in zip(episodes, traces.hops(), traces.named_objects(), strict=True):
         trajectory = [episode.path[0], *hops]
         predicted.trajectories[episode.instr_id] = trajectory
-        if predicted_object := env.predicted_object(env.graphs.first_node[episode.scan] + trajectory[-1], named_object):
+        predicted_object = env.predicted_object(env.graphs.first_node[episode.scan] + trajectory[-1], named_object)
+        if predicted_object:
             predicted.predicted_objects[episode.instr_id] = predicted_object
     return predicted
 
@@ -172,7 +178,7 @@ def _owner(model: Model, episode: Episode) -> str:
 
 
 def _batches(model: Model, episodes: Sequence[Episode]) -> list[list[Episode]]:
-    """Neighbours in house keep few scenes in memory, and neighbours in length waste least on padding."""
+    """Batches episodes by house, to keep few scenes in memory, and then by length, to waste little on padding."""
     size = model.config.eval.batch_size
     ordered = sorted(episodes, key=lambda episode: (episode.scan, len(episode.instruction)))
     served_alike = [list(group) for _, group in groupby(ordered, lambda episode: _owner(model, episode))]

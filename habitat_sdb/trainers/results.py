@@ -59,19 +59,19 @@ class EvaluationJob:
         self.annotations = data.annotations(config.benchmark.name, self.split)
         whole = load_split(data, config.benchmark, self.split)
         self.split_size = len(whole)
-        self.made = _provenance(self.origin, self.split, spread_sample(whole, config.eval.episodes), data)
-        self.made.notes |= {"checkpoint": str(self.checkpoint.path.absolute()), "runner": self.runner}
-        self.slot = _slot(run, self.origin, self.split, self.made)
+        self.provenance = _provenance(self.origin, self.split, spread_sample(whole, config.eval.episodes), data)
+        self.provenance.notes |= {"checkpoint": str(self.checkpoint.path.absolute()), "runner": self.runner}
+        self.slot = _slot(run, self.origin, self.split, self.provenance)
 
     @property
     def done(self) -> bool:
-        return self.slot.holds(self.made) and all(file.exists() for file in self.slot.files)
+        return self.slot.holds(self.provenance) and all(file.exists() for file in self.slot.files)
 
     def run(self) -> tuple[Model, Evaluation]:
         check_writable("--out", (file.parent for file in self.slot.files))
         model = self.checkpoint.model(self.config, resolve_device(self.config.device))
         result = evaluate_split(model, self.split, self.runner)
-        distributed.on_main(lambda: _save(result, self.config, self.slot, self.made))
+        distributed.on_main(lambda: _save(result, self.config, self.slot, self.provenance))
         return model, result
 
 
@@ -94,22 +94,22 @@ def save_validation(
     weights: Mapping[str, Tensor],
     progress: Progress,
 ) -> None:
-    """For a trainer that is about to make these weights its run's default ones."""
+    """Writes a validation's predictions, for a trainer that is about to make these weights its default ones."""
 
     def save() -> None:
         held = with_personal_models(tensors_digest(weights), run.checkpoint_path("latest"), progress)
         origin = Origin(config, held, progress.step)
         for split, result in results.items():
-            made = _provenance(origin, split, result.episodes, result.data)
-            made.interim = True
-            _save(result, config, _slot(run, origin, split, made), made)
+            provenance = _provenance(origin, split, result.episodes, result.data)
+            provenance.interim = True
+            _save(result, config, _slot(run, origin, split, provenance), provenance)
 
     if results:
         distributed.on_main(save)
 
 
 def _runner(config: Config, asked: str | None, changes: Mapping[str, Any]) -> str:
-    """Measures that the run was trained with only watch, so the batched runner may leave them out."""
+    """Returns the runner to use. A run's own measures only watch, so the batched runner may leave them out."""
     needed = [key for key in flatten(config.habitat) if not is_under(key, ["task.measurements"])]
     needed += flatten(changes.get("habitat", {}))
     if asked == "batched" and needed:
@@ -131,28 +131,31 @@ def _provenance(origin: Origin, split: str, episodes: Sequence[Episode], data: D
     return Provenance(request=request, source=origin.source, notes=notes)
 
 
-def _slot(run: RunFolder, origin: Origin, split: str, made: Provenance) -> Slot:
-    """Only the run's own agent, on the whole of the data that it knows by that name, gets the split's bare name."""
+def _slot(run: RunFolder, origin: Origin, split: str, provenance: Provenance) -> Slot:
+    """Names a result's files.
+
+    Only the run's own agent, on the whole of the data that it knows by that name, gets the split's bare name.
+    """
     config = origin.config
-    inputs = made.request["inputs"]
+    inputs = provenance.request["inputs"]
     sampled = f"sample{config.eval.episodes}" if config.eval.episodes else ""
     words = [re.sub(r"(?i)\.jsonl?(\.gz)?$", "", Path(split).name), "_".join(config.benchmark.languages)]
     slot = run.predictions(".".join(filter(None, [*words, *origin.tags, sampled])))
     if origin.elsewhere and (run.results / "checkpoints").is_dir():
         # The bare names there belong to another run.
-        return slot.tagged(tag_of(made.request))
+        return slot.tagged(tag_of(provenance.request))
     if names_a_file(split):
-        return slot.tagged(tag_of(split)).taken_for(made)
+        return slot.tagged(tag_of(split)).taken_for(provenance)
     if inputs.items() <= config.inputs.items():
-        return slot.taken_for(made) if origin.elsewhere else slot
+        return slot.taken_for(provenance) if origin.elsewhere else slot
     if inputs.keys() <= config.inputs.keys() and not (origin.changes or origin.chosen or origin.resampled):
         # The split has the name of one that training used, and other content.
-        return slot.tagged(tag_of(made.request))
-    return slot.taken_for(made)
+        return slot.tagged(tag_of(provenance.request))
+    return slot.taken_for(provenance)
 
 
-def _save(result: Evaluation, config: Config, slot: Slot, made: Provenance) -> None:
-    slot.clear_for(made)
+def _save(result: Evaluation, config: Config, slot: Slot, provenance: Provenance) -> None:
+    slot.clear_for(provenance)
     write_json(slot.files[1], dict(result.traces))
     write_predictions(slot.path, config.benchmark.name, result.predictions, result.episodes, result.data)
-    slot.record(made)
+    slot.record(provenance)

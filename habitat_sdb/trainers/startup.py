@@ -22,6 +22,8 @@ _DEVICE_FILES = Path("/dev")
 
 
 class Trained(NamedTuple):
+    """What a trainer returns."""
+
     config: Config  # with all that the data decides filled in
     progress: Progress
 

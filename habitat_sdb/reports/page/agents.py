@@ -17,6 +17,8 @@ from habitat_sdb.runs.log import read_log
 
 
 class Agent(NamedTuple):
+    """One column of the report: an agent's traces, scores and training log."""
+
     name: str
     traces: dict[str, EpisodeTrace]
     scores: dict[str, Scores]  # empty on a test split
@@ -29,6 +31,7 @@ class Agent(NamedTuple):
 def read_agent(
     name: str, file: Path, run: RunFolder | None, episodes: Sequence[Episode], data: DataFolder, options: MetricOptions
 ) -> Agent:
+    """Reads and scores a predictions file, with the traces and the log of the run that holds it, if any."""
     trajectories, predicted_objects = predictions = read_predictions(file, episodes, data, partial=True)
     slot = RunFolder.slot_of(file)
     decisions = read_json(slot.files[1], dict[str, list[Decision]]) if slot and slot.files[1].exists() else {}

@@ -1,5 +1,6 @@
 """Figures of training and of whole splits. Each is None where the agents have nothing to show in it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,13 +22,15 @@ COLOURS = ("#2563eb", "#dc2626", "#d97706", "#7c3aed", "#0891b2", "#be185d", "#4
 
 
 def panels(count: int, height: float = 3.0, columns: int = 3) -> tuple[Figure, list]:
-    columns, rows = min(count, columns), -(-count // columns)
+    """Returns a figure and a grid of `count` axes."""
+    rows = math.ceil(count / columns)
+    columns = min(count, columns)
     figure = Figure((min(4.2 * columns, 12), height * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, number + 1) for number in range(count)]
 
 
 def legend(figure: Figure, agents: Sequence[Agent], shown: Sequence[Agent]) -> None:
-    """Labels are given outright, since Matplotlib hides any that begins with an underscore."""
+    """Adds a legend of the shown agents. Labels are given outright, as Matplotlib hides any that begins with _."""
     from matplotlib.lines import Line2D
 
     pairs = [
@@ -37,7 +40,9 @@ def legend(figure: Figure, agents: Sequence[Agent], shown: Sequence[Agent]) -> N
 
 
 def learning_curves(agents: Sequence[Agent], split: str) -> Figure | None:
-    if not (trained := [agent for agent in agents if agent.log]):
+    """Plots the training loss and the validation scores of each agent that has a log."""
+    trained = [agent for agent in agents if agent.log]
+    if not trained:
         return None
     shown = split if any(agent.logged(split) for agent in agents) else "val_seen"
     figure, axes = panels(5, 2.6)
@@ -58,11 +63,13 @@ def learning_curves(agents: Sequence[Agent], split: str) -> Figure | None:
 
 
 def plan_changes(agents: Sequence[Agent], boilerplate: Sequence[str]) -> Figure | None:
+    """Plots SPCR at each step, for the agents that have thoughts."""
     figure, (panel,) = panels(1)
     thinking = []
     for agent, colour in zip(agents, COLOURS, strict=False):
         thoughts = ([d.thought for d in trace.decisions if d.thought is not None] for trace in agent.traces.values())
-        if by_step := plan_change(thoughts, boilerplate)["by_step"]:
+        by_step = plan_change(thoughts, boilerplate)["by_step"]
+        if by_step:
             panel.plot(range(1, len(by_step) + 1), by_step, color=colour, marker="o")
             thinking.append(agent)
     if not thinking:
@@ -74,6 +81,7 @@ def plan_changes(agents: Sequence[Agent], boilerplate: Sequence[str]) -> Figure 
 
 
 def client_bands(agents: Sequence[Agent]) -> Figure | None:
+    """Plots the mean and the standard deviation over a federation's clients in each round."""
     federated = [agent for agent in agents if agent.logged("round") and agent.logged("val_seen")]
     if not federated:
         return None
@@ -84,7 +92,8 @@ def client_bands(agents: Sequence[Agent]) -> Figure | None:
             mean, spread = (
                 scale * np.array([row[part][key] for row in rows]) for part in ("house_mean", "house_spread")
             )
-            panel.plot(rounds := [row["step"] for row in rows], mean, color=colour, marker=".")
+            rounds = [row["step"] for row in rows]
+            panel.plot(rounds, mean, color=colour, marker=".")
             panel.fill_between(rounds, mean - spread, mean + spread, color=colour, alpha=0.15, linewidth=0)
             panel.set(title=f"{heading(key)} on val_seen ({'%' if scale > 1 else 'm'})", xlabel="round")
             panel.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -93,6 +102,7 @@ def client_bands(agents: Sequence[Agent]) -> Figure | None:
 
 
 def personalised_layers(agents: Sequence[Agent]) -> Figure | None:
+    """Plots how often each client chose to fuse each group of layers."""
     maps = {}
     for agent in agents:
         visits = defaultdict(list)
@@ -108,6 +118,7 @@ def personalised_layers(agents: Sequence[Agent]) -> Figure | None:
 
 
 def heterogeneity(episodes: Sequence[Episode], data: DataFolder) -> Figure:
+    """Plots how the houses differ in size and in their episodes."""
     by_house = defaultdict(list)
     for episode in episodes:
         by_house[episode.scan].append(episode)

@@ -21,20 +21,23 @@ _MOST_STEPS = 7
 
 
 def storeys(house: House) -> np.ndarray:
-    """Each viewpoint's floor, from 0. Floors are the commonest heights that lie a storey apart."""
+    """Returns each viewpoint's floor, from 0. Floors are the commonest heights that lie a storey apart."""
     height_N = house.position_N3[:, 2]
     levels = list[float]()
     company_N = (np.abs(height_N[:, None] - height_N) < 0.25).sum(1)
     for height in height_N[np.argsort(-company_N, kind="stable")]:
-        levels += [height] * all(abs(height - level) > _STOREY_M for level in levels)
+        if all(abs(height - level) > _STOREY_M for level in levels):
+            levels.append(height)
     return np.abs(height_N[:, None] - np.sort(levels)).argmin(1)
 
 
 def routes(agents: Sequence[Agent], episode: Episode, house: House) -> Figure:
+    """Plots the reference path and each agent's trajectory from above, a panel for each floor."""
     present = [agent for agent in agents if episode.instr_id in agent.traces]
     walks = [(list(episode.path), _REFERENCE, 7.0)]
     for number, (agent, colour) in enumerate(zip(agents, COLOURS, strict=False)):
-        if trace := agent.traces.get(episode.instr_id):
+        trace = agent.traces.get(episode.instr_id)
+        if trace:
             walks.append((trace.trajectory, colour, max(3.6 - 1.6 * number, 1)))
     floor_N = storeys(house)
     place_N2 = house.position_N3[:, :2]
@@ -62,7 +65,7 @@ def routes(agents: Sequence[Agent], episode: Episode, house: House) -> Figure:
 def views_and_thoughts(
     agents: Sequence[Agent], episode: Episode, house: House, strips: Mapping[int, Image.Image]
 ) -> Figure | None:
-    """A row for each agent. Each view faces the move that was chosen."""
+    """Plots a row of views for each agent. Each view faces the move that was chosen."""
     traces = [agent.traces[episode.instr_id] for agent in agents if episode.instr_id in agent.traces]
     if not strips:
         return None
@@ -81,6 +84,6 @@ def views_and_thoughts(
             left = (strip.width - strip.height) // 2
             panel.imshow(turned.crop((left, 0, left + strip.height, strip.height)))
             panel.set(xticks=[], yticks=[], ylabel="" if step else trace.title)
-            panel.set_title(f"step {step + 1}" + ": stop" * (not decision.route), fontsize=9)
+            panel.set_title(f"step {step + 1}" if decision.route else f"step {step + 1}: stop", fontsize=9)
             panel.set_xlabel(textwrap.fill(decision.thought or "", 170 // max(columns, 4), max_lines=4), fontsize=7.5)
     return figure

@@ -52,7 +52,7 @@ def _encoded(content: bytes) -> str:
 
 
 def check_outputs(page: Path, figures: Path | None) -> None:
-    """A report replaces only an earlier report's files. Those in a folder are known by the table beside them."""
+    """Refuses to replace any files but an earlier report's. Figures are known by the table beside them."""
     check_output("--out", page, lambda earlier: _MARK in earlier.read_bytes()[:1000])
     if figures:
         for file in (figures / _TABLE, *_figure_files(figures)):
@@ -66,6 +66,8 @@ def _figure_files(folder: Path, names: Sequence[str] = _FIGURES) -> list[Path]:
 
 
 class Report:
+    """The page for some agents on one split. Building it renders the panoramas."""
+
     def __init__(
         self,
         agents: Sequence[Agent],
@@ -97,6 +99,7 @@ class Report:
             print(f"Some panoramas are left out: {error}", file=sys.stderr)
 
     def write(self, path: Path, figures_folder: Path | None = None) -> None:
+        """Writes the page and, into any `figures_folder`, each figure and the table of episodes."""
         drawn = []
         if figures_folder:
             # An earlier report's figures would be taken for this one's.
@@ -107,9 +110,12 @@ class Report:
             for name, title, figure in self._figures():
                 if figure is None:
                     continue
-                figure.savefig(picture := io.BytesIO(), format="svg", bbox_inches="tight")
+                picture = io.BytesIO()
+                figure.savefig(picture, format="svg", bbox_inches="tight")
                 drawn.append({"name": name, "title": title, "svg": _encoded(picture.getvalue())})
-                for file in _figure_files(figures_folder, [name]) if figures_folder else ():
+                if not figures_folder:
+                    continue
+                for file in _figure_files(figures_folder, [name]):
                     with atomic_path(file) as scratch:
                         figure.savefig(scratch, dpi=200, bbox_inches="tight")
 
@@ -133,7 +139,7 @@ class Report:
         write_bytes(path, page.encode())
 
     def _interest(self, episode: Episode) -> tuple[int, int, int]:
-        """Best is one that all agents ran, that they disagree on, and that is of middling length."""
+        """Ranks an episode for the figures: all agents ran it, they disagree on it, and it is of middling length."""
         traces = [agent.traces[episode.instr_id] for agent in self._agents if episode.instr_id in agent.traces]
         verdicts = {agent.scores[episode.instr_id]["sr"] for agent in self._agents if episode.instr_id in agent.scores}
         return len(traces), len(verdicts), -sum(abs(len(trace.decisions) - 6) for trace in traces)
@@ -147,13 +153,12 @@ class Report:
         rays = Rays.of_strip(*_STRIP, device)
         for scan, house in tqdm(self._houses.items(), "Panoramas", unit="house", disable=None):
             viewpoints = sorted(stood[scan])
-            for few in (
-                viewpoints[start : start + _STRIPS_AT_ONCE] for start in range(0, len(viewpoints), _STRIPS_AT_ONCE)
-            ):
-                for viewpoint, pixels in zip(
-                    few, source.look([CameraPose(house, v) for v in few], rays).cpu().numpy(), strict=True
-                ):
-                    Image.fromarray(pixels).save(picture := io.BytesIO(), "jpeg", quality=70)
+            for start in range(0, len(viewpoints), _STRIPS_AT_ONCE):
+                batch = viewpoints[start : start + _STRIPS_AT_ONCE]
+                strips = source.look([CameraPose(house, viewpoint) for viewpoint in batch], rays).cpu().numpy()
+                for viewpoint, pixels in zip(batch, strips, strict=True):
+                    picture = io.BytesIO()
+                    Image.fromarray(pixels).save(picture, "jpeg", quality=70)
                     self._strips[scan][viewpoint] = picture.getvalue()
             source.release(house)
 
@@ -180,8 +185,8 @@ class Report:
         split = self._split
         episodes = self._episodes
         with suppress(UserError):
-            split = (name := self._config.benchmark.train_split)
-            episodes = load_split(self._data, self._config.benchmark, name)
+            episodes = load_split(self._data, self._config.benchmark, self._config.benchmark.train_split)
+            split = self._config.benchmark.train_split
         yield "houses", f"How the houses of {split} differ", charts.heterogeneity(episodes, self._data)
 
     def _score_table(self) -> list[list[str]]:
@@ -211,7 +216,8 @@ class Report:
 
     def _viewer_data(self) -> dict[str, Any]:
         def walk(agent: Agent, episode: Episode) -> dict[str, Any] | None:
-            if not (trace := agent.traces.get(episode.instr_id)):
+            trace = agent.traces.get(episode.instr_id)
+            if not trace:
                 return None
             scores = agent.scores.get(episode.instr_id, {})
             return {
