@@ -29,7 +29,7 @@ def write_glb(path: Path, surfaces: list[Surface], image_format: str = "png") ->
         return len(document.accessors) - 1
 
     primitives = []
-    for index, (corners_T33, uv_T32, texture, _) in enumerate(surfaces):
+    for index, (corners_T33, uv_T32, texture, *_) in enumerate(surfaces):
         encoded = io.BytesIO()
         texture.decoded().save(encoded, image_format)
         document.images.append(gl.Image(bufferView=add_view(encoded.getvalue()), mimeType=f"image/{image_format}"))

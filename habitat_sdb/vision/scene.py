@@ -1,21 +1,26 @@
-"""A mesh in the layout that the rasteriser reads. Shapes: T triangles, M textures, X texels, C clusters."""
+"""A mesh in the layout that the rasteriser reads. Shapes: T triangles, M textures, X texels, C clusters.
+
+K is the number of passes that draw a scene. It is 1, or 2 where a texture is blended with what lies behind it.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageChops
 from torch import Tensor
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.data.mesh import Mesh, Surface, Texture
+from habitat_sdb.data.mesh import GL_CLAMP_TO_EDGE, GL_MIRRORED_REPEAT, Mesh, Surface, Texture
 from habitat_sdb.vision.detail import Camerawork, unusable_levels
 from habitat_sdb.vision.raster.kernels import CLUSTER
-from habitat_sdb.vision.raster.shading import CLAMP, MIRROR, REPEAT
+from habitat_sdb.vision.raster.shading import CLAMP, CLEAR, MIRROR, REPEAT
 
 MAX_TEXELS = 2**32
-_WRAP_MODES = {33071: CLAMP, 33648: MIRROR}
+_WRAP_MODES = {GL_CLAMP_TO_EDGE: CLAMP, GL_MIRRORED_REPEAT: MIRROR}
+# The most transparency that is drawn in each pass. The second finds what lies behind translucent surfaces.
+_MAX_TRANSPARENCY = {"opaque": (CLEAR, CLEAR), "mask": (127, 127), "blend": (252, 8)}
 _DECODING_THREADS = 8
 
 
@@ -24,7 +29,8 @@ class Scene(NamedTuple):
     uvs_T6: Tensor  # where any vertex is coloured, three more columns hold the corners' 0xBBGGRR as floats
     texture_of_T: Tensor
     textures_M: Tensor  # a row each: width, height, two wrap modes, last level, each level's first texel
-    texels_X: Tensor  # 0x00BBGGRR; each level has a border
+    texels_X: Tensor  # 0xTTBBGGRR, where T is transparency; each level has a border
+    max_transparency_KM: Tensor  # pixels that are more transparent than this are not drawn
     boxes_C6: Tensor  # the lower and upper corner around each run of CLUSTER triangles
 
     @property
@@ -37,6 +43,7 @@ class Scene(NamedTuple):
 
 def build_scene(mesh: Mesh, camerawork: Camerawork | None = None) -> Scene:
     """On the CPU. With `camerawork`, mip levels too fine for it are left out."""
+    mesh = Mesh([side for surface in mesh.surfaces for side in _sides(surface)])
     users: dict[int, list[Surface]] = {}
     for surface in mesh.surfaces:
         users.setdefault(id(surface.texture), []).append(surface)
@@ -55,6 +62,14 @@ def build_scene(mesh: Mesh, camerawork: Camerawork | None = None) -> Scene:
     mipmaps = _mipmaps([surfaces[0].texture for surfaces in users.values()], skipped)
     arrays = corners_T33.reshape(-1, 9), uvs_T6[order], texture_of_T[order], *mipmaps, boxes_C6
     return Scene(*(torch.from_numpy(array).contiguous() for array in arrays))
+
+
+def _sides(surface: Surface) -> list[Surface]:
+    """Returns the surface and, if it is double-sided, its back, since the rasteriser draws only fronts."""
+    if not surface.double_sided:
+        return [surface]
+    colours_T33 = None if surface.colours_T33 is None else surface.colours_T33[:, ::-1]
+    return [surface, Surface(surface.corners_T33[:, ::-1], surface.uv_T32[:, ::-1], surface.texture, colours_T33)]
 
 
 def _attributes(surface: Surface, coloured: bool) -> np.ndarray:
@@ -81,11 +96,12 @@ def _halved(image: Image.Image) -> Image.Image:
     return image.resize((max(image.width // 2, 1), max(image.height // 2, 1)), Image.Resampling.BOX)
 
 
-def _mipmaps(textures: list[Texture], skipped: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def _mipmaps(textures: list[Texture], skipped: list[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns a scene's `textures_M`, `texels_X` and `max_transparency_KM`."""
     sizes = [[max(side >> skip, 1) for side in t.image.size] for t, skip in zip(textures, skipped, strict=True)]
     table = np.zeros((len(textures), 5 + max(map(max, sizes)).bit_length()), np.int64)
     texel_count = 0
-    for row, (_, wrap_u, wrap_v), (width, height) in zip(table, textures, sizes, strict=True):
+    for row, (_, wrap_u, wrap_v, _), (width, height) in zip(table, textures, sizes, strict=True):
         count = max(width, height).bit_length()
         row[:5] = width, height, _WRAP_MODES.get(wrap_u, REPEAT), _WRAP_MODES.get(wrap_v, REPEAT), count - 1
         for level in range(count):
@@ -95,18 +111,27 @@ def _mipmaps(textures: list[Texture], skipped: list[int]) -> tuple[np.ndarray, n
         raise UserError("A scene's textures take more than the limit of 16 GiB once decoded. Make them smaller.")
     texels = np.empty(texel_count, np.int32)
 
-    def fill(texture: Texture, row: np.ndarray, skip: int) -> None:
+    def fill(texture: Texture, row: np.ndarray, skip: int) -> tuple[int, int]:
         image = texture.decoded()
+        alpha_mode = texture.alpha_mode
+        if alpha_mode != "opaque":
+            *colour, alpha = image.split()
+            # Pillow would weight an RGBA image's colours by alpha as it shrinks, and blacken what is clear.
+            image = Image.merge("RGBX", [*colour, ImageChops.invert(alpha)])
+            alpha_mode = "opaque" if alpha.getextrema() == (255, 255) else alpha_mode
+        channels = np.int32(0xFFFFFF if alpha_mode == "opaque" else -1)
         for _ in range(skip):
             image = _halved(image)
         for start in row[5 : 6 + row[4]]:
             level = texels[start:][: (image.height + 2) * (image.width + 2)].reshape(image.height + 2, -1)
             packed = np.frombuffer(image.tobytes("raw", "RGBX"), "<i4").reshape(image.height, -1)
-            np.bitwise_and(packed, 0xFFFFFF, out=level[1:-1, 1:-1])
+            np.bitwise_and(packed, channels, out=level[1:-1, 1:-1])
             for lines, wrap in ((level.T, row[2]), (level, row[3])):
                 lines[[0, -1]] = lines[[-2, 1] if wrap == REPEAT else [1, -2]]
             image = _halved(image)
+        return _MAX_TRANSPARENCY[alpha_mode]
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), _DECODING_THREADS)) as pool:
-        list(pool.map(fill, textures, table, skipped))
-    return table, texels
+        max_transparency_2M = np.array(list(pool.map(fill, textures, table, skipped)), np.int32).T.copy()
+    blended = (max_transparency_2M[0] != max_transparency_2M[1]).any()
+    return table, texels, max_transparency_2M if blended else max_transparency_2M[:1]

@@ -4,4 +4,4 @@ Raise it with any change to the pixels, to what an encoder is given, or to the l
 A test holds each of those to a golden file that is named after this number.
 """
 
-PICTURE_VERSION = 1
+PICTURE_VERSION = 2

@@ -74,7 +74,7 @@ def write_textured_glb(path, turn=np.eye(3)):  # noqa: B008
 def write_obj(path):
     path.parent.mkdir(parents=True, exist_ok=True)
     lines, materials = ["mtllib room.mtl"], []
-    for number, (corners, uv, texture, _) in enumerate(surfaces()):
+    for number, (corners, uv, texture, *_) in enumerate(surfaces()):
         texture.image.save(path.with_name(f"room_{number:03}.jpg"), quality=98, subsampling=0)
         materials += [f"newmtl m{number}", "Kd 0.8 0.8 0.8", f"map_Kd room_{number:03}.jpg"]
         lines += [f"v {x} {y} {z}" for x, y, z in corners.reshape(-1, 3)]

@@ -102,7 +102,6 @@ def test_a_bad_photograph_is_named(damage, message, tmp_path):
     ("file", "old", "new", "message"),
     [
         ("room.obj", "room.mtl", "lost.mtl", "needs lost.mtl"),
-        ("room.obj", "usemtl m0\n", "usemtl other\n", "has no texture"),
         ("room.mtl", "room_000.jpg", "lost.jpg", "needs lost.jpg"),
         ("room.mtl", "room_000.jpg", "../outside.jpg", "not in the scene's folder"),
     ],

@@ -11,8 +11,14 @@ from habitat_sdb.cli.parsers.shared import (
 
 def add_commands(commands: Commands) -> None:
     sub = add_command(commands, "render", "render the 36 views at one camera position", data=False)
-    sub.add_argument("scene", type=user_path, metavar="SCENE", help="a Z-up .glb, .obj or .ply file")
-    sub.add_argument("--at", type=float, nargs=3, required=True, metavar=("X", "Y", "Z"), help="in metres")
+    sub.add_argument("scene", type=user_path, metavar="SCENE", help="a .glb, .gltf, .obj or .ply file")
+    sub.add_argument("--at", type=float, nargs=3, required=True, metavar=("X", "Y", "Z"), help="in metres, with Z up")
+    sub.add_argument(
+        "--up",
+        choices=("y", "z"),
+        default="z",
+        help="the file's upward axis (default: z, as in Matterport3D; most other glTF files have y)",
+    )
     sub.add_argument("--out", type=user_path, required=True, metavar="FILE", help="an image (3 x 12 sheet) or .npy")
     sub.add_argument("--size", type=whole_number(8, 2048), default=224, help="each view's side (default: 224)")
     sub.add_argument("--renderer", choices=("builtin", "habitat_sim"), default="builtin")

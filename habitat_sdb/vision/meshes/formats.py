@@ -1,30 +1,84 @@
-"""Which reader a scene file takes, and which files make up the scene."""
+"""Chooses a scene file's reader, and lists the files that make up the scene. Shapes: T triangles."""
 
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from habitat_sdb.common.errors import UserError
-from habitat_sdb.data.mesh import Mesh
+import numpy as np
 
-_COMPANIONS = (".mtl", ".jpg", ".jpeg", ".png", ".bmp", ".tga", ".tif", ".tiff", ".webp")
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.data.mesh import Mesh, Surface
+from habitat_sdb.vision.meshes import gltf, obj, ply
+from habitat_sdb.vision.meshes.companions import UNCOLOURED
+
+_READERS = {".glb": gltf, ".gltf": gltf, ".obj": obj, ".ply": ply}
 _MAX_FILE_BYTES = 8 << 30
+# Each of a room's six sides gets a brightness of its own.
+_LIGHT_DIRECTION = np.array([0.27, 0.53, 0.8], np.float32)
 
 
 def scene_files(path: Path) -> list[Path]:
-    if not path.is_file():
-        raise UserError(f"Cannot read the scene {path}: No such file.")
-    if path.suffix.lower() == ".glb":
-        return [path]
-    if path.stat().st_size > _MAX_FILE_BYTES:
-        raise UserError(f"Cannot use the scene {path}: it is larger than the limit of 8 GiB.")
-    beside = [*path.parent.glob("*"), *path.parent.glob("*/*")]
-    return [path, *sorted(other for other in beside if other.suffix.lower() in _COMPANIONS and other.is_file())]
+    """Returns the scene file, and then every buffer, material library and texture that it is drawn from."""
+    with _naming_errors(path):
+        return [path, *sorted(set(_READERS[path.suffix.lower()].companion_files(path)))]
 
 
 def read_mesh(path: Path) -> Mesh:
-    if path.suffix.lower() in (".obj", ".ply"):
-        from habitat_sdb.vision.meshes.obj_ply import read_obj_or_ply
+    """Reads a .glb, .gltf, .obj or .ply file, in the file's own axes and units."""
+    # Numbers that overflow are refused below.
+    with _naming_errors(path), np.errstate(all="ignore"):
+        surfaces = [surface for surface in _READERS[path.suffix.lower()].read(path) if len(surface.corners_T33)]
+        if not surfaces:
+            raise ValueError("it has no triangles; points and lines cannot be drawn, so export it as a mesh")
+        if not all(np.isfinite(surface.corners_T33).all() for surface in surfaces):
+            raise ValueError("a vertex is not a finite number")
+        featureless = _is_one_grey(surfaces)
+        return Mesh([_shaded(s) if featureless or s.texture is UNCOLOURED else s for s in map(_finite_uv, surfaces)])
 
-        return read_obj_or_ply(path)
-    from habitat_sdb.vision.meshes.glb import read_glb
 
-    return read_glb(path)
+@contextmanager
+def _naming_errors(path: Path) -> Iterator[None]:
+    """Checks that a scene file can be opened, and turns whatever is wrong inside it into an error that names it."""
+    if not path.is_file():
+        raise UserError(f"Cannot read the scene {path}: No such file.")
+    if path.suffix.lower() not in _READERS:
+        raise UserError(f"Cannot use the scene {path}: export it as one of {', '.join(_READERS)}.")
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise UserError(f"Cannot use the scene {path}: it is larger than the limit of 8 GiB.")
+    if not path.stat().st_size:
+        raise UserError(f"Cannot use the scene {path}: it is empty. Copy it again.")
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise UserError(f"Cannot use the scene {path}: {str(error).rstrip('.')}.") from error
+    except (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
+        raise UserError(f"Cannot use the scene {path}: it is malformed ({error!r}). Export it again.") from error
+
+
+def _finite_uv(surface: Surface) -> Surface:
+    """Zeroes the NaNs that exporters write for the texture coordinates of faces that were never unwrapped."""
+    if np.isfinite(surface.uv_T32).all():
+        return surface
+    return surface._replace(uv_T32=np.nan_to_num(surface.uv_T32, posinf=0, neginf=0))
+
+
+def _is_one_grey(surfaces: list[Surface]) -> bool:
+    """Returns whether the whole mesh has one grey, as exporters give to a mesh that never had colours."""
+    levels = set()
+    for surface in surfaces:
+        if surface.texture.image.size != (1, 1) or surface.texture.alpha_mode != "opaque":
+            return False
+        tints = (255,) if surface.colours_T33 is None else (surface.colours_T33.min(), surface.colours_T33.max())
+        levels |= {int(level) * int(tint) for level in np.ravel(surface.texture.decoded()) for tint in tints}
+    return len(levels) == 1
+
+
+def _shaded(surface: Surface) -> Surface:
+    """Gives each triangle a grey that depends on which way it faces, so that an unlit renderer shows its shape."""
+    first_T3, second_T3, third_T3 = surface.corners_T33.swapaxes(0, 1)
+    normal_T3 = np.cross(second_T3 - first_T3, third_T3 - first_T3)
+    facing_T = np.nan_to_num(normal_T3 @ _LIGHT_DIRECTION / np.linalg.norm(normal_T3, axis=1)).clip(-1, 1)
+    grey_T = (165 + 85 * facing_T).astype(np.uint8)
+    colours_T33 = np.broadcast_to(grey_T[:, None, None], surface.corners_T33.shape)
+    return surface._replace(texture=UNCOLOURED, colours_T33=colours_T33)

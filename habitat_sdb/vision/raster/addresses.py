@@ -16,7 +16,7 @@ from habitat_sdb.common.transfer import upload
 from habitat_sdb.vision.raster.kernels import Array
 
 # A CUDA function may not return an array that it made, so these are inlined before their types are inferred.
-_inlined = cuda.jit(device=True, inline="always")
+inlined = cuda.jit(device=True, inline="always")
 
 # The simulator runs kernels as Python on the host's memory, where ctypes does the intrinsic's work.
 if config.ENABLE_CUDASIM:
@@ -55,16 +55,16 @@ def _columns(tensor: Tensor, dtype: torch.dtype) -> tuple[int, int, int]:
     return tensor.data_ptr(), len(tensor), tensor.numel() // len(tensor)
 
 
-@_inlined
+@inlined
 def columns_at(row: Array, place: Any) -> Any:
     return row[3 * place + 2]
 
 
-@_inlined
+@inlined
 def vector_at(row: Array, place: Any, dtype: Any) -> Array:
     return carray(_pointer(row[3 * place]), (row[3 * place + 1] * row[3 * place + 2],), dtype)
 
 
-@_inlined
+@inlined
 def matrix_at(row: Array, place: Any, dtype: Any) -> Array:
     return carray(_pointer(row[3 * place]), (row[3 * place + 1], row[3 * place + 2]), dtype)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from habitat_sdb.vision.raster import cpu_rows, kernels, shading
+from habitat_sdb.vision.raster import cpu_rows, kernels, shading, triangles
 from habitat_sdb.vision.raster.cpu_rows import ROW
 from habitat_sdb.vision.raster.kernels import CLUSTER, SHELLS, TILE, Array
 from habitat_sdb.vision.scene import Scene
@@ -31,15 +31,15 @@ def _compile(checksum: int) -> tuple[Any, ...]:
     """Numba's disk cache watches only this file and the closure, so the checksum stands in for the others."""
 
     @_jit
-    def draw_frame(corners: Array, boxes: Array, camera: Array, keys: Array, tiles: Array) -> int:
+    def draw_frame(scene: Any, boxes: Array, camera: Array, keys: Array, tiles: Array) -> int:
         height, width = keys.shape
         for shell in range(len(SHELLS) - 1):
             drew = False
             for cluster in range(len(boxes)):
                 if kernels.cluster_is_visible(boxes[cluster], camera, tiles, shell, width, height):
                     drew = True
-                    for triangle in range(cluster * CLUSTER, min((cluster + 1) * CLUSTER, len(corners))):
-                        kernels.draw_triangle(corners, triangle, camera, keys, (0, 1, 0, 1), width * height)
+                    for triangle in range(cluster * CLUSTER, min((cluster + 1) * CLUSTER, len(scene[0]))):
+                        triangles.draw_triangle(scene, triangle, camera, keys, (0, 1, 0, 1), width * height)
             if drew and shell < len(SHELLS) - 2:
                 for row in range(tiles.shape[0]):
                     for column in range(tiles.shape[1]):
@@ -92,7 +92,7 @@ def draw(scenes: Sequence[Scene], cameras_F12: Tensor, height: int, width: int, 
         parts = arrays[id(scenes[frame])]
         keys = np.zeros((height, width), np.int64)
         tiles = np.zeros((-(-height // TILE), -(-width // TILE)), np.int64)
-        _draw_frame(parts[0], parts[-1], cameras[frame], keys, tiles)
+        _draw_frame(parts[:-1], parts[-1], cameras[frame], keys, tiles)
         if shaded:
             _shade_frame(parts[:-1], cameras[frame], keys, colours[frame], *cpu_rows.scratch())
         else:

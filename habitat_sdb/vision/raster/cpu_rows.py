@@ -50,7 +50,7 @@ def _blended(ints: Array, level: Any, place: Any) -> Any:
 @shared
 def _locate_runs(scene: Any, camera: Array, keys: Array, y: Any, left: Any, reals: Array, ints: Array) -> None:
     """Each run of one triangle is filled in whole vectors; the next run overwrites what spills over."""
-    corners, uvs, texture_of, textures, _ = scene
+    corners, uvs, texture_of, textures, _, _ = scene
     start = 0
     while start < len(keys):
         # An empty pixel passes as triangle 0, and is blanked at the end.

@@ -13,10 +13,10 @@ from numba import config, cuda
 from numba.cuda.extending import overload as cuda_overload
 from torch import Tensor
 
-from habitat_sdb.vision.raster import kernels, shading
-from habitat_sdb.vision.raster.addresses import address_table, columns_at, matrix_at, vector_at
+from habitat_sdb.vision.raster import kernels, shading, triangles
+from habitat_sdb.vision.raster.addresses import address_table, columns_at, inlined, matrix_at, vector_at
 from habitat_sdb.vision.raster.kernels import CLUSTER, SHELLS, TILE, Array, f32, i64
-from habitat_sdb.vision.raster.shading import HEIGHT, LAST_LEVEL, LEVELS, WIDTH, WRAP_U, WRAP_V, i32
+from habitat_sdb.vision.raster.shading import i32
 from habitat_sdb.vision.scene import Scene
 
 # A thread fills a small triangle alone. Larger ones are queued, and a block of threads shares each.
@@ -27,8 +27,8 @@ LIST_BLOCKS = 4096
 BLOCK = (32, 4)
 
 # The fields of a Scene, in order.
-_CORNERS, _UVS, _TEXTURE_OF, _TEXTURES, _TEXELS, _BOXES = range(6)
-_SCENE_DTYPES = torch.float32, torch.float32, torch.int32, torch.int64, torch.int32, torch.float32
+_CORNERS, _UVS, _TEXTURE_OF, _TEXTURES, _TEXELS, _MAX_TRANSPARENCY, _BOXES = range(7)
+_SCENE_DTYPES = torch.float32, torch.float32, torch.int32, torch.int64, torch.int32, torch.int32, torch.float32
 
 config.CUDA_LOW_OCCUPANCY_WARNINGS = False
 
@@ -38,9 +38,22 @@ def _keep_nearest(keys: Array, y: Any, x: Any, key: Any) -> None:
 
 
 if config.ENABLE_CUDASIM:
-    kernels.keep_nearest = cuda.jit(device=True)(_keep_nearest)
+    triangles.keep_nearest = cuda.jit(device=True)(_keep_nearest)
 else:
-    cuda_overload(kernels.keep_nearest, target="cuda", strict=False)(lambda keys, y, x, key: _keep_nearest)
+    cuda_overload(triangles.keep_nearest, target="cuda", strict=False)(lambda keys, y, x, key: _keep_nearest)
+
+
+@inlined
+def _scene_at(row: Array) -> Any:
+    """Returns a frame's scene as the tuple of its arrays, without the boxes."""
+    return (
+        matrix_at(row, _CORNERS, f32),
+        matrix_at(row, _UVS, f32),
+        vector_at(row, _TEXTURE_OF, i32),
+        matrix_at(row, _TEXTURES, i64),
+        vector_at(row, _TEXELS, i32),
+        matrix_at(row, _MAX_TRANSPARENCY, i32),
+    )
 
 
 @cuda.jit
@@ -74,17 +87,17 @@ def draw_small(
     for listed in range(cuda.blockIdx.x, num_visible[shell], cuda.gridDim.x):
         frame = visible[listed, 0]
         triangle = i64(visible[listed, 1]) * CLUSTER + cuda.threadIdx.x
-        corners = matrix_at(scenes[frame], _CORNERS, f32)
-        if triangle >= len(corners):
+        scene = _scene_at(scenes[frame])
+        if triangle >= len(scene[_CORNERS]):
             continue
-        if kernels.draw_triangle(corners, triangle, cameras[frame], keys[frame], (0, 1, 0, 1), SMALL_PIXELS):
+        if triangles.draw_triangle(scene, triangle, cameras[frame], keys[frame], (0, 1, 0, 1), SMALL_PIXELS):
             continue
         place = cuda.atomic.add(num_queued, shell, 1)
         if place < len(queue):
             queue[place, 0] = frame
             queue[place, 1] = triangle
         else:
-            kernels.draw_triangle(corners, triangle, cameras[frame], keys[frame], (0, 1, 0, 1), keys.size)
+            triangles.draw_triangle(scene, triangle, cameras[frame], keys[frame], (0, 1, 0, 1), keys.size)
 
 
 @cuda.jit
@@ -92,8 +105,8 @@ def draw_large(scenes: Array, cameras: Array, keys: Array, shell: int, queue: Ar
     lane = cuda.threadIdx.y, cuda.blockDim.y, cuda.threadIdx.x, cuda.blockDim.x
     for place in range(cuda.blockIdx.x, min(num_queued[shell], len(queue)), cuda.gridDim.x):
         frame = queue[place, 0]
-        corners = matrix_at(scenes[frame], _CORNERS, f32)
-        kernels.draw_triangle(corners, i64(queue[place, 1]), cameras[frame], keys[frame], lane, keys.size)
+        scene = _scene_at(scenes[frame])
+        triangles.draw_triangle(scene, i64(queue[place, 1]), cameras[frame], keys[frame], lane, keys.size)
 
 
 @cuda.jit
@@ -101,12 +114,6 @@ def find_farthest(keys: Array, tiles: Array) -> None:
     column, row, frame = cuda.grid(3)
     if row < tiles.shape[1] and column < tiles.shape[2]:
         kernels.find_farthest(keys[frame], tiles[frame], row, column)
-
-
-@kernels.shared
-def _sample(texels: Array, texture: Array, u: Any, v: Any, level: Any) -> Any:
-    first, stride, across, down = shading.tap(u, v, texture[WIDTH], texture[HEIGHT], level)
-    return shading.bilinear(shading.four_texels(texels, texture[LEVELS + level] + first, stride), across, down)
 
 
 @kernels.shared
@@ -123,18 +130,10 @@ def shade(scenes: Array, cameras: Array, keys: Array, colours: Array) -> None:
     colour = 0
     if keys[frame, y, x]:
         triangle = keys[frame, y, x] & 0xFFFFFFFF
-        scene = scenes[frame]
         camera = cameras[frame]
-        corners = matrix_at(scene, _CORNERS, f32)
-        uvs = matrix_at(scene, _UVS, f32)
-        texels = vector_at(scene, _TEXELS, i32)
-        texture = matrix_at(scene, _TEXTURES, i64)[vector_at(scene, _TEXTURE_OF, i32)[triangle]]
+        corners, uvs, texture_of, textures, texels, _ = _scene_at(scenes[frame])
         planes = shading.texture_planes(corners, uvs, triangle, camera)
-        size = f32(texture[WIDTH]), f32(texture[HEIGHT])
-        wraps = texture[WRAP_U], texture[WRAP_V]
-        u, v, footprint = shading.locate(planes, size, wraps, f32(x), f32(y))
-        fine, coarse, share = shading.mip_levels(footprint, texture[LAST_LEVEL])
-        colour = shading.trilinear(_sample(texels, texture, u, v, fine), _sample(texels, texture, u, v, coarse), share)
+        colour = shading.sample_texture(texels, textures[texture_of[triangle]], planes, x, y)
         if uvs.shape[1] > 6:
             colour = shading.tinted(colour, corners, uvs, triangle, camera, x, y)
     colours[frame, y, x] = colour

@@ -3,7 +3,8 @@
 Each step is a small function of one pixel, with no branch and in 32 bits. CUDA chains them in a thread. A CPU runs each
 over a row of pixels before the next, which lets the compiler use vector instructions.
 
-Colours are 0x00BBGGRR. Every mip level has a border of one texel, so a tap's neighbours need no wrapping.
+Colours are 0xTTBBGGRR, where T is transparency.
+Every mip level has a border of one texel, so a tap's neighbours need no wrapping.
 """
 
 from typing import Any
@@ -33,6 +34,8 @@ u32 = np.uint32
 REPEAT = 0
 CLAMP = 1
 MIRROR = 2
+# The transparency of a texel that hides nothing. An opaque one has 0.
+CLEAR = 255
 # A texture's row holds these, and then where each level starts.
 WIDTH, HEIGHT, WRAP_U, WRAP_V, LAST_LEVEL, LEVELS = range(6)
 
@@ -158,12 +161,27 @@ def trilinear(fine: Any, coarse: Any, share: Any) -> Any:
 
 
 @shared
+def _sample_level(texels: Array, texture: Array, u: Any, v: Any, level: Any) -> Any:
+    first, stride, across, down = tap(u, v, texture[WIDTH], texture[HEIGHT], level)
+    return bilinear(four_texels(texels, texture[index(LEVELS + level)] + first, stride), across, down)
+
+
+@shared
+def sample_texture(texels: Array, texture: Array, planes: Any, x: Any, y: Any) -> Any:
+    """Returns the texture's colour at one pixel, by all the steps above."""
+    size = f32(texture[WIDTH]), f32(texture[HEIGHT])
+    u, v, footprint = locate(planes, size, (texture[WRAP_U], texture[WRAP_V]), f32(x), f32(y))
+    fine, coarse, share = mip_levels(footprint, texture[LAST_LEVEL])
+    return trilinear(_sample_level(texels, texture, u, v, fine), _sample_level(texels, texture, u, v, coarse), share)
+
+
+@shared
 def tinted(colour: Any, corners: Array, uvs: Array, triangle: Any, camera: Array, x: Any, y: Any) -> Any:
     """Times the corners' colours, which follow their texture coordinates."""
     total, second, third = _weight_planes(corners, triangle, camera)
     ray = (f32(x), f32(y), ONE)
     uv = uvs[index(triangle)]
-    product = i64(0)
+    product = i64(colour) >> 24 << 24
     b = dot(second, ray) / dot(total, ray)
     c = dot(third, ray) / dot(total, ray)
     for shift in range(0, 24, 8):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from habitat_sdb.common import disk_cache
@@ -59,4 +60,17 @@ class BuiltinRenderer(MeshSource):
         self, scenes: Sequence[Scene], cameras_F12: np.ndarray, height: int, width: int, shaded: bool = True
     ) -> Tensor:
         cameras = upload(cameras_F12, self._device)
-        return rasteriser_for(self._device).draw(scenes, cameras, height, width, shaded)
+        draw = rasteriser_for(self._device).draw
+        front_FHW = draw(scenes, cameras, height, width, shaded)
+        if not shaded or all(len(scene.max_transparency_KM) == 1 for scene in scenes):
+            return front_FHW
+        solid = {id(scene): scene._replace(max_transparency_KM=scene.max_transparency_KM[-1:]) for scene in scenes}
+        return _blend(front_FHW, draw([solid[id(scene)] for scene in scenes], cameras, height, width))
+
+
+def _blend(front_FHW: Tensor, back_FHW: Tensor) -> Tensor:
+    """Returns the front's colours laid over the back's, by the front's transparency."""
+    front_FHW4, back_FHW4 = (colours[..., None].view(torch.uint8).int() for colours in (front_FHW, back_FHW))
+    transparency_FHW1 = front_FHW4[..., 3:]
+    mixed_FHW4 = (front_FHW4 * (255 - transparency_FHW1) + back_FHW4 * transparency_FHW1 + 127) // 255
+    return mixed_FHW4.to(torch.uint8).view(torch.int32)[..., 0]

@@ -23,7 +23,7 @@ from habitat_sdb.common.disk_cache import content_digest
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.habitat_import import load_libraries_privately
 from habitat_sdb.data.houses import House
-from habitat_sdb.vision.meshes.glb import read_glb
+from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.sources.base import Intrinsics
 from habitat_sdb.vision.sources.gpu_transfer import GpuTransfer
 from habitat_sdb.vision.sources.mesh import MeshSource
@@ -163,7 +163,7 @@ class _LoadedHouse(_Simulator):
         if path.suffix.lower() != ".glb":
             raise UserError(f"habitat-sim takes only .glb files as Z-up, not {path.name}. {_REMEDY}")
         # Reading it ourselves names what is wrong with a file, and tells how much memory it will take.
-        surfaces = read_glb(path).surfaces
+        surfaces = read_mesh(path).surfaces
         texels = sum(map(math.prod, {id(s.texture): s.texture.image.size for s in surfaces}.values()))
         self.bytes = int(_BYTES_PER_TEXEL * texels + _BYTES_PER_TRIANGLE * sum(len(s.uv_T32) for s in surfaces))
         super().__init__(str(path.resolve()), open_context(device)[0])
