@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 from hypothesis import settings
+from PIL import Image
 
 from habitat_sdb.cli.main import main
 from habitat_sdb.common.allocator import keeping_freed_memory
 from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.folder import DataFolder
+from habitat_sdb.trainers import validation_video
 from tests.helpers import make_env, random_episodes, random_house
 from tests.small_runs import BRIEF, write_data
 
@@ -112,3 +114,17 @@ def trained_run(tmp_path_factory, own_cache):
     with FileLock(f"{run}.lock"):
         assert main(["train", "demo", *settings, "--out", str(run)]) == 0
         return shutil.copytree(run, tmp_path_factory.mktemp("trained") / "run")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_validation_videos():
+    """Hundreds of tests train, and each would otherwise film an episode."""
+    with pytest.MonkeyPatch.context() as patch:
+        frames = validation_video._frames
+        patch.setattr(validation_video, "_frames", lambda *_: [Image.new("P", (1, 1))])
+        yield frames
+
+
+@pytest.fixture
+def with_validation_videos(without_validation_videos, monkeypatch):
+    monkeypatch.setattr(validation_video, "_frames", without_validation_videos)
