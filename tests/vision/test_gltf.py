@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+from habitat_sdb.api.rendering import render
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.vision.meshes.formats import read_mesh, scene_files
 from habitat_sdb.vision.scene import build_scene
@@ -24,6 +25,12 @@ def test_a_y_up_file_gives_the_views_of_the_z_up_one(glb):
     east, north, up = np.moveaxis(WALLS, 2, 0)
     turned = views(gltf_room(np.stack([east, up, -north], 2)).save(glb), "--up", "y", at=(0.5, 1, 0.7))
     assert np.abs(turned - upright).mean() < 0.1
+
+
+@pytest.mark.parametrize("wrong", [{"at": (0, 0)}, {"at": "abc"}, {"size": 2.5}, {"up": "x"}, {"renderer": "gl"}])
+def test_render_names_a_wrong_argument(glb, wrong):
+    with pytest.raises(UserError, match=rf"\b{next(iter(wrong))}\W+must be"):
+        render(gltf_room().save(glb), **{"at": (0, 0, 0)} | wrong)
 
 
 def test_nested_transforms_apply_and_mirrors_keep_the_front(glb):
