@@ -46,9 +46,8 @@ _WORKLOADS = {
 }
 _CPU = torch.device("cpu")
 _COMPARED_PANORAMAS = 3
-# JPEG decoders differ in how they round and how they fill in colour. A misplaced face falls far below either limit.
-_LEAST_MESH_PSNR = 40
-_LEAST_SKYBOX_PSNR = 30
+# A misplaced face falls far below this.
+_LEAST_PSNR = 40
 
 
 def findings(device: torch.device) -> Iterator[tuple[bool, str]]:
@@ -91,7 +90,7 @@ class _Checks:
         psnr = self._psnr(self._renderer, _BuiltScenes(self._scenes, _CPU))
         rate = self._rate(lambda: len(self._renderer.look(self._shots, self._rays)))
         work = f"two houses of {self._workload.triangles:,} triangles"
-        return psnr >= _LEAST_MESH_PSNR, f"{_agreement(psnr)}; {rate:,.0f} panoramas/s in {work}"
+        return psnr >= _LEAST_PSNR, f"{_agreement(psnr)}; {rate:,.0f} panoramas/s in {work}"
 
     def skyboxes(self) -> tuple[bool, str]:
         with tempfile.TemporaryDirectory() as folder:
@@ -99,7 +98,7 @@ class _Checks:
             source = Skyboxes(Path(folder).joinpath, self._device, SIMULATOR_FACE)
             psnr = self._psnr(source, Skyboxes(Path(folder).joinpath, _CPU, SIMULATOR_FACE))
             rate = self._rate(lambda: len(source.look(self._shots, self._rays)))
-        return psnr >= _LEAST_SKYBOX_PSNR, f"{_agreement(psnr)}; {rate:,.0f} panoramas/s decoded and looked up"
+        return psnr >= _LEAST_PSNR, f"{_agreement(psnr)}; {rate:,.0f} panoramas/s decoded and looked up"
 
     @torch.no_grad()
     def encoder(self) -> tuple[bool, str]:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -44,9 +43,8 @@ class Skyboxes(PictureSource):
         # Finer faces than the rays can use would alias.
         size = min(2 ** math.ceil(math.log2(2 * rays.pixels_per_radian)), self._finest)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            # A GPU decodes on this thread's stream.
-            decode = pool.map if self._device.type == "cpu" else map
-            faces = list(decode(lambda shot: self._latest_faces(shot.house, shot.viewpoint, size), shots))
+            decoded = pool.map(lambda shot: self._latest_faces(shot.house, shot.viewpoint, size), shots)
+            faces = [upload(faces_6SS, self._device) for faces_6SS in decoded]
         to_camera_N33 = np.array([shot.turn_33 @ shot.house.rotation_N33[shot.viewpoint] for shot in shots], np.float32)
         turns_N9 = upload(to_camera_N33.swapaxes(1, 2).reshape(-1, 9), self._device)
         return rasteriser_for(self._device).look_up(faces, turns_N9, rays.unit_P3).view(-1, *rays.shape)
@@ -70,28 +68,35 @@ class Skyboxes(PictureSource):
             self._paths[house] = [[folder / name for name in names] for names in chosen]
         return self._paths[house]
 
-    def _faces(self, house: House, viewpoint: int, size: int) -> Tensor:
-        """(6, S, S) int32 colours, 0x00BBGGRR, with a border that repeats each face's edge."""
-        from torchcodec.decoders import decode_jpeg
-
+    def _faces(self, house: House, viewpoint: int, size: int) -> np.ndarray:
+        """Returns (6, S, S) int32 colours, 0x00BBGGRR, with a border that repeats each face's edge."""
         paths = self._photographs(house)[viewpoint]
-        for path in paths:
-            check_photograph(path, strip=len(paths) == 1)
-        try:
-            images = decode_jpeg(list(paths), device=self._device)
-            faces_63SS = torch.stack(list(images[0].chunk(6, 2) if len(paths) == 1 else images))
-        except RuntimeError as error:
-            raise UserError(
-                f"{paths[0]}, or a face beside it, is damaged or of another size. Copy it again."
-            ) from error
-        if faces_63SS.size(2) > size:
-            faces_63SS = F.adaptive_avg_pool2d(faces_63SS.float(), size).add_(0.5)
-        red, green, blue = F.pad(faces_63SS.float(), (1, 1, 1, 1), "replicate").int().unbind(1)
-        return (red | green << 8 | blue << 16).contiguous()
+        faces = [face for path in paths for face in _decode_faces(path, 6 // len(paths), size)]
+        if len({face.shape for face in faces}) > 1:
+            raise UserError(f"{paths[0]} and the faces beside it differ in size. Copy them again.")
+        return np.pad(np.stack(faces) & 0xFFFFFF, ((0, 0), (1, 1), (1, 1)), "edge")
+
+
+def _decode_faces(path: Path, count: int, max_size: int) -> list[np.ndarray]:
+    """Returns the square faces that a file holds side by side, averaged down to at most `max_size` pixels."""
+    check_photograph(path, strip=count > 1)
+    try:
+        image: Image.Image = Image.open(path, formats=["JPEG"])
+        image.load()
+    except OSError as error:
+        raise UserError(f"{path} is damaged. Copy it again.") from error
+    if image.mode != "RGB":
+        image = image.convert("RGB")
+    size = min(image.height, max_size)
+    if image.height % size:
+        image = image.resize((count * size, size), Image.Resampling.BOX)
+    elif image.height > size:
+        image = image.reduce(image.height // size)
+    return np.hsplit(np.frombuffer(image.tobytes("raw", "RGBX"), "<i4").reshape(size, -1), count)
 
 
 def check_photograph(path: Path, strip: bool) -> None:
-    """From its header and its end, since a GPU's decoder takes a truncated file without complaint."""
+    """Checks a JPEG file's header and end, without decoding it."""
     try:
         with Image.open(path, formats=["JPEG"]) as image:
             width, height = image.size
