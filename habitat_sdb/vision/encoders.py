@@ -113,8 +113,12 @@ class TimmEncoder(Encoder):
 
 
 def feature_dtype(device: torch.device) -> torch.dtype:
-    """bf16 wherever the hardware multiplies in it."""
-    return torch.bfloat16 if device.type == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
+    """Returns bf16 where the hardware multiplies in it, and float32 where it would only be emulated."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu.get_capabilities().get("avx512_bf16", False)
+    return torch.bfloat16 if native else torch.float32
 
 
 def build_encoder(config: VisionConfig, device: torch.device) -> Encoder:

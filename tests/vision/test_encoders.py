@@ -7,7 +7,7 @@ from PIL import Image
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.loading import load_config
 from habitat_sdb.configs.vision import VisionConfig
-from habitat_sdb.vision.encoders import TimmEncoder, build_encoder
+from habitat_sdb.vision.encoders import TimmEncoder, build_encoder, feature_dtype
 from tests.helpers import CPU
 
 
@@ -38,3 +38,8 @@ def test_each_preset_names_real_weights_and_has_its_papers_width(preset, width):
 def test_an_unknown_encoder_is_named():
     with pytest.raises(UserError, match=r"vision\.encoder=no_such_net"):
         build_encoder(VisionConfig(encoder="no_such_net"), CPU)
+
+
+def test_a_gpu_that_only_emulates_bf16_encodes_in_float32(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    assert feature_dtype(torch.device("cuda", 0)) == torch.float32
