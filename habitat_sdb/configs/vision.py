@@ -25,7 +25,7 @@ class VisionConfig(Section):
     width: int | None = within(None, 8, 2048)
     height: int | None = within(None, 8, 2048)
     vfov_deg: float = within(60.0, 30, 120)
-    encoder: str = "vit_base_patch16_224.augreg2_in21k_ft_in1k"
+    encoder: str = "vit_base_patch16_224.orig_in21k_ft_in1k"
     crop: float | None = within(None, 0.1, 1)
     projected: bool = False
     objects: str | None = None

@@ -43,3 +43,8 @@ def test_an_unknown_encoder_is_named():
 def test_a_gpu_that_only_emulates_bf16_encodes_in_float32(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
     assert feature_dtype(torch.device("cuda", 0)) == torch.float32
+
+
+def test_vit_b16_is_the_network_that_duets_features_came_from():
+    for vision in (load_config("duet_r2r", ["vision=vit_b16"]).vision, VisionConfig()):
+        assert timm.get_pretrained_cfg(vision.encoder).url.endswith("jx_vit_base_p16_224-80ecf9dd.pth")

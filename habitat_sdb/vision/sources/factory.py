@@ -16,7 +16,6 @@ from habitat_sdb.vision.sources.base import PictureSource
 
 # The file that each paper's code reads, by the encoder that it stands for.
 PUBLISHED_FEATURES = {
-    "vit_base_patch16_224.augreg2_in21k_ft_in1k": "pth_vit_base_patch16_224_imagenet.hdf5",
     "vit_base_patch16_224.orig_in21k_ft_in1k": "pth_vit_base_patch16_224_imagenet.hdf5",
     "resnet152.tv_in1k": "ResNet-152-imagenet.tsv",
     "vit_base_patch16_clip_quickgelu_224.openai": "CLIP-ViT-B-16-views.hdf5",
