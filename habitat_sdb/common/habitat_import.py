@@ -2,13 +2,14 @@
 
 habitat-lab imports habitat-sim and OpenCV at the top of modules that we never call. While Habitat is being
 imported, and only then, placeholders stand in for those that are absent; a real one is always preferred.
+One finder stays in `sys.meta_path`, since Habitat may be imported later. It answers only for Habitat's own modules.
 """
 
 import importlib
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from types import ModuleType
@@ -17,10 +18,11 @@ from typing import Any
 _SIMULATOR = ("habitat_sim", "magnum", "corrade")
 # Habitat calls this module at every step if it can import it, and copes if it cannot.
 _LEFT_OUT = "profiling_utils"
+_COLOUR_TABLE_MODULE = "habitat.utils.visualizations.maps"
 
 
 class _Placeholder(type):
-    """A class, so that Habitat can subclass it and name it in annotations."""
+    """Stands in for any absent name. It is a class, so that Habitat can subclass it and name it in annotations."""
 
     def __getattr__(cls, name: str) -> Any:
         return _placeholder(cls.__name__, name)
@@ -29,7 +31,7 @@ class _Placeholder(type):
         return _placeholder(cls.__name__, "result")
 
     def __getitem__(cls, key: Any) -> int:
-        """Habitat fills a colour table from a slice of cv2.applyColorMap's result."""
+        # Habitat fills a colour table from a slice of cv2.applyColorMap's result.
         return 0
 
 
@@ -81,13 +83,27 @@ class _Placeholders:
 _placeholders = _Placeholders()
 
 
+@contextmanager
+def _opencv_4_colour_maps() -> Iterator[None]:
+    """Makes `applyColorMap` take a vector as a column. Habitat's colour table needs that, and OpenCV 5 ended it."""
+    cv2: Any = importlib.import_module("cv2")
+    original = cv2.applyColorMap
+    cv2.applyColorMap = lambda levels, colours: original(levels.reshape(len(levels), -1), colours)
+    try:
+        yield
+    finally:
+        cv2.applyColorMap = original
+
+
 def load_libraries_privately() -> None:
-    """habitat-sim leaves Python making every later library's symbols global, so Triton's LLVM would replace Mesa's."""
+    """Undoes habitat-sim's making every later library's symbols global, by which Triton's LLVM would replace Mesa's."""
     if "habitat_sim" in sys.modules:
         sys.setdlopenflags(sys.getdlopenflags() & ~os.RTLD_GLOBAL)
 
 
 class _HabitatFinder:
+    """Gives Habitat's modules our loader."""
+
     def __init__(self, registrations: Mapping[str, str]) -> None:
         self._registrations = registrations
 
@@ -103,12 +119,15 @@ class _HabitatFinder:
 
 
 class _HabitatLoader(SourceFileLoader):
+    """Runs a module of Habitat's among the placeholders, and then imports our registration for it."""
+
     def __init__(self, name: str, path: str, registration: str | None) -> None:
         super().__init__(name, path)
         self._registration = registration
 
     def exec_module(self, module: ModuleType) -> None:
-        with _placeholders.supplied():
+        makes_colour_table = self.name == _COLOUR_TABLE_MODULE
+        with _placeholders.supplied(), _opencv_4_colour_maps() if makes_colour_table else nullcontext():
             super().exec_module(module)
         load_libraries_privately()
         if self._registration:
@@ -116,7 +135,7 @@ class _HabitatLoader(SourceFileLoader):
 
 
 def install(registrations: Mapping[str, str]) -> None:
-    """`registrations` names, for each of Habitat's packages, our module to import after it."""
+    """Has each of Habitat's packages import our module for it, which `registrations` names, now or once it loads."""
     sys.meta_path.insert(0, _HabitatFinder(registrations))
     for package, registration in registrations.items():
         if package in sys.modules:
