@@ -1,6 +1,6 @@
 """The settings that decide what a policy sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
@@ -19,7 +19,8 @@ class VisionConfig(Section):
     file_keys = ("object_names",)
     folder_keys = ("encoder",)
 
-    houses: str = one_of("matterport3d", "hm3d", "stand_ins", "demo")
+    houses: str = one_of("matterport3d", "hm3d", "stand_ins", "demo", "added")
+    added: list[str] = field(default_factory=list)  # filled in: the houses from `data add-scan` among the others
     source: str = "mesh"
     renderer: str = one_of("builtin", "habitat_sim")
     width: int | None = within(None, 8, 2048)

@@ -20,6 +20,10 @@ from habitat_sdb.vision.scene import Scene, build_scene
 _VIEW_SIZE = 16
 # In levels of 255. A few pixels on the edges of triangles may fall either way.
 _MEAN_ERROR = 1.0
+# numba-cuda prefers CUDA 13's compiler wherever it is installed, and a CUDA 12 linker refuses what that writes.
+_CUDA_12_REMEDY = (
+    "Beside this CUDA 12 PyTorch, run: pip uninstall nvidia-nvvm nvidia-cuda-cccl && pip install 'numba-cuda[cu12]'"
+)
 
 
 class CpuFallback:
@@ -59,6 +63,8 @@ def checked_driver(module: str, device: torch.device) -> Any:
     except Exception as error:
         failure = textwrap.shorten(str(error) or repr(error), 160)
         print(f"The rasteriser fails on {device}, so the CPU draws, which is slower ({failure}).", file=sys.stderr)
+        if str(torch.version.cuda).startswith("12."):
+            print(_CUDA_12_REMEDY, file=sys.stderr)
         return CpuFallback(failure)
     return driver
 
