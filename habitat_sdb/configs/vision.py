@@ -19,7 +19,7 @@ class VisionConfig(Section):
     file_keys = ("object_names",)
     folder_keys = ("encoder",)
 
-    houses: str = one_of("matterport3d", "hm3d", "stand_ins", "demo", "added")
+    houses: str = one_of("matterport3d", "hm3d", "gibson", "mixed", "stand_ins", "demo", "added")
     added: list[str] = field(default_factory=list)  # filled in: the houses from `data add-scan` among the others
     source: str = "mesh"
     renderer: str = one_of("builtin", "habitat_sim")
