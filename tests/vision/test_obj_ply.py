@@ -131,7 +131,7 @@ def test_a_mesh_without_colours_shows_its_shape(tmp_path, kind):
         faces = ["list uchar int vertex_index"], [[face] for face in np.arange(16).reshape(4, 4).tolist()]
         path = write_ply(tmp_path / "room.ply", "ascii", {"vertex": ply_vertices(), "face": faces})
     elif kind == "obj":
-        path = write_obj(tmp_path, ["Kd 0.8 0.8 0.8"] * 4)
+        path = write_obj(tmp_path, ["Kd 0.8 0.8 0.8"] * 4, extra="usemtl unknown\nf 1 2 7")
     else:
         room = gltf_room()
         for primitive in room.primitives:

@@ -33,7 +33,7 @@ def read_mesh(path: Path) -> Mesh:
             raise ValueError("it has no triangles; points and lines cannot be drawn, so export it as a mesh")
         if not all(np.isfinite(surface.corners_T33).all() for surface in surfaces):
             raise ValueError("a vertex is not a finite number")
-        featureless = _is_one_grey(surfaces)
+        featureless = all(map(_is_plain_grey, surfaces))
         return Mesh([_shaded(s) if featureless or s.texture is UNCOLOURED else s for s in map(_finite_uv, surfaces)])
 
 
@@ -63,22 +63,20 @@ def _finite_uv(surface: Surface) -> Surface:
     return surface._replace(uv_T32=np.nan_to_num(surface.uv_T32, posinf=0, neginf=0))
 
 
-def _is_one_grey(surfaces: list[Surface]) -> bool:
-    """Returns whether the whole mesh has one grey, as exporters give to a mesh that never had colours."""
-    levels = set()
-    for surface in surfaces:
-        if surface.texture.image.size != (1, 1) or surface.texture.alpha_mode != "opaque":
-            return False
-        tints = (255,) if surface.colours_T33 is None else (surface.colours_T33.min(), surface.colours_T33.max())
-        levels |= {int(level) * int(tint) for level in np.ravel(surface.texture.decoded()) for tint in tints}
-    return len(levels) == 1
+def _is_plain_grey(surface: Surface) -> bool:
+    """Returns whether a surface has one grey all over, which is what exporters give to one that never had colours."""
+    if surface.texture.image.size != (1, 1) or np.ptp(np.asarray(surface.texture.decoded())[..., :3]):
+        return False
+    return surface.colours_T33 is None or not np.ptp(surface.colours_T33)
 
 
 def _shaded(surface: Surface) -> Surface:
-    """Gives each triangle a grey that depends on which way it faces, so that an unlit renderer shows its shape."""
+    """Darkens each triangle by which way it faces, so that an unlit renderer shows its shape."""
     first_T3, second_T3, third_T3 = surface.corners_T33.swapaxes(0, 1)
     normal_T3 = np.cross(second_T3 - first_T3, third_T3 - first_T3)
     facing_T = np.nan_to_num(normal_T3 @ _LIGHT_DIRECTION / np.linalg.norm(normal_T3, axis=1)).clip(-1, 1)
-    grey_T = (165 + 85 * facing_T).astype(np.uint8)
+    # Some exporters fill the colours that a mesh does not have with black.
+    level = 255 if surface.colours_T33 is None else int(surface.colours_T33.max()) or 255
+    grey_T = (level * (0.65 + 0.33 * facing_T)).astype(np.uint8)
     colours_T33 = np.broadcast_to(grey_T[:, None, None], surface.corners_T33.shape)
-    return surface._replace(texture=UNCOLOURED, colours_T33=colours_T33)
+    return surface._replace(colours_T33=colours_T33)
