@@ -17,11 +17,11 @@ GROUPS = {
 
 
 def habitat_settings(config: Config, split: str | None = None) -> dict[str, Any]:
-    """What differs from the defaults in the `habitat` node. The split defaults to the last validation split."""
+    """Returns what differs from the defaults in the `habitat` node. The default split is the last validation split."""
     ours = to_settings(config)
     benchmark = config.benchmark
     split = split or [benchmark.train_split, *benchmark.validation_splits][-1]
-    node = {
+    node: dict[str, Any] = {
         "seed": config.seed,
         # The policy's own step limit ends an episode; a map policy's step can be many hops.
         "environment": {"max_episode_steps": 0, "iterator_options": {"shuffle": False}},
@@ -40,14 +40,29 @@ def habitat_settings(config: Config, split: str | None = None) -> dict[str, Any]
         "task": config.metric_options._asdict(),
     }
     if config.vision.objects:
-        node["task"] = config.metric_options._asdict() | {
+        node["task"] |= {
             "lab_sensors": {uuid: {"type": "GraphObjectSensor"} for uuid in ("object_features", "object_boxes")},
             "measurements": {key: {"type": "GraphScore"} for key in ("rgs", "rgspl")},
         }
-    return cast(dict, OmegaConf.to_container(OmegaConf.merge(node, config.habitat)))
+    settings = cast(dict, OmegaConf.to_container(OmegaConf.merge(node, config.habitat)))
+    _move_untyped_entries(settings["task"])
+    return settings
+
+
+def _move_untyped_entries(task: dict[str, Any]) -> None:
+    """Habitat's schema allows an entry only a `type`, so any other is kept under `entries` and referred to."""
+    for group in ("lab_sensors", "measurements"):
+        entries = task.get(group)
+        if not isinstance(entries, dict):
+            continue
+        for name, entry in entries.items():
+            if isinstance(entry, dict) and set(entry) != {"type"}:
+                task.setdefault("entries", {}).setdefault(group, {})[name] = entry
+                entries[name] = f"${{habitat.task.entries.{group}.{name}}}"
 
 
 def habitat_yaml(config: Config, split: str | None = None) -> str:
+    """Returns the text of a file that habitat.get_config reads."""
     defaults = [{f"/{group}": name} for group, name in GROUPS.items()]
     document = {"defaults": [*defaults, "_self_"], "habitat": habitat_settings(config, split)}
     return "# For habitat.get_config and habitat.Benchmark, after `import habitat_sdb`.\n" + yaml.safe_dump(

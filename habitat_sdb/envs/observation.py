@@ -39,7 +39,7 @@ class Observation(NamedTuple):
         return self.sensors[OBJECT_BOXES][..., 2] > 0
 
     def trimmed(self) -> "Observation":
-        """Without the candidate columns that are padding in every episode."""
+        """Returns a copy without the candidate columns that are padding in every episode."""
         if is_static():
             return self
         width = max(int(self.candidate_mask_BC.any(0).sum()), 1)
@@ -52,10 +52,12 @@ class Observation(NamedTuple):
 # In Habitat each field is a sensor, whose uuid is the field's name without its shape.
 SENSOR_UUIDS = tuple(name.rpartition("_")[0] for name in Observation._fields[:-1])
 TEXT_UUIDS = ("instruction", "house", "pictures")
+# These need the encoder or a feature file.
+FEATURE_UUIDS = ("features", "pictures", OBJECT_FEATURES, OBJECT_BOXES)
 
 
 def stack_readings(readings: Sequence[Mapping[str, Any]], device: torch.device) -> Observation:
-    """One batch from the observations of several Habitat environments."""
+    """Returns one batch from the observations of several Habitat environments."""
     stacked = {
         uuid: _stack([reading[uuid] for reading in readings], device)
         for uuid, value in readings[0].items()
@@ -69,16 +71,23 @@ def _stack(values: list[Any], device: torch.device) -> Tensor:
     return upload(stacked, device) if stacked.is_cpu else stacked.to(device)
 
 
-def read_text(sensed: np.ndarray) -> str:
-    """The text of one of Habitat's TEXT_UUIDS observations, which travels as zero-padded UTF-8."""
+def read_text(sensed: np.ndarray | Mapping[str, Any]) -> str:
+    """Returns the text of an observation that is zero-padded UTF-8, or of Habitat's own InstructionSensor."""
+    if isinstance(sensed, Mapping):
+        return sensed["text"]
     return sensed.tobytes().rstrip(b"\0").decode()
 
 
+def write_text(text: str, length: int) -> np.ndarray:
+    """Returns a text as an observation: its UTF-8, padded with zeros to this length."""
+    return np.frombuffer(text.encode().ljust(length, b"\0"), np.uint8).copy()
+
+
 def action_toward(reading: Mapping[str, Any], viewpoint: int) -> int:
-    """Habitat's action for a hop to a neighbour: 0 is stop, and 1 + i is candidate i."""
+    """Returns Habitat's action for a hop to a neighbour. 0 is stop, and 1 + i is candidate i."""
     return 1 + reading["candidate_viewpoint"].tolist().index(viewpoint)
 
 
 def action_to_stop(reading: Mapping[str, Any], named_object: int) -> int:
-    """The actions after the candidates' also stop, each naming one of the objects here."""
+    """Returns the action that stops. Those after the candidates' each also name one of the objects here."""
     return 0 if named_object < 0 else 1 + len(reading["candidate_viewpoint"]) + named_object

@@ -29,7 +29,7 @@ def test_env_scores_the_reference_path_as_perfect():
         episode = env.current_episode.graph
         assert env.observation_space.contains(reading) and read_text(reading["instruction"]) == episode.instruction
         assert (env.render() == reading["rgb"][reading["view"]]).all() and reading["rgb"].std() > 10
-        assert env.step(16)["viewpoint"] == episode.path[0] and env.sim.previous_step_collided()
+        assert env.step(16)["viewpoint"] == episode.path[0] and env.sim.previous_step_collided
         for viewpoint in episode.path[1:]:
             reading = env.step(action_toward(reading, viewpoint))
         assert not env.episode_over and env.get_metrics()["success"] == 0

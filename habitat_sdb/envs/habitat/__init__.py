@@ -1,4 +1,4 @@
-"""The world inside habitat-lab: dataset, simulator, task, sensors and measures."""
+"""Our task inside habitat-lab: its dataset, simulator, sensors and measures."""
 
-# First, so that Habitat's import has registered this package's modules before any of them is half loaded.
+# Habitat's import registers this package's modules, so it must finish before any of them is half loaded.
 import habitat  # noqa: F401

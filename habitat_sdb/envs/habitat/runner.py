@@ -1,21 +1,18 @@
-"""A batch of stock Habitat environments behind the World's interface, for `runner=habitat`."""
+"""A batch of stock Habitat environments behind BatchedEnv's interface, for `runner=habitat`."""
 
 import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import habitat
-import numpy as np
+from omegaconf import DictConfig
 from torch import Tensor
 
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.habitat.dataset import GraphDataset, wrap_episodes
-from habitat_sdb.envs.habitat.measures import REWARD_MEASURES
+from habitat_sdb.envs.habitat.measures import added_measures
 from habitat_sdb.envs.habitat.schemas import habitat_config
-from habitat_sdb.envs.metrics import OBJECT_SCORE_KEYS, SCORE_KEYS
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation, action_to_stop, action_toward, stack_readings
 from habitat_sdb.envs.scene_assets import SceneAssets
 from habitat_sdb.envs.state import EnvState
@@ -31,22 +28,16 @@ class HabitatEnvs(BatchedEnv):
         super().__init__(assets)
         self._config = habitat_config(config)
         self._envs = list[habitat.Env]()
-        # Each batch is assigned, so the dataset only has to tell the environments the houses and the longest text.
-        self._dataset = GraphDataset()
-        wordiest = {e.scan: e for e in sorted(episodes, key=lambda e: len(e.instruction.encode()))}
-        self._dataset.episodes = wrap_episodes(list(wordiest.values()), assets.data)
+        self._dataset = GraphDataset.standing_for(episodes, assets.data)
 
     def reset(self, episodes: Sequence[Episode], seed_B: Tensor, training: bool = False) -> EnvState:
         state = super().reset(episodes, seed_B, training)
-        level = habitat.logger.level
-        habitat.logger.setLevel(logging.WARNING)  # or each environment announces itself
-        self._envs += [habitat.Env(self._config, self._dataset) for _ in episodes[len(self._envs) :]]
-        habitat.logger.setLevel(level)
+        self._envs += [quiet_env(self._config, self._dataset) for _ in episodes[len(self._envs) :]]
         self._readings = []
         for single_env, episode, seed in zip(
             self._envs, wrap_episodes(episodes, self.assets.data), seed_B.tolist(), strict=False
         ):
-            single_env.sim.look_seeds = iter([seed] if training else [])
+            single_env.sim.augmentation_seeds = iter([seed] if training else [])
             single_env.current_episode = episode
             self._readings.append(single_env.reset())
         return state
@@ -56,8 +47,10 @@ class HabitatEnvs(BatchedEnv):
 
     def execute(self, state: EnvState, route_BW: Tensor, ends_B: Tensor, object_B: Tensor) -> tuple[Tensor, ...]:
         """An environment may end its episode part of the way along a route, as at `max_episode_steps`."""
-        rows, routes, ends, objects = (part.tolist() for part in (state.episode_B, route_BW, ends_B, object_B))
-        for index, row in enumerate(rows):
+        routes = route_BW.tolist()
+        ends = ends_B.tolist()
+        objects = object_B.tolist()
+        for index, row in enumerate(state.episode_B.tolist()):
             single_env = self._envs[row]
             for hop, viewpoint in enumerate(routes[index]):
                 if single_env.episode_over:
@@ -72,20 +65,14 @@ class HabitatEnvs(BatchedEnv):
         return route_BW.new_tensor(routes), ends_B.new_tensor(ends), object_B.new_tensor(objects)
 
     def own_measures(self) -> list[dict[str, float]]:
-        own = []
-        for single_env in self._envs[: len(self.episodes)]:
-            measures = single_env.task.measurements.measures
-            names = [name for name in measures if name not in (*SCORE_KEYS, *OBJECT_SCORE_KEYS, *REWARD_MEASURES)]
-            own.append(dict(_numbers({name: measures[name].get_metric() for name in names})))
-        return own
+        return [added_measures(single_env) for single_env in self._envs[: len(self.episodes)]]
 
 
-def _numbers(metrics: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
-    """Names a nested value as habitat.Benchmark does. None stands for no value in this episode."""
-    for name, value in metrics.items():
-        if isinstance(value, dict):
-            yield from _numbers(value, f"{prefix}{name}/")
-        elif (array := np.asarray(value)).size == 1 and array.dtype.kind in "biuf":
-            yield f"{prefix}{name}", float(array.item())
-        elif value is not None:
-            warnings.warn(f"The measure {prefix}{name} is not a number, so it has no mean.", stacklevel=1)
+def quiet_env(config: DictConfig, dataset: GraphDataset) -> habitat.Env:
+    """Returns a stock environment, without the lines that Habitat logs for each one."""
+    level = habitat.logger.level
+    habitat.logger.setLevel(logging.WARNING)
+    try:
+        return habitat.Env(config, dataset)
+    finally:
+        habitat.logger.setLevel(level)

@@ -1,7 +1,7 @@
 """Hydra structured configs for our parts of Habitat."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.data import BenchmarkConfig, DataConfig
 from habitat_sdb.configs.habitat import habitat_yaml
-from habitat_sdb.configs.loading import load_config, own_hydra
+from habitat_sdb.configs.loading import Overrides, load_config, own_hydra
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.envs.metrics import SCORE_KEYS
@@ -39,7 +39,7 @@ class GraphSimulatorConfig(stock.SimulatorConfig):
     device: str = "auto"
     data: DataConfig = field(default_factory=DataConfig)
     vision: VisionConfig = field(default_factory=VisionConfig)
-    training: bool = False  # whether vision.augment applies
+    training: bool = False  # Whether vision.augment applies.
 
 
 def _sensors() -> dict[str, Any]:
@@ -60,10 +60,12 @@ class GraphTaskConfig(stock.TaskConfig):
     spl_by_described_path: bool = False
     count_turns: bool = False
     soon_as_published: bool = False
-    # Untyped entries, so that a user's own sensor or measure can bring any settings.
+    features_on_demand: bool = False  # Whether features are left out of the keys, so that no encoder is opened.
     actions: dict[str, Any] = field(default_factory=lambda: {"move": {"type": "GraphMoveAction"}})
     lab_sensors: dict[str, Any] = field(default_factory=_sensors)
     measurements: dict[str, Any] = field(default_factory=_measures)
+    # This is untyped, so that a sensor or measure can bring any settings.
+    entries: dict[str, Any] = field(default_factory=dict)
 
 
 for _group, _name, _schema in (
@@ -76,7 +78,7 @@ for _group, _name, _schema in (
 
 @contextmanager
 def habitat_file(config: Config, split: str | None = None) -> Iterator[str]:
-    """A config file for the length of the block, since Habitat's entry points take only paths."""
+    """Gives a config file for the length of the block, since Habitat's entry points take only paths."""
     with tempfile.TemporaryDirectory() as folder, own_hydra():
         path = Path(folder, "habitat.yaml")
         path.write_text(habitat_yaml(config, split), "utf-8")
@@ -87,10 +89,9 @@ def habitat_file(config: Config, split: str | None = None) -> Iterator[str]:
 
 
 def habitat_config(
-    experiment: Config | str | Path = "demo", overrides: Sequence[str] = (), split: str | None = None
+    experiment: Config | str | Path = "demo", overrides: Overrides = (), split: str | None = None
 ) -> DictConfig:
-    """A config for habitat.Env and Habitat's gym wrapper, from a Config, an experiment's name or a YAML file."""
-    with habitat_file(
-        experiment if isinstance(experiment, Config) else load_config(experiment, overrides), split
-    ) as path:
+    """Returns a config for habitat.Env and the gym wrapper, from a Config, an experiment's name or a YAML file."""
+    config = experiment if isinstance(experiment, Config) else load_config(experiment, overrides)
+    with habitat_file(config, split) as path:
         return habitat.get_config(path)

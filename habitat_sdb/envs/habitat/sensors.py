@@ -1,6 +1,5 @@
 """What an agent in Habitat observes. A sensor's uuid is its key in `task.lab_sensors`."""
 
-import json
 from typing import Any
 
 import habitat
@@ -9,11 +8,11 @@ from gym import spaces
 
 from habitat_sdb.data.angles import VIEWS
 from habitat_sdb.data.houses import MAX_VIEWPOINTS
-from habitat_sdb.envs.habitat.dataset import GraphEpisode
+from habitat_sdb.envs.habitat.on_demand import PICTURES_BYTES
 from habitat_sdb.envs.habitat.simulator import GraphSimulator
-from habitat_sdb.envs.observation import OBJECT_FEATURES
+from habitat_sdb.envs.observation import OBJECT_FEATURES, write_text
 
-_TEXT_BYTES = {"house": 255, "pictures": 1024}
+_TEXT_BYTES = {"house": 255, "pictures": PICTURES_BYTES}
 
 
 def _pixel_space(sim: GraphSimulator) -> spaces.Box:
@@ -37,7 +36,7 @@ class GraphSensor(habitat.Sensor):
 
 @habitat.registry.register_sensor
 class GraphObservationSensor(GraphSensor):
-    """One field of the world's Observation."""
+    """Gives one field of the batched environment's Observation."""
 
     def _get_observation_space(self, *args: Any, **kwargs: Any) -> spaces.Box:
         if self._name == "features" and self._sim.vision.gives_pixels:
@@ -59,7 +58,7 @@ class GraphObservationSensor(GraphSensor):
 
 @habitat.registry.register_sensor
 class GraphObjectSensor(GraphObservationSensor):
-    """`object_features` or `object_boxes`."""
+    """Gives `object_features` or `object_boxes`."""
 
     def _get_observation_space(self, *args: Any, **kwargs: Any) -> spaces.Box:
         objects = self._sim.env.assets.objects
@@ -69,9 +68,9 @@ class GraphObjectSensor(GraphObservationSensor):
 
 @habitat.registry.register_sensor
 class GraphTextSensor(GraphSensor):
-    """The `instruction`, the `house` by which an agent picks its personal model, or how the `pictures` are made.
+    """Gives the `instruction`, the `house` by which an agent picks its personal model, or how `pictures` are made.
 
-    Zero-padded UTF-8: an array passes through gym and VectorEnv, and suits any agent's tokenizer.
+    The text is zero-padded UTF-8, since only arrays pass through gym and VectorEnv.
     """
 
     kind = habitat.SensorTypes.TEXT
@@ -79,17 +78,17 @@ class GraphTextSensor(GraphSensor):
     def _get_observation_space(self, *args: Any, **kwargs: Any) -> spaces.Box:
         return spaces.Box(0, 255, (_TEXT_BYTES.get(self._name, self._sim.instruction_bytes),), np.uint8)
 
-    def get_observation(self, *args: Any, episode: GraphEpisode, **kwargs: Any) -> np.ndarray:
+    def get_observation(self, *args: Any, **kwargs: Any) -> np.ndarray:
         if self._name == "pictures":
-            text = json.dumps(self._sim.vision.identity | {"checksum": self._sim.vision.checksum})
-        else:
-            text = episode.graph.scan if self._name == "house" else episode.graph.instruction
-        return np.frombuffer(text.encode().ljust(self.observation_space.shape[0], b"\0"), np.uint8).copy()
+            return self._sim.surroundings.pictures()
+        episode = self._sim.episode
+        text = episode.scan if self._name == "house" else episode.instruction
+        return write_text(text, self.observation_space.shape[0])
 
 
 @habitat.registry.register_sensor
 class PanoramaSensor(GraphSensor):
-    """The 36 views as pixels, rendered at every step. Not on by default."""
+    """Gives the 36 views as pixels, rendered at every step. It is off by default."""
 
     kind = habitat.SensorTypes.COLOR
 
@@ -102,7 +101,7 @@ class PanoramaSensor(GraphSensor):
 
 @habitat.registry.register_sensor
 class PanoramaDepthSensor(GraphSensor):
-    """Metres along each of the 36 views' axes, and 0 where there is no surface. Not on by default."""
+    """Gives metres along each of the 36 views' axes, and 0 where there is no surface. It is off by default."""
 
     kind = habitat.SensorTypes.DEPTH
 
