@@ -1,0 +1,1 @@
+"""Evaluating any habitat.Agent on a benchmark."""

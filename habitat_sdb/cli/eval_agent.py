@@ -1,0 +1,44 @@
+"""`habitat-sdb eval EXPERIMENT --agent MODULE:CLASS`."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.reports.tables import print_scores, split_rows
+
+
+def run(arguments: Namespace) -> None:
+    if not arguments.out:
+        raise UserError("--agent needs --out DIR, the folder that keeps its results and lets it resume.")
+    if arguments.runner == "batched" or arguments.checkpoint != "best":
+        option = "--runner" if arguments.runner == "batched" else "--checkpoint"
+        raise UserError(f"{option} has no effect with --agent. Leave it out.")
+    # The agent's module is looked for in the current folder first, as `python -m` would.
+    sys.path.insert(0, os.getcwd())
+    # With --json, whatever is meant for people goes to standard error, and so does what the agent prints.
+    with redirect_stdout(sys.stderr if arguments.json else sys.stdout):
+        from habitat_sdb.api.agents import evaluate_agent
+
+        result = evaluate_agent(
+            arguments.agent,
+            arguments.run,
+            arguments.overrides,
+            out=arguments.out,
+            split=arguments.split,
+            jobs=arguments.jobs or 1,
+            videos=arguments.videos,
+            data=arguments.data,
+        )
+        print(*result.notes, sep="\n")
+        if result.scores:
+            print_scores(split_rows(result.split, result.scores, result.by_house))
+            print(f"Wrote {result.predictions}")
+        for video in result.videos:
+            print(f"Wrote {video}")
+    if arguments.json:
+        print(json.dumps(result.scores | result.details | result.by_house))
+    if result.details["failed"] == len(result.episodes):
+        raise UserError(f"The agent failed in every episode, first with {result.episodes[0]['error']}")
