@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from habitat_sdb.api.evaluation import evaluate as evaluate
     from habitat_sdb.api.exporting import export as export
     from habitat_sdb.api.recording import record as record
+    from habitat_sdb.api.rendering import render as render
+    from habitat_sdb.api.rendering import sheet as sheet
     from habitat_sdb.api.results import Result as Result
     from habitat_sdb.api.results import Run as Run
     from habitat_sdb.api.training import train as train
@@ -57,6 +59,8 @@ _EXPORTS = {
     "register_cue": "common.plugins",
     "register_loss_term": "common.plugins",
     "register_policy": "configs.policies",
+    "render": "api.rendering",
+    "sheet": "api.rendering",
     "train": "api.training",
 }
 __all__ = list(_EXPORTS)

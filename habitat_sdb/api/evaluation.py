@@ -1,14 +1,17 @@
 """`habitat_sdb.evaluate`."""
 
+import os
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from habitat_sdb.agents.loading import AgentSource, is_agent
 from habitat_sdb.api.results import Result, Video, episode_rows
 from habitat_sdb.api.settings import DataFolders, changes_to_run
 from habitat_sdb.common import distributed
 from habitat_sdb.common.allocator import keeping_freed_memory
-from habitat_sdb.common.errors import UserError, counted
+from habitat_sdb.common.errors import UserError, counted, name_a_few
 from habitat_sdb.common.files import PathLike
 from habitat_sdb.configs.loading import Overrides
 from habitat_sdb.data.episodes import spread_sample
@@ -22,7 +25,7 @@ from habitat_sdb.trainers.results import EvaluationJob
 
 
 def evaluate(
-    run: PathLike,
+    run: PathLike | AgentSource,
     overrides: Overrides = (),
     *,
     split: str | None = None,
@@ -31,8 +34,44 @@ def evaluate(
     videos: int = 0,
     out: PathLike | None = None,
     data: DataFolders = None,
+    experiment: PathLike | None = None,
+    jobs: int = 1,
 ) -> Result:
-    """Runs a checkpoint on a split, writes its predictions, and films `videos` of its episodes."""
+    """Runs a checkpoint or any habitat.Agent on a split, writes its predictions, and films `videos` of its episodes.
+
+    An agent, or a class or function that makes one, needs the `experiment` whose benchmark it runs on. It takes `jobs`
+    episodes at a time, and resumes in `out`.
+    """
+    if not (isinstance(videos, int) and videos >= 0):
+        raise UserError(f"videos must be a whole number of episodes, not {videos!r}.")
+    if isinstance(run, str | os.PathLike):
+        if experiment or jobs != 1:
+            option = "experiment" if experiment else "jobs"
+            raise UserError(f"{option} has no effect on a run, only on an agent (--agent). Leave it out.")
+        return _evaluate_run(run, overrides, split, checkpoint, runner, videos, out, data)
+    if not (is_agent(run) or callable(run)):
+        raise UserError(f"Give a run, a path or a habitat.Agent to evaluate, not a {type(run).__name__}.")
+    if not experiment:
+        raise UserError('An agent needs the experiment whose benchmark it runs on, such as experiment="duet_r2r".')
+    if checkpoint != "best" or runner not in (None, "habitat"):
+        raise UserError("checkpoint and runner have no effect on an agent. Leave them out.")
+    from habitat_sdb.api.agents import evaluate_agent
+
+    name = getattr(run, "__name__", type(run).__name__).strip("<>")
+    folder = out or Path("runs", f"{name}-{Path(experiment).stem}")
+    return evaluate_agent(run, experiment, overrides, out=folder, split=split, jobs=jobs, videos=videos, data=data)
+
+
+def _evaluate_run(
+    run: PathLike,
+    overrides: Overrides,
+    split: str | None,
+    checkpoint: PathLike,
+    runner: str | None,
+    videos: int,
+    out: PathLike | None,
+    data: DataFolders,
+) -> Result:
     if runner not in (None, "batched", "habitat"):
         raise UserError(f"runner must be batched or habitat, not {runner!r}.")
     with distributed.process_group(), keeping_freed_memory():
@@ -78,6 +117,7 @@ def _details(job: EvaluationJob, model: Model, evaluation: Evaluation) -> dict[s
             "chosen_by": msgspec.to_builtins(job.checkpoint.progress.chosen_by),
         },
         "personal_houses": sorted(scans.intersection(model.personal.houses if model.personal else ())),
+        "adapted_to": sorted(scans.intersection(config.adapted_to)),
     }
     if config.eval.thoughts:
         thoughts = ([step.thought or "" for step in steps] for steps in evaluation.traces.values())
@@ -99,12 +139,16 @@ def _notes(job: EvaluationJob, evaluation: Evaluation, details: dict[str, Any]) 
     if job.checkpoint.progress.is_federation:
         houses = counted(len({episode.scan for episode in evaluation.episodes}), "house")
         notes.append(f"Personal models in {len(details['personal_houses'])} of {houses}; the global one elsewhere")
+    if details["adapted_to"]:
+        notes.append(f"The agent was adapted to {name_a_few(details['adapted_to'])}, so these are not unseen houses.")
     if "spcr" in details:
         spcr = details["spcr"]
         by_step = " ".join(f"{rate:.2f}" for rate in spcr["by_step"])
         notes.append(f"SPCR {spcr.get('mean', 0):.2f} (std {spcr.get('std', 0):.2f}); by step: {by_step}")
     if not evaluation.scores:
         flaw = _why_no_submission(job, len(evaluation.episodes))
+        if details["adapted_to"]:
+            flaw = "the agent has seen its houses"
         advice = (
             f"Wrote {job.slot.path}, which is not for a leaderboard: {flaw}." if flaw else f"Submit {job.slot.path}"
         )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from habitat_sdb.agents.folder import is_agent_folder, predictions_in
 from habitat_sdb.api.results import Video
 from habitat_sdb.api.settings import DataFolders, changes_to_run
 from habitat_sdb.api.sources import (
@@ -17,14 +18,15 @@ from habitat_sdb.api.sources import (
 )
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.files import PathLike, read_records
+from habitat_sdb.common.files import PathLike, read_json, read_records
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.loading import Overrides
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Prediction, read_predictions
-from habitat_sdb.drawing.trace import trace_of_trajectory
+from habitat_sdb.drawing.trace import EpisodeTrace, trace_of_trajectory
+from habitat_sdb.policies.runtime.decisions import Decision
 from habitat_sdb.reports.recording import DEFAULT_FPS, DEFAULT_SIZE, Clip, clip_of_model, write_video
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.origin import Origin, titled
@@ -48,9 +50,10 @@ def record(
 
     `compare` is a second run or file, which is shown alongside.
     """
-    sources = [Path(path).expanduser() for path in (source, compare) if path]
+    given = [Path(path).expanduser() for path in (source, compare) if path]
+    sources = [predictions_in(path, split) for path in given]
     config = shared_config(sources, overrides, data, str(checkpoint))
-    run = run_of(sources[0])
+    run = RunFolder(given[0]) if is_agent_folder(given[0]) else run_of(sources[0])
     data_folder = open_data(config.data, config.benchmark.name)
     folder = Path(out).expanduser() if out else run.videos if run else Path("videos")
 
@@ -81,6 +84,8 @@ def _clips_of_predictions(
     title = titled(file.name, caveats_of(file))
     # A run's file has the tags of the agent that made it between its split and its suffix.
     tags = file.name.split(".")[1:-1] if run_of(file) else []
+    slot = RunFolder.slot_of(file)
+    decisions = read_json(slot.files[1], dict[str, list[Decision]]) if slot and slot.files[1].exists() else {}
 
     def make_clip(episode: Episode) -> Clip:
         if episode.instr_id not in trajectories:
@@ -91,7 +96,9 @@ def _clips_of_predictions(
             box = data.boxes("reverie", episode.scan)[trajectory[-1]].get(predicted_object.object_id)
             if box:
                 predicted_object = predicted_object._replace(direction=box.direction, size=box.size)
-        trace = trace_of_trajectory(title, episode, trajectory, predicted_object)
+        trace = EpisodeTrace(title, episode, decisions.get(episode.instr_id, []), predicted_object)
+        if not trace.decisions or trace.trajectory != trajectory:
+            trace = trace_of_trajectory(title, episode, trajectory, predicted_object)
         return Clip(trace, tags, {"predictions": str(file.resolve())}, {"walk": digest(trajectory, predicted_object)})
 
     return make_clip

@@ -71,6 +71,19 @@ class Result:
     details: dict[str, Any] = field(default_factory=dict, repr=False)  # what the command's --json adds to them
 
 
+@dataclass(frozen=True)
+class Route:
+    """Where an agent went on a typed instruction."""
+
+    scan: str
+    trajectory: list[str]  # viewpoint ids, from the start
+    length_m: float
+    object_id: str | None  # what a REVERIE agent named there
+    video: Video | None
+    maps: list[Picture] = field(repr=False)  # a labelled plan of each floor
+    notes: list[str] = field(repr=False)  # what the command says about the start and the instruction
+
+
 def episode_rows(
     episodes: Sequence[Episode], predictions: Predictions, scores: Mapping[str, Mapping[str, float]], data: DataFolder
 ) -> list[dict[str, Any]]:

@@ -14,6 +14,7 @@ from habitat_sdb.runs.locating import locate
 
 # One data folder, or several. None stands for $HABITAT_SDB_DATA, and then ./data.
 DataFolders = PathLike | Sequence[PathLike] | None
+_FILLED_IN = {"vision.added", "vision.pixels", "pretrain.view_classes", "pretrain.object_classes"}
 
 
 def data_roots(data: DataFolders) -> list[str]:
@@ -39,6 +40,8 @@ def config_to_train(experiment: PathLike, overrides: Overrides, data: DataFolder
     """Returns an experiment's config, after refusing any setting that training would not read."""
     config = config_of(experiment, overrides, data)
     given = flatten(parse_overrides(overrides))
+    for key in _FILLED_IN & given.keys():
+        raise UserError(f"{key} is filled in from the data, so setting it has no effect. Leave it out.")
     refuse_idle(idle_in_training(config), given | asked_for(config))
     refuse_idle(unread_overrides(config), given)
     return config

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from habitat_sdb.agents.folder import settings_of
 from habitat_sdb.api.settings import DataFolders, changes_to_run, config_of
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.files import read_records
 from habitat_sdb.common.outputs import Provenance
-from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT, Overrides, parse_overrides
+from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT, Overrides, from_settings, parse_overrides
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode
@@ -32,10 +33,13 @@ def run_of(source: Path) -> RunFolder | None:
 
 
 def shared_config(sources: Sequence[Path], overrides: Overrides, data: DataFolders, checkpoint: str = "best") -> Config:
-    """Returns the first run's config or, if all the sources are bare files, the one that the overrides give."""
+    """Returns the first run's or agent's config or, if all the sources are bare files, the one that the overrides give."""
     run = next(filter(None, map(run_of, sources)), None)
     if run:
         return run.open(checkpoint, changes_to_run(overrides, data))[1]
+    settings = next(filter(None, map(settings_of, filter(is_predictions, sources))), None)
+    if settings:
+        return from_settings(settings, changes_to_run(overrides, data))
     is_demo = str(parse_overrides(overrides).get("benchmark")).startswith("demo")
     return config_of("demo" if is_demo else DEFAULT_EXPERIMENT, overrides, data)
 

@@ -119,6 +119,8 @@ class Config(Section):
     habitat: dict[str, Any] = field(default_factory=dict)
     # Filled in by training: a digest of each split's episodes and pictures, and of the weights that it starts from.
     inputs: dict[str, str] = field(default_factory=dict)
+    # Filled in by `adapt`: the houses that the weights were fine-tuned in.
+    adapted_to: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -29,7 +29,15 @@ from habitat_sdb.runs.released import open_checkpoint
 from habitat_sdb.runs.tensor_files import verify
 
 # What training would replace, or would leave to be taken for its own.
-_CONTENTS = ("config.yaml", "habitat.yaml", "metrics.jsonl", "checkpoints/*.*", "predictions/*", "videos/*")
+_CONTENTS = (
+    "agent.json",
+    "config.yaml",
+    "habitat.yaml",
+    "metrics.jsonl",
+    "checkpoints/*.*",
+    "predictions/*",
+    "videos/*",
+)
 # Marks a run that has never saved, and so may be begun again.
 _UNSAVED = ".unsaved"
 

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from habitat_sdb.common.disk_cache import digest
+from habitat_sdb.common.errors import name_a_few
 from habitat_sdb.common.outputs import tag_of
 from habitat_sdb.configs.loading import changed_keys, flatten, to_settings
 from habitat_sdb.configs.schema import Config
@@ -83,6 +84,8 @@ class Origin(NamedTuple):
         """What a reader must know so as not to take the result for the run's own."""
         caveats = [f"step {self.step:,}"] if self.chosen else []
         caveats += [f"{key}={value}" for key, value in self.changes.items()]
+        if self.config.adapted_to:
+            caveats.append(f"has seen {name_a_few(self.config.adapted_to)}")
         return [*caveats, self.unfinished] if self.unfinished else caveats
 
 

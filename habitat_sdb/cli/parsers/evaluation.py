@@ -18,15 +18,17 @@ def add_commands(commands: Commands) -> None:
     sub = add_command(
         commands,
         "eval",
-        "run a checkpoint on a split and write its predictions",
+        "run a checkpoint, or any agent, on a split and write its predictions",
         "RUN",
-        "a run's folder, or a released checkpoint",
+        "a run's folder, a checkpoint or an hf:// name; with --agent, an experiment",
     )
     sub.add_argument("--split", help="default: val_unseen, or SOON's val_unseen_house")
     add_checkpoint(sub)
     about = "default: batched, or habitat if the settings hold Habitat sensors or measures"
     sub.add_argument("--runner", choices=("batched", "habitat"), help=about)
     sub.add_argument("--out", type=user_path, metavar="DIR", help="where results go (default: the run's folder)")
+    sub.add_argument("--agent", metavar="MODULE:CLASS", help="any habitat.Agent, also as FILE.py:CLASS")
+    sub.add_argument("--jobs", type=whole_number(1, 1024), metavar="N", help="an agent's episodes at once (default: 1)")
     sub.add_argument("--videos", type=whole_number(0, 10_000), default=0, metavar="N", help="also film N episodes")
     add_json(sub)
 
