@@ -4,43 +4,69 @@ import dataclasses
 import glob
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.data import DataConfig
-from habitat_sdb.configs.datasets import layout_of, names_a_file
+from habitat_sdb.configs.datasets import REGISTERED, layout_of, names_a_file
 from habitat_sdb.data.boxes import Boxes, BoxFile, read_boxes
 from habitat_sdb.data.houses import House, read_house
 from habitat_sdb.data.mesh import is_generated
 
-_SCENE_FOLDERS = {"matterport3d": "mp3d", "hm3d": "hm3d", "stand_ins": "stand_ins", "demo": "demo"}
+_SCANNED = ("matterport3d", "hm3d", "gibson")
+_SCENE_FOLDERS = {"matterport3d": "mp3d"}
 _SCENE_REMEDIES = {
     "matterport3d": "Put Matterport3D's Habitat release there, or use stand-ins with vision.houses=stand_ins.",
     "hm3d": "Put HM3D's Habitat release there.",
+    "gibson": "Put Gibson's Habitat release there.",
+    "mixed": "Put the Habitat releases in scene_datasets/mp3d, scene_datasets/hm3d and scene_datasets/gibson.",
     "stand_ins": "Build it with `habitat-sdb data stand-ins`.",
     "demo": "Delete the demo's folder to have it generated again.",
 }
-# Habitat's releases of Matterport3D and HM3D, then Matterport3D's own meshes.
+# Habitat's releases of Matterport3D, Gibson and HM3D come first, and then Matterport3D's own meshes.
 _SCENE_PATTERNS = (
-    *("{0}/{0}.glb", "{0}/*.basis.glb", "*/{0}/*.basis.glb", "*/*-{0}/{0}.basis.glb", "{0}/{0}.obj", "{0}/{0}.ply"),
-    *("{0}/matterport_mesh/*/*.obj", "{0}/{0}/matterport_mesh/*/*.obj"),
+    "{0}/{0}.glb",
+    "{0}.glb",
+    "{0}/*.basis.glb",
+    "*/{0}/*.basis.glb",
+    "*/*-{0}/{0}.basis.glb",
+    "{0}/{0}.obj",
+    "{0}/{0}.ply",
+    "{0}/matterport_mesh/*/*.obj",
+    "{0}/{0}/matterport_mesh/*/*.obj",
 )
 _RAW_RELEASE = ("v1/scans", "Matterport3D/v1_unzip_scans", "scene_datasets/mp3d/v1/scans")
+_OTHER_SCENE_FOLDERS = {"matterport3d": (*_RAW_RELEASE, "v1/tasks/mp3d", "scene_datasets/mp3d_example")}
 _FEATURE_FOLDERS = ("features", "img_features", "R2R/features", "REVERIE/features", "SOON/features")
-# Ours first, then where DUET, EnvDrop and Habitat keep them.
+# After datasets/NAME, these are where DUET, EnvDrop, GOAT, HAMT, NavGPT-2, Habitat and VLN-CE keep annotations.
 _ANNOTATION_FOLDERS = {
-    "r2r": ("R2R/annotations", "tasks/R2R/data", "datasets/vln/mp3d/r2r/v1", "datasets/R2R_VLNCE_v1-3"),
+    "r2r": (
+        "R2R/annotations",
+        "tasks/R2R/data",
+        "vln/mp3d/r2r/v1",
+        "R2R_VLNCE_*",
+        "R2R/annotations/pretrain_map",
+        "NavGPT-Instruct",
+    ),
     "r4r": ("R4R/annotations", "R2R/annotations"),
-    "reverie": ("REVERIE/annotations", "tasks/REVERIE/data"),
+    "reverie": ("REVERIE/annotations", "tasks/REVERIE/data", "REVERIE/annotations/pretrain"),
     "soon": ("SOON/annotations/bert_enc",),
-    "rxr": ("RxR/annotations", "tasks/RxR/data"),
+    "rxr": ("RxR/annotations", "tasks/RxR/data", "R2R/annotations/RxR", "R2R/annotations"),
 }
+# A file of token ids has one of these endings, and holds the instructions' text too.
+_ENCODED = ("_enc", "_roberta_enc", "_enc_xlmr")
 _ANNOTATION_NAMES = {
-    "r2r": ("R2R_{0}.json", "R2R_{0}_enc.json", "{0}/{0}.json", "R2R_VLNCE_*_{0}.json"),
     "soon": ("{0}_enc_pseudo_obj_label.jsonl", "{0}_enc.jsonl"),
-    "rxr": ("rxr_{0}_guide.jsonl", "rxr_{0}_public_guide.jsonl", "rxr_{0}_guide_dep_all.jsonl"),
+    "rxr": tuple(
+        f"rxr_{{0}}_{ending}.jsonl"
+        for ending in ("guide", "public_guide", "guide_dep_all", "guide_enc_xlmr", "public_guide_enc_xlmr")
+    ),
 }
+_HABITAT_NAMES = ("{0}/{0}.json", "R2R_VLNCE_*_{0}.json")
+# The splits that the leaderboards score, where they are not called `test`.
+_TEST_SPLITS = {"rxr": "test_standard", "soon": "test_v2"}
 _BOX_NAMES = {
     "reverie": ("BBoxes.json", "BBoxes.json.gz", "BBox", "REVERIE_BBox.tar.*"),
     "soon": ("detections.json", "detections.json.gz"),
@@ -49,21 +75,25 @@ _BOX_REMEDIES = {
     "reverie": "Download it with `habitat-sdb data fetch reverie`.",
     "soon": "Give a detector's boxes there, or the stored file as vision.objects=filtered_butd_bboxes.hdf5.",
 }
+ADDED_EPISODES = Path("datasets", "added")
 _WITH_OBJECTS = ".objects"
 _DATA_REMEDY = "Name the data folder with --data or HABITAT_SDB_DATA."
 
 
 def configured_roots() -> list[str]:
+    """Returns the data folders that HABITAT_SDB_DATA names."""
     return [root for root in os.environ.get("HABITAT_SDB_DATA", "").split(os.pathsep) if root]
 
 
 def default_roots() -> list[str]:
+    """Returns the data folders to use when none is given."""
     return configured_roots() or ["data"]
 
 
 def scene_file(houses: str, scan: str, with_objects: bool = False) -> Path:
-    """A scene's place below a data folder."""
-    return Path("scene_datasets", _SCENE_FOLDERS[houses], scan, f"{scan}{_WITH_OBJECTS * with_objects}.glb")
+    """Returns a scene's place below a data folder."""
+    name = f"{scan}{_WITH_OBJECTS}.glb" if with_objects else f"{scan}.glb"
+    return _scene_folder(houses) / scan / name
 
 
 class DataFolder:
@@ -77,12 +107,21 @@ class DataFolder:
         self._boxes: dict[tuple[str, str], list[dict[str, Boxes]]] = {}
 
     def house(self, scan: str) -> House:
+        """Returns a house's navigation graph, which is read once."""
         if scan not in self._houses:
             names = _plain_or_gzipped(f"{plain_name(scan)}_connectivity.json")
-            self._houses[scan] = read_house(scan, _find(self._connectivity_folders(), names, _DATA_REMEDY))
+            added = self.added(scan)
+            folders = [added.parents[2] / "connectivity"] if added else self._connectivity_folders()
+            self._houses[scan] = read_house(scan, _find(folders, names, _DATA_REMEDY))
         return self._houses[scan]
 
+    def added(self, scan: str) -> Path | None:
+        """Returns the folder of a house that `data add-scan` added, or None for any other house."""
+        files = (root / scene_file("added", plain_name(scan)) for root in self.roots)
+        return next((file.parent for file in files if os.path.isfile(file)), None)
+
     def scans(self) -> list[str]:
+        """Returns the ids of all houses that have a graph, in order."""
         folders = self._connectivity_folders()
         paths = [path for folder in folders for path in folder.glob("[!.]*_connectivity.json*")]
         if not paths:
@@ -90,83 +129,110 @@ class DataFolder:
         return sorted({path.name.rpartition("_connectivity")[0] for path in paths})
 
     def annotations(self, dataset: str, split: str) -> Path:
-        """`split` may also be a file's path, or its name among the annotations."""
-        layout = layout_of(dataset)
+        """Returns a split's file. `split` may also be a file's path, or its name among the annotations."""
         if names_a_file(split):
             return self.beside_annotations(dataset, split)
-        patterns = _ANNOTATION_NAMES.get(layout, (layout.upper() + "_{0}.json", layout.upper() + "_{0}_enc.json"))
-        names = [name for pattern in patterns for name in _plain_or_gzipped(pattern.format(plain_name(split)))]
-        folders = self._annotation_folders(layout)
+        layout = layout_of(dataset)
+        if plain_name(split).endswith(("_train", "_val")):
+            for root in self.roots:
+                file = root / ADDED_EPISODES / f"{split}.json"
+                if os.path.isfile(file):
+                    return file
+        patterns = _annotation_names(dataset)
+        splits = [_TEST_SPLITS.get(layout, split), split] if split == "test" else [split]
+        names = [name for own in splits for pattern in patterns for name in _plain_or_gzipped(pattern.format(own))]
+        folders = self._annotation_folders(dataset)
         there = _splits_in(folders, patterns)
         return _find(folders, names, f"The splits there are {', '.join(there)}." if there else _DATA_REMEDY)
 
     def beside_annotations(self, dataset: str, name: str, remedy: str = "Give its path.") -> Path:
-        """A file by its path or, failing that, by its name among a benchmark's annotations."""
-        if (path := Path(name).expanduser()).is_file():
+        """Returns a file by its path or, failing that, by its name among a benchmark's annotations."""
+        path = Path(name).expanduser()
+        if path.is_file():
             return path
-        return _find(self._annotation_folders(layout_of(dataset)), [glob.escape(path.name)], remedy)
+        return _find(self._annotation_folders(dataset), _plain_or_gzipped(glob.escape(path.name)), remedy)
 
     def has_boxes(self, dataset: str) -> bool:
+        """Returns whether the boxes of REVERIE's or SOON's objects are to be had."""
         folders = self._annotation_folders(dataset)
         return bool(self.config.boxes) or any(
             any(folder.glob(name)) for folder in folders for name in _BOX_NAMES[dataset]
         )
 
+    def box_file(self, dataset: str) -> Path:
+        """Returns the file, archive or folder that holds the boxes of REVERIE's or SOON's objects."""
+        if self.config.boxes:
+            return Path(self.config.boxes).expanduser()
+        return _find(self._annotation_folders(dataset), _BOX_NAMES[dataset], _BOX_REMEDIES[dataset])
+
     def boxes(self, dataset: str, scan: str) -> list[dict[str, Boxes]]:
-        """The objects that each viewpoint shows, by id."""
+        """Returns the objects that each of a house's viewpoints shows, by id."""
         if dataset not in self._box_files:
-            given = self.config.boxes and Path(self.config.boxes).expanduser()
-            path = given or _find(self._annotation_folders(dataset), _BOX_NAMES[dataset], _BOX_REMEDIES[dataset])
-            self._box_files[dataset] = read_boxes(path)
+            self._box_files[dataset] = read_boxes(self.box_file(dataset))
         if (dataset, scan) not in self._boxes:
             file = self._box_files[dataset]
             self._boxes[dataset, scan] = [file.get(f"{scan}_{name}", {}) for name in self.house(scan).viewpoints]
         return self._boxes[dataset, scan]
 
     def scene(self, houses: str, scan: str, with_objects: bool = False) -> Path:
-        """A generated house has a second scene, with objects in it."""
-        places = [scene_file(houses, scan).parents[1], *(_RAW_RELEASE if houses == "matterport3d" else ())]
-        names = [pattern.format(plain_name(scan)) for pattern in _SCENE_PATTERNS]
-        if with_objects and houses in ("stand_ins", "demo"):
+        """Returns a house's mesh file. A generated house has a second one, with objects in it."""
+        added = self.added(scan)
+        if added:
+            return added / f"{scan}.glb"
+        if houses == "added":
+            roots = " or ".join(map(str, self.roots))
+            raise UserError(f"{scan} is not an added house in {roots}. Add it with `habitat-sdb data add-scan`.")
+        kinds = _SCANNED if houses == "mixed" else (houses,)
+        places = [place for kind in kinds for place in (_scene_folder(kind), *_OTHER_SCENE_FOLDERS.get(kind, ()))]
+        names = [pattern.format(scan) for pattern in _SCENE_PATTERNS]
+        generated = houses in ("stand_ins", "demo")
+        if with_objects and generated:
             names = [f"{scan}/{scene_file(houses, scan, with_objects).name}"]
         path = _find(self._folders(self.config.scenes, *places), names, _SCENE_REMEDIES[houses])
-        if houses in ("matterport3d", "hm3d") and is_generated(path):
+        if not generated and is_generated(path):
             raise UserError(f"{path} is a generated house. Set vision.houses=stand_ins, so that results say so.")
         return path
 
     def skyboxes(self, scan: str) -> Path:
+        """Returns the folder of a house's skybox photographs."""
         folders = self._folders(self.config.skyboxes, *_RAW_RELEASE, "scene_datasets/mp3d")
         # Each house's archive holds a folder of the house's name, and is often unpacked inside another.
         names = [f"{plain_name(scan)}/matterport_skybox_images", f"{scan}/{scan}/matterport_skybox_images"]
         return _find(folders, names, "Unpack Matterport3D's skybox images there, or use vision.source=mesh.")
 
     def features(self, name: str) -> Path:
-        """A feature file by its path or, failing that, by its name in a data folder."""
-        if (path := Path(name).expanduser()).is_file():
+        """Returns a feature file by its path or, failing that, by its name in a data folder."""
+        path = Path(name).expanduser()
+        # An LMDB store is a folder.
+        if path.exists():
             return path
         folders = self._folders(self.config.features, *_FEATURE_FOLDERS)
         return _find(folders, [glob.escape(path.name)], "Give its path, or its folder as data.features.")
 
     def labels(self, name: str) -> Path:
+        """Returns one of the files of room types."""
         return _find(self._folders(self.config.labels, "labels"), _plain_or_gzipped(name), _DATA_REMEDY)
 
     def _connectivity_folders(self) -> list[Path]:
-        return self._folders(self.config.connectivity, "connectivity", "R2R/connectivity")
+        return self._folders(self.config.connectivity, "connectivity", "R2R/connectivity", "R2R/connectivit*")
 
-    def _annotation_folders(self, layout: str) -> list[Path]:
-        return self._folders(self.config.annotations, f"datasets/{layout}", *_ANNOTATION_FOLDERS.get(layout, ()))
+    def _annotation_folders(self, dataset: str) -> list[Path]:
+        name = dataset.removeprefix("demo_")
+        return self._folders(self.config.annotations, f"datasets/{name}", *_ANNOTATION_FOLDERS.get(name, ()))
 
     def _folders(self, override: str | None, *places: str | Path) -> list[Path]:
-        """A root may also be DUET's checkout, which keeps everything in datasets/."""
+        """Returns the folders to search. A root may also be a codebase's checkout, which keeps them in datasets/."""
         if override:
             return [Path(override).expanduser()]
-        others = [root / inner / place for root in self.roots for inner in ("", "datasets") for place in places]
+        bases = [root / inner for root in self.roots for inner in ("", "datasets")]
+        # Of several releases, the newest comes first.
+        others = [folder for base in bases for place in places for folder in sorted(base.glob(str(place)))[::-1]]
         first = [root / places[0] for root in self.roots]
         return list(dict.fromkeys([*first, *(folder for folder in others if folder.is_dir())]))
 
 
 def open_data(config: DataConfig, dataset: str) -> DataFolder:
-    """The user's folders and, for the demo, after them the one that is generated on first use."""
+    """Returns the user's folders and, for the demo, after them the one that is generated on first use."""
     if not dataset.startswith("demo"):
         return DataFolder(config)
     from habitat_sdb.data.generated.demo import demo_folder
@@ -175,9 +241,23 @@ def open_data(config: DataConfig, dataset: str) -> DataFolder:
 
 
 def plain_name(name: str) -> str:
+    """Returns a house's or split's name, after refusing one that could lead out of its folder."""
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise UserError(f"{name!r} cannot name a house or split: use letters, digits, '_', '-' and '.'.")
     return name
+
+
+def _scene_folder(houses: str) -> Path:
+    return Path("scene_datasets", _SCENE_FOLDERS.get(houses, houses))
+
+
+def _annotation_names(dataset: str) -> tuple[str, ...]:
+    """Returns the patterns of a benchmark's file names, with {0} for the split."""
+    if dataset in REGISTERED:
+        return "{0}.*", f"{dataset}_{{0}}.*", f"{dataset.upper()}_{{0}}.*"
+    layout = layout_of(dataset)
+    usual = tuple(f"{layout.upper()}_{{0}}{ending}.json" for ending in ("", *_ENCODED))
+    return (*usual, *_HABITAT_NAMES) if layout == "r2r" else _ANNOTATION_NAMES.get(layout, usual)
 
 
 def _plain_or_gzipped(name: str) -> list[str]:
@@ -185,21 +265,24 @@ def _plain_or_gzipped(name: str) -> list[str]:
 
 
 def _splits_in(folders: Sequence[Path], patterns: Sequence[str]) -> list[str]:
-    """The last part of a pattern holds the split's name."""
-    splits = set()
+    """Returns the splits that have a file there. Of a name that fits several patterns, the shortest reading counts."""
+    readings: defaultdict[Path, list[str]] = defaultdict(list)
     for pattern in patterns:
-        before, _, after = pattern.rpartition("/")[2].partition("{0}")
-        for path in (path for folder in folders for path in folder.glob(f"{pattern.format('*')}*")):
-            name = path.name.removesuffix(".gz").removesuffix(after).removesuffix("_enc")
-            splits.add(re.sub(before.replace("*", "[^_]*"), "", name, count=1))
-    return sorted(splits)
+        form = re.escape(pattern.rpartition("/")[2]).replace(r"\{0\}", "([^.]+)").replace(r"\*", "[^_]*")
+        for folder in folders:
+            for path in folder.glob(f"{pattern.format('*').rstrip('*')}*"):
+                match = re.fullmatch(form, path.name.removesuffix(".gz"))
+                if match:
+                    readings[path].append(match[1])
+    return sorted({min(splits, key=len) for splits in readings.values()})
 
 
 def _find(folders: Sequence[Path], names: Sequence[str], remedy: str) -> Path:
-    """`names` are glob patterns."""
+    """Returns the first file in the first folder that has one. `names` are glob patterns."""
     for folder in folders:
         for name in names:
-            if found := [path for path in sorted(folder.glob(name)) if path.exists() and path.name[0] != "."]:
-                return found[0]
+            for path in sorted(folder.glob(name)):
+                if path.exists() and not path.name.startswith("."):
+                    return path
     searched = [folder for folder in folders if folder.is_dir()] or folders[:1]
     raise UserError(f"{names[0]} is not in {' or '.join(map(str, searched))}. {remedy}")

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from habitat_sdb.common.errors import UserError, name_a_few
+from habitat_sdb.configs.data import check_dataset
+from habitat_sdb.configs.datasets import WITH_OBJECTS, layout_of
 from habitat_sdb.configs.idle import idle_in_evaluation, idle_in_training, refuse_idle
 from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, import_plugins, to_settings
 from habitat_sdb.configs.paths import pin_paths
@@ -39,18 +41,23 @@ def evaluation_keys(config: Config) -> list[str]:
 
 
 def _differences(trained: VisionConfig, offered: Mapping[str, Any]) -> list[str]:
-    """Runs from before there were checksums have none to compare."""
+    # Runs from before there were checksums have none to compare.
     own = trained.identity | ({"checksum": trained.checksum} if trained.checksum else {})
+    # An agent is meant to be taken to a house that its user has added, and back.
+    if "added" in (trained.houses, offered.get("houses")):
+        del own["houses"]
     return [f"vision.{key}" for key, value in own.items() if offered.get(key, value) != value]
 
 
 def other_pictures(trained: VisionConfig, offered: VisionConfig) -> list[str]:
-    """The keys in which two sets of pictures differ."""
+    """Returns the keys in which two sets of pictures differ."""
     return _differences(trained, offered.identity | {"checksum": offered.checksum})
 
 
 def check_same_pictures(trained: VisionConfig, offered: Mapping[str, Any]) -> None:
-    if changed := _differences(trained, offered):
+    """Refuses pictures that differ from those that an agent was trained on."""
+    changed = _differences(trained, offered)
+    if changed:
         raise UserError(
             f"{name_a_few(changed)} cannot change after training, since the agent would see other pictures. "
             "Add eval.other_pictures=true if you mean that."
@@ -58,7 +65,7 @@ def check_same_pictures(trained: VisionConfig, offered: Mapping[str, Any]) -> No
 
 
 def trained_config(checkpoint: Checkpoint) -> Config:
-    """Without what an earlier version stored and then never used."""
+    """Returns a checkpoint's config, without what an earlier version stored and then never used."""
     config = from_settings(checkpoint.settings)
     idle = idle_in_training(config)
     emptied: dict[str, Any] = {"habitat": {}, "benchmark.languages": []}
@@ -66,9 +73,10 @@ def trained_config(checkpoint: Checkpoint) -> Config:
 
 
 def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Config:
+    """Returns a checkpoint's config with the user's changes, after refusing any that training has fixed."""
     # A stored run may name plug-ins, but only the user's own command imports any.
     import_plugins(changes.get("plugins", []))
-    for group in ("benchmark", "vision", "policy"):
+    for group in ("vision", "policy"):
         if isinstance(changes.get(group), str):
             raise UserError(f"{group}={changes[group]} chooses a run's {group}, which cannot change after training.")
     trained = trained_config(checkpoint)
@@ -81,10 +89,17 @@ def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Con
         "data": {"roots": list(dict.fromkeys(roots))},
         "eval": {"other_pictures": False},
     }
-    config = from_settings(to_settings(trained), here, changes)
+    if isinstance(changes.get("benchmark"), str):
+        changes = {**changes, "benchmark": {"name": changes["benchmark"]}}
+    name = flatten(changes).get("benchmark.name", trained.benchmark.name)
+    # A released file's benchmark is only a guess.
+    elsewhere = {} if released or name == trained.benchmark.name else _on_other_benchmark(trained, str(name))
+    config = from_settings(to_settings(trained), here, elsewhere, changes)
     # A released file does not say which benchmark it is for, nor how many heads it has.
     unrecorded = ("benchmark", "policy", "vision.object_names") if released else ()
-    if refused := changed_keys(to_settings(trained), to_settings(config), (*evaluation_keys(config), *unrecorded)):
+    allowed = (*evaluation_keys(config), *unrecorded, *flatten(elsewhere), *(["benchmark.mix"] if elsewhere else []))
+    refused = changed_keys(to_settings(trained), to_settings(config), allowed)
+    if refused:
         raise UserError(f"{name_a_few(refused)} cannot change after training. Train a new run instead.")
     before = flatten(to_settings(trained))
     refuse_idle(
@@ -97,8 +112,24 @@ def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Con
     return config
 
 
+def _on_other_benchmark(trained: Config, name: str) -> dict[str, Any]:
+    """Returns the settings that take a run to another benchmark, by putting aside those that suit only its own."""
+    check_dataset("benchmark", name)
+    layout = layout_of(name)
+    if layout in WITH_OBJECTS and layout != layout_of(trained.benchmark.name):
+        raise UserError(
+            f"benchmark={name} needs an agent that was trained to find its objects, and this one was trained on "
+            f"{trained.benchmark.name}. Evaluate it on a benchmark without objects, or train one on {name}."
+        )
+    mix = {key: {"dataset": None} for key in trained.benchmark.mix}
+    settings: dict[str, Any] = {"benchmark": {"languages": [], "mix": mix}, "eval": {"episodes": None}}
+    if trained.train.best_by.startswith("rgs"):
+        settings["train"] = {"best_by": "spl"}
+    return settings
+
+
 def _other_episodes(trained: Config, config: Config) -> list[str]:
-    """For a run from before there were digests: the splits that differ from those still at its old data path."""
+    """Returns the splits that differ from those at the old data path of a run from before there were digests."""
     benchmark = config.benchmark
     other = []
     for split in filter(None, (benchmark.train_split, benchmark.augmented, *benchmark.validation_splits)):
@@ -130,7 +161,8 @@ def resumed_config(run: Path, checkpoint: Checkpoint, config: Config) -> Config:
     other = [key for key, value in trained.inputs.items() if config.inputs[key] != value]
     if not trained.inputs and trained.data != config.data:
         other = _other_episodes(trained, config)
-    if data := [key for key in other if key not in PRETRAINED_KEYS]:
+    data = [key for key in other if key not in PRETRAINED_KEYS]
+    if data:
         raise UserError(
             f"{run} was trained with other {name_a_few(data)}. Restore that data to resume, or choose another --out."
         )

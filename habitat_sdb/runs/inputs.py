@@ -1,6 +1,7 @@
 """Digests of the episodes and pictures that a run or a result was made from."""
 
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 
 from habitat_sdb.common.disk_cache import content_digest, digest
 from habitat_sdb.configs.vision import VisionConfig
+from habitat_sdb.data.episode_table import graphs_json, json_pieces, scans_of
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
@@ -16,23 +18,25 @@ from habitat_sdb.vision.sources.factory import open_source, resolve_source
 
 
 def split_digests(split: str, episodes: Sequence[Episode], vision: VisionConfig, data: DataFolder) -> dict[str, str]:
-    """They follow what the files hold, so data may move, and annotations may be compressed or laid out anew."""
-    houses = _houses(episodes, data)
+    """Returns digests of a split's episodes and pictures.
+
+    They follow what the files hold, so data may move, and annotations may be compressed or laid out anew.
+    """
+    scans = scans_of(episodes)
+    houses = [data.house(scan) for scan in scans]
     return {
         f"episodes of {split}": episodes_digest(episodes, data),
-        f"pictures of {split}": _pictures(resolve_source(vision, data, [house.scan for house in houses]), data, houses),
+        f"pictures of {split}": _pictures(resolve_source(vision, data, scans), data, houses),
     }
 
 
 def episodes_digest(episodes: Sequence[Episode], data: DataFolder) -> str:
-    """With their houses' graphs, which decide every score."""
-    graphs = [(own.viewpoints, own.position_N3.tolist(), own.joined_NN.tobytes()) for own in _houses(episodes, data)]
-    rows = [(e.instr_id, e.scan, e.instruction, e.heading, e.path, e.target) for e in episodes]
-    return digest(msgspec.json.encode([graphs, rows], enc_hook=lambda number: number.item()))
-
-
-def _houses(episodes: Sequence[Episode], data: DataFolder) -> list[House]:
-    return [data.house(scan) for scan in sorted({episode.scan for episode in episodes})]
+    """Returns a digest of the episodes and of their houses' graphs, which decide every score."""
+    # Stored runs hold `digest` of the JSON [graphs, episodes]. This is the same, without that text in one piece.
+    content = hashlib.sha256()
+    for piece in (b"[", graphs_json(data, scans_of(episodes)), b",", *json_pieces(episodes), b"]"):
+        content.update(piece)
+    return hashlib.sha256(content.digest()).hexdigest()[:32]
 
 
 def _pictures(vision: VisionConfig, data: DataFolder, houses: Sequence[House]) -> str:

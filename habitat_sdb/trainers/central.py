@@ -7,20 +7,27 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from habitat_sdb.common import distributed, preemption
-from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.errors import UserError, counted
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.configs.trainers import resolve
+from habitat_sdb.data.episode_table import scans_of
 from habitat_sdb.runs.checkpoint import OPTIMISER, load_optimiser, optimiser_tensors
 from habitat_sdb.runs.folder import RunFolder, check_weights
 from habitat_sdb.runs.log import RunLog
 from habitat_sdb.runs.progress import Best, Progress
 from habitat_sdb.runs.tensor_files import prefixed
 from habitat_sdb.trainers.learner import Learner, lr_factor
+from habitat_sdb.trainers.mixing import MixSchedule
 from habitat_sdb.trainers.pretrained import starting_model
-from habitat_sdb.trainers.setup import open_splits
+from habitat_sdb.trainers.setup import open_splits, open_training_envs
 from habitat_sdb.trainers.startup import Trained, announce, is_finished
 from habitat_sdb.trainers.task import TrainingTask
+
+_LACKS_PRETRAINING = (
+    "The published scores start from a pretrained agent, and this run does not. "
+    "For those, give train.init= a pretraining run or a released pretraining checkpoint."
+)
 
 
 class CentralTrainer:
@@ -34,6 +41,9 @@ class CentralTrainer:
         """Trains, or resumes, up to `train.iterations`."""
         task: TrainingTask = resolve(self.config.trainer_entry.task)(open_splits(self.config))
         self._task = task
+        self._envs = open_training_envs(task.config, task.training, task.env)
+        ratios = [training_set.ratio for training_set in task.config.benchmark.training_sets.values()]
+        self._schedule = MixSchedule(ratios, list(map(len, task.training)))
         with self.run.training(task.config) as (self.config, resumed):
             self._progress = resumed.progress if resumed else Progress("central")
             if is_finished(self.run, resumed, "train.iterations", self.config.train.iterations):
@@ -46,11 +56,31 @@ class CentralTrainer:
             with RunLog(self.run.path, self._progress.step) as self._log:
                 amounts = {
                     "training episode": sum(map(len, task.training)),
-                    "house": len({episode.scan for episodes in task.training for episode in episodes}),
+                    "house": len({scan for episodes in task.training for scan in scans_of(episodes)}),
                 }
                 announce(self._log, self._model, self._progress.step, amounts)
+                if len(task.training) > 1:
+                    self._describe_mix()
+                if self._lacks_pretraining():
+                    self._log.say(_LACKS_PRETRAINING)
                 self._loop()
         return Trained(self.config, self._progress)
+
+    def _describe_mix(self) -> None:
+        turns = self._schedule.turns
+        sets = self.config.benchmark.training_sets.values()
+        for training_set, episodes, env, count in zip(sets, self._task.training, self._envs, turns, strict=True):
+            vision = env.assets.vision
+            self._log.say(
+                f"{count / sum(turns):.1%} of iterations: {counted(len(episodes), 'episode')} of "
+                f"{training_set.split}; {vision.houses} pictures from {vision.source}"
+            )
+
+    def _lacks_pretraining(self) -> bool:
+        """Returns whether this run fine-tunes, in the papers' houses, a policy that the papers pretrain first."""
+        config = self.config
+        is_fine_tuning = config.trainer == "central" and "pretrain" in config.policy.trainers
+        return is_fine_tuning and config.vision.houses == "matterport3d" and not config.train.init
 
     def _loop(self) -> None:
         train = self.config.train
@@ -63,8 +93,8 @@ class CentralTrainer:
         bar = tqdm(steps, "Training", train.iterations, initial=first, disable=distributed.quiet())
         for step in bar:
             self._task.before_step(self._model, step)
-            # Real and augmented iterations alternate.
-            turn, index = divmod(step, len(training_sets))
+            index, turn = self._schedule.at(step)
+            self._learner.env = self._envs[index]
             self._learner.step(training_sets[index], self.config.seed + index, turn, lr_factor(train, step))
             done = step + 1
             stops = distributed.any_rank(preemption.requested())
@@ -105,6 +135,7 @@ class CentralTrainer:
         values = {
             **means,
             **self._model.policy.logged_scalars(),
+            "lr": self.config.train.lr * lr_factor(self.config.train, step - 1),
             "decisions_per_second": speed,
             "seconds": stopwatch.take(),
         }
@@ -137,6 +168,7 @@ class CentralTrainer:
             self._save("latest")
             return
         self._task.save_predictions(self._model, self.run, self._progress)
+        self._task.log_video(self._log, step)
         # `latest` records which step is best, so `best` is written first. But a run with no `latest` cannot be resumed.
         resumable = distributed.on_main(self.run.checkpoint_path("latest").exists)
         for name in ("best", "latest") if resumable else ("latest", "best"):

@@ -16,6 +16,7 @@ from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.training import TrainConfig
+from habitat_sdb.data.episode_table import house_numbers
 from habitat_sdb.data.episodes import Episode, resample_goal
 from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.policies.layers.cpu_kernels import summed_gradients
@@ -29,36 +30,38 @@ _RECURRENT_COMPILE_FACTOR = 10
 
 
 class EpisodeSampler:
-    """One shuffled pass after another. With `houses_at_once`, a pass goes through that many houses at a time."""
+    """Deals out episodes in shuffled epochs. With `houses_at_once`, an epoch takes that many houses at a time."""
 
     def __init__(self, episodes: Sequence[Episode], seed: int, houses_at_once: int | None = None) -> None:
         self.episodes = episodes
         self.seed = seed
         self._houses_at_once = houses_at_once
-        self._pass = lru_cache(2)(self._shuffled)
+        self._epoch_order = lru_cache(2)(self._shuffled)
 
     def at(self, count: int, step: int) -> list[Episode]:
+        """Returns the episodes of a step, where every step takes `count` of them."""
         places = (divmod(place, len(self.episodes)) for place in range(step * count, (step + 1) * count))
-        return [self.episodes[self._pass(epoch)[index]] for epoch, index in places]
+        return [self.episodes[self._epoch_order(epoch)[index]] for epoch, index in places]
 
     def _shuffled(self, epoch: int) -> np.ndarray:
         rng = np.random.default_rng([self.seed, 0, epoch])
         order_N = rng.permutation(len(self.episodes))
         if not self._houses_at_once:
             return order_N
-        houses, house_N = np.unique([episode.scan for episode in self.episodes], return_inverse=True)
-        group_N = (rng.permutation(len(houses)) // self._houses_at_once)[house_N]
+        house_N = house_numbers(self.episodes)
+        group_N = (rng.permutation(house_N.max() + 1) // self._houses_at_once)[house_N]
         return order_N[group_N[order_N].argsort(kind="stable")]
 
 
 def lr_factor(config: TrainConfig, step: int) -> float:
+    """Returns the share of `train.lr` that the warm-up and the schedule give a step."""
     done = step / config.iterations
     decay = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
     return min((step + 1) / (config.warmup + 1), decay)
 
 
 def _optimiser(config: TrainConfig, groups: list[dict], device: torch.device) -> torch.optim.Optimizer:
-    """On a GPU its step counts and rates are tensors there, so that a step can be captured in a CUDA graph."""
+    """Returns the optimiser. On a GPU it keeps its step counts and rates there, so that a CUDA graph can capture it."""
     capturable = device.type == "cuda"
     if capturable:
         groups = [group | {"lr": torch.full((), group.get("lr", config.lr), device=device)} for group in groups]
@@ -69,6 +72,8 @@ def _optimiser(config: TrainConfig, groups: list[dict], device: torch.device) ->
 
 
 class Learner:
+    """Holds the optimiser, and takes one step at a time. Steps walk in `env`, which may be replaced between them."""
+
     def __init__(
         self, model: Model, env: BatchedEnv, objective: Objective | None = None, iterations: int | None = None
     ) -> None:
@@ -90,26 +95,28 @@ class Learner:
         self._clipped = [[p for name in names for p in named[name]] for names in policy.clipped_groups()]
         self._sums: defaultdict[str, Tensor | float] = defaultdict(float)
         self._counts = Counter[str]()
-        self._orders: LRUCache[tuple[int, int], EpisodeSampler] = LRUCache(2)
+        # There is room for every training set's sampler, and one more.
+        samplers = len(model.config.benchmark.training_sets) + 1
+        self._samplers: LRUCache[tuple[int, int], EpisodeSampler] = LRUCache(samplers)
         self.decisions = 0
 
     def draw(self, episodes: Sequence[Episode], count: int, seed: int, step: int) -> tuple[list[Episode], Tensor]:
-        """This rank's share of each of the step's batches, and each episode's seed on the CPU. Also seeds dropout."""
+        """Returns this rank's shard of a step's batches and each episode's seed on the CPU, and seeds dropout."""
         config = self.model.config
         device = self.env.graphs.device
-        batch = self._order(episodes, seed).at(count, step)
+        batch = self._sampler(episodes, seed).at(count, step)
         seeds = np.random.default_rng([seed, 1, step]).integers(2**32, size=count)
         shortest = config.paper.shortest_route_teacher
-        if shortest or batch[0].target:
+        if shortest or any(episode.target for episode in batch):
             rng = np.random.default_rng([seed, 3, step])
             houses = self.env.graphs.house_named
             batch = [resample_goal(episode, houses[episode.scan], rng, shortest) for episode in batch]
-        own = self._own(count)
+        shard = self._shard(count)
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        generator.manual_seed(int(seeds[own[0]]))
-        return [batch[place] for place in own], torch.from_numpy(seeds[own])
+        generator.manual_seed(int(seeds[shard[0]]))
+        return [batch[place] for place in shard], torch.from_numpy(seeds[shard])
 
-    def _own(self, count: int) -> list[int]:
+    def _shard(self, count: int) -> list[int]:
         size = self.model.config.train.batch_size
         if size < distributed.world_size():
             raise UserError(
@@ -117,24 +124,26 @@ class Learner:
             )
         return [place for first in range(0, count, size) for place in distributed.shard(range(first, first + size))]
 
-    def _order(self, episodes: Sequence[Episode], seed: int) -> EpisodeSampler:
-        """An order holds its episodes, so their id cannot pass to others while it is kept."""
-        if (key := (id(episodes), seed)) not in self._orders:
-            self._orders[key] = EpisodeSampler(episodes, seed, self.model.config.train.houses_at_once)
-        return self._orders[key]
+    def _sampler(self, episodes: Sequence[Episode], seed: int) -> EpisodeSampler:
+        # A sampler holds its episodes, so their id cannot pass to others while it is kept.
+        key = id(episodes), seed
+        if key not in self._samplers:
+            self._samplers[key] = EpisodeSampler(episodes, seed, self.model.config.train.houses_at_once)
+        return self._samplers[key]
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        """Around working out one loss."""
+        """Sets up the precision and the compiler for working out one loss within the block."""
         self.model.compiler.finish_backward()
         with summed_gradients(), self.model.autocast(self.env.graphs.device):
             yield
 
     def step(self, episodes: Sequence[Episode], seed: int, step: int, factor: float = 1.0) -> None:
-        config = self.model.config.train
-        batch, seed_B = self.draw(episodes, count := episodes_per_iteration(config), seed, step)
-        coming = self._order(episodes, seed).at(count, step + 1)
-        self.env.prefetch([*batch, *(coming[place] for place in self._own(count))])
+        """Takes one optimiser step on the batch that `seed` and `step` draw, at `factor` times the learning rate."""
+        count = episodes_per_iteration(self.model.config.train)
+        batch, seed_B = self.draw(episodes, count, seed, step)
+        coming = self._sampler(episodes, seed).at(count, step + 1)
+        self.env.prefetch([*batch, *(coming[place] for place in self._shard(count))])
         if not self.model.policy.training:
             self.model.policy.train()
         differentiate = partial(self._differentiate, batch, seed_B)
@@ -171,7 +180,7 @@ class Learner:
         return torch.stack(norms).norm() / distributed.world_size()
 
     def take_means(self) -> dict[str, float]:
-        """Means over the steps since the last call, which is the only time that the GPU is asked for them."""
+        """Returns the losses' means since the last call. Only now does the host wait to read them from the GPU."""
         means = {
             name: float(distributed.all_reduce(torch.as_tensor(total))) / self._counts[name]
             for name, total in self._sums.items()

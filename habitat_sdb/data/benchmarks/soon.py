@@ -11,11 +11,15 @@ CORNERS = ("left_top", "right_top", "right_bottom", "left_bottom")
 
 
 class Angles(msgspec.Struct):
+    """A direction in the world's frame, in radians."""
+
     heading: float
     elevation: float
 
 
 class Outline(msgspec.Struct):
+    """The corners of the target object, as seen from one viewpoint."""
+
     left_top: Angles
     right_top: Angles
     right_bottom: Angles
@@ -24,27 +28,35 @@ class Outline(msgspec.Struct):
 
 
 class PseudoLabel(msgspec.Struct):
+    """The detected object that DUET's files take for the target."""
+
     obj_id: int | str
 
 
 class Sighting(msgspec.Struct, omit_defaults=True):
+    """A goal viewpoint, and where the target is seen from it."""
+
     image_id: str
     target: Outline
     pseudo_label: PseudoLabel | None = None
 
 
 class Description(msgspec.Struct):
+    """An instruction. Its parts are not read."""
+
     full: str
 
 
 class SoonRecord(Record, kw_only=True):
+    """One start for an object's description, in DUET's form."""
+
     path_id: int | str
     instructions: list[Description]
     heading: float = EVALUATION_HEADING
     bboxes: list[Sighting] = []  # noqa: RUF012
 
     def __post_init__(self) -> None:
-        """The benchmark gives no heading of its own, and published scores all start from this one."""
+        # The benchmark gives no heading of its own, and published scores all start from this one.
         self.heading = EVALUATION_HEADING
 
     def texts(self) -> dict[str, str]:

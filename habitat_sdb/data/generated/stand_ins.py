@@ -42,7 +42,7 @@ def write_stand_in(house: House, types: dict[str, str], boxes: list[dict[str, Bo
 
 def write_stand_ins(data: DataFolder, root: Path) -> tuple[int, bool]:
     """Returns the number of houses written, and whether REVERIE's boxes were there to give them objects."""
-    houses = [data.house(scan) for scan in data.scans()]
+    houses = [data.house(scan) for scan in data.scans() if not data.added(scan)]
     types = room_types(data)
     boxes = {house.scan: data.boxes("reverie", house.scan) for house in houses} if data.has_boxes("reverie") else {}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:

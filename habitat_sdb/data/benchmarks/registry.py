@@ -1,0 +1,34 @@
+"""Benchmarks that users add."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.configs.datasets import DATASETS, REGISTERED
+
+Reader = Callable[[Path], Iterable[Mapping[str, Any]]]
+
+READERS: dict[str, Reader] = {}
+_LAYOUTS = ("r2r", "rxr", "reverie", "soon")
+
+
+def register_benchmark(read: Reader | None = None, *, like: str = "r2r") -> Any:
+    """Decorates a function that yields the records of a split's file, so that `benchmark=ITS_NAME` chooses it.
+
+    The records, the success rule and the form of predictions are those of the benchmark `like`.
+    """
+    if like not in _LAYOUTS:
+        raise UserError(f"register_benchmark: like must be one of {', '.join(_LAYOUTS)}, not {like!r}.")
+    if read is None:
+        return partial(register_benchmark, like=like)
+    name = read.__name__
+    if name in DATASETS or name.startswith("demo"):
+        raise UserError(f"The name '{name}' is kept for a built-in benchmark. Give the plug-in's function another.")
+    READERS[name] = read
+    REGISTERED[name] = like
+    ConfigStore.instance().store(group="benchmark", name=name, node={"name": name})
+    return read
