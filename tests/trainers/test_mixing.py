@@ -35,6 +35,7 @@ def root(tmp_path, monkeypatch):
     """The run's own features are all 1. The further set's are all 2, also in the house that both have."""
     monkeypatch.chdir(tmp_path)
     root = tmp_path / "data"
+    monkeypatch.setenv("HABITAT_SDB_DATA", str(root))
     write_hallways(root, "hall", "far")
     for split in ("train", "val_unseen"):
         write(root / "datasets/r2r" / f"R2R_{split}.json", [path_record(1), path_record(2, length=3)])

@@ -15,7 +15,7 @@ def add_commands(commands: Commands) -> None:
     sub.add_argument(
         "predictions", type=user_path, metavar="PREDICTIONS", help="leaderboard form, or DUET's nested form"
     )
-    sub.add_argument("--dataset", required=True, choices=DATASETS)
+    sub.add_argument("--dataset", required=True, metavar="NAME", help=f"{', '.join(DATASETS)}, or a plug-in's")
     sub.add_argument("--language", nargs="+", choices=("en", "hi", "te"), help="RxR: only these (default: all)")
     sub.add_argument("--split", required=True)
     sub.add_argument("--partial", action="store_true", help="allow predictions for only part of the split")

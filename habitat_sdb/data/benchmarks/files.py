@@ -1,6 +1,5 @@
 """An annotation file's records, in whichever of the published forms it is."""
 
-import codecs
 import gzip
 import io
 import json
@@ -8,6 +7,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import msgspec
@@ -106,10 +106,9 @@ def _streamed(file: Path) -> Iterator[Any]:
     lines = _head(file).lstrip().startswith("{")
     try:
         with _open(file) as stream:
-            encoding = json.detect_encoding(stream.peek(4)[:4])
-            in_utf8: io.IOBase | codecs.StreamRecoder = (
-                stream if encoding == "utf-8" else codecs.EncodedFile(stream, "utf-8", encoding)
-            )
+            text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]))
+            # The parser reads only UTF-8 with no byte-order mark.
+            in_utf8 = SimpleNamespace(read=lambda size: text.read(size).encode())
             items = ijson.items(in_utf8, "" if lines else "item", multiple_values=lines, use_float=True)
             yield from tqdm(items, f"Reading {file.name}", unit=" records", unit_scale=True, leave=False, disable=None)
     except (ijson.JSONError, UnicodeError, *_READ_ERRORS) as error:
