@@ -14,11 +14,12 @@ from habitat_sdb.data.houses import House
 from habitat_sdb.vision.feature_files import open_feature_file
 from habitat_sdb.vision.features import LazyFeatures
 
-# DUET's files end in class logits, ImageNet's or a detector's, which are not part of the feature.
-_WIDTH_BEFORE_LOGITS = {768 + 1000: 768, 2048 + 1000: 2048, 2048 + 1601: 2048}
+# Many published files end in class logits, ImageNet's or a detector's, which are not part of the feature.
+_WIDTH_BEFORE_LOGITS = {width + 1000: width for width in (512, 640, 768, 1024, 2048)} | {2048 + 1601: 2048}
 
 
 def width_without_logits(columns: int) -> int:
+    """Returns how many of a published file's columns are features."""
     return _WIDTH_BEFORE_LOGITS.get(columns, columns)
 
 

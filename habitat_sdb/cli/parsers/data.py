@@ -11,15 +11,20 @@ from habitat_sdb.configs.datasets import DATASETS
 
 
 def add_commands(commands: Commands) -> None:
+    """Adds `score`, and `data` with its tasks."""
     sub = add_command(commands, "score", "score a predictions file")
     sub.add_argument(
         "predictions", type=user_path, metavar="PREDICTIONS", help="leaderboard form, or DUET's nested form"
     )
     sub.add_argument("--dataset", required=True, metavar="NAME", help=f"{', '.join(DATASETS)}, or a plug-in's")
     sub.add_argument("--language", nargs="+", choices=("en", "hi", "te"), help="RxR: only these (default: all)")
-    sub.add_argument("--split", required=True)
+    sub.add_argument("--split", required=True, help="a name such as val_unseen or test, or a file")
     sub.add_argument("--partial", action="store_true", help="allow predictions for only part of the split")
     sub.add_argument("--per-episode", type=user_path, metavar="FILE", help="write each episode's scores as JSON")
+    sub.add_argument(
+        "--submission", type=user_path, metavar="FILE", help="write the predictions in the leaderboard's form"
+    )
+    sub.add_argument("--plugins", nargs="+", default=[], metavar="MODULE", help="modules that register benchmarks")
     add_json(sub)
 
     tasks = add_command(commands, "data", "prepare data", data=False).add_subparsers(
