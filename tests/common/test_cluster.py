@@ -14,7 +14,7 @@ import threading
 from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 
-with distributed.joined():
+with distributed.process_group():
     if distributed.rank() == 1:
         raise UserError("A skybox is damaged.")
     threading.Event().wait()
