@@ -14,6 +14,8 @@ from habitat_sdb.common.process import tune_process
 
 @dataclass
 class Job:
+    """The settings of one trial. They are the options of `habitat-sdb study`."""
+
     name: str = MISSING
     arm: int = 0
     seed: int = 0
@@ -27,6 +29,7 @@ ConfigStore.instance().store(name="study_job", node=Job)
 
 @hydra.main(version_base=None, config_name="study_job")
 def main(job: Job) -> None:
+    """Runs the trial through the command line, as `study --jobs` does for each of its own."""
     options = [f"--{name}={getattr(job, name)}" for name in ("arm", "seed", "scale", "out")]
     status = command_line(["study", job.name, *job.settings, *options])
     if status == preemption.EXIT_STATUS:

@@ -15,48 +15,45 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.outputs import Provenance, check_writable
 from habitat_sdb.configs.loading import flatten, parse_overrides
 from habitat_sdb.studies.design import Study, arm_config, check_arms, check_arms_stay_apart, load_study
-from habitat_sdb.studies.jobs import run_side_by_side
-from habitat_sdb.studies.statistics import figures
+from habitat_sdb.studies.jobs import run_in_parallel
+from habitat_sdb.studies.statistics import estimates
 from habitat_sdb.studies.tables import table_slot, write_tables
-from habitat_sdb.studies.trials import Trial
+from habitat_sdb.studies.trials import Outcome, Trial
+
+# A study's trials, by the arm's number and the seed.
+Trials = Mapping[tuple[int, int], Trial]
 
 
 def run(arguments: Namespace) -> None:
+    """Runs a study's unfinished trials and writes its tables. With --arm or --seed it only runs those trials."""
     study = load_study(arguments.name)
     name = Path(arguments.name).stem
     out = arguments.out or Path("runs", name)
     check_writable("--out", [out])
     seeds = range(arguments.seeds) if arguments.seed is None else [arguments.seed]
-    trials = _trials(study, seeds, out, arguments)
+    trials = _plan_trials(study, seeds, out, arguments)
     if arguments.arm is not None or arguments.seed is not None:
-        _finish(study, trials, out, arguments)
+        _run_trials(study, trials, out, arguments)
         return
 
-    made = Provenance(
+    provenance = Provenance(
         request={"study": json.loads(msgspec.json.encode(study))},
         source={"trials": [trial.folder.name for trial in trials.values()], "seeds": len(seeds)},
         notes={"scale": arguments.scale, "settings": arguments.overrides},
     )
-    slot = table_slot(out, name, made)
-    # Before the trials, so that a study which is stopped leaves no table to be taken for its own.
-    slot.clear_for(made)
-    _finish(study, trials, out, arguments)
-    outcomes = [
-        [outcome for seed in seeds if (outcome := trials[number, seed].outcome())] for number in range(len(study.arms))
-    ]
-    if any(len(own) < len(seeds) for own in outcomes):
-        raise UserError("The data changed while the study ran. Run it again.")
-    every = [outcome for own in outcomes for outcome in own]
-    settings = " ".join(dict.fromkeys([*(f"protocol={outcome.protocol}" for outcome in every), *arguments.overrides]))
-    pictures = "; ".join(dict.fromkeys(outcome.pictures for outcome in every))
-    about = f"{study.about} Pictures: {pictures}. Seeds: {len(seeds)}. Settings: {settings}."
-    page = write_tables(slot, about, list(figures(study, outcomes)))
-    slot.record(made)
+    slot = table_slot(out, name, provenance)
+    # This comes before the trials, so that a study which is stopped leaves no table to be taken for its own.
+    slot.clear_for(provenance)
+    _run_trials(study, trials, out, arguments)
+    outcomes_by_arm = [[_outcome(trials[number, seed]) for seed in seeds] for number in range(len(study.arms))]
+    caption = _caption(study, outcomes_by_arm, arguments.overrides)
+    page = write_tables(slot, caption, list(estimates(study, outcomes_by_arm)))
+    slot.record(provenance)
     print(f"{page}\nWrote {slot.path}, .csv and .tex")
 
 
-def _trials(study: Study, seeds: Sequence[int], out: Path, arguments: Namespace) -> dict[tuple[int, int], Trial]:
-    """By the arm's number and the seed."""
+def _plan_trials(study: Study, seeds: Sequence[int], out: Path, arguments: Namespace) -> Trials:
+    """Returns the trials that the arguments ask for, having checked every arm's settings."""
     given = flatten(parse_overrides(arguments.overrides))
     if "seed" in given:
         raise UserError("A study sets each run's seed. Use --seeds N, or --seed S for one.")
@@ -75,17 +72,39 @@ def _trials(study: Study, seeds: Sequence[int], out: Path, arguments: Namespace)
     return trials
 
 
-def _finish(study: Study, trials: Mapping[tuple[int, int], Trial], out: Path, arguments: Namespace) -> None:
-    to_do = list({trial.folder: key for key, trial in trials.items() if not trial.outcome()}.values())
-    if min(jobs := arguments.jobs or torch.cuda.device_count(), len(to_do)) > 1:
-        again = [sys.executable, "-m", "habitat_sdb", "study", arguments.name, *arguments.overrides, f"--out={out}"]
-        again += [f"--scale={arguments.scale}", *(f"--data={root}" for root in arguments.data or ())]
-        run_side_by_side([[*again, f"--arm={number}", f"--seed={seed}"] for number, seed in to_do], jobs)
+def _run_trials(study: Study, trials: Trials, out: Path, arguments: Namespace) -> None:
+    """Runs the unfinished trials, in this process or in several. Trials that share a folder run once."""
+    key_by_folder = {trial.folder: key for key, trial in trials.items() if not trial.outcome()}
+    unfinished = list(key_by_folder.values())
+    jobs = arguments.jobs or torch.cuda.device_count()
+    if jobs > 1 and len(unfinished) > 1:
+        command = [sys.executable, "-m", "habitat_sdb", "study", arguments.name, *arguments.overrides]
+        command += [f"--out={out}", f"--scale={arguments.scale}"]
+        command += [f"--data={root}" for root in arguments.data or ()]
+        run_in_parallel([[*command, f"--arm={number}", f"--seed={seed}"] for number, seed in unfinished], jobs)
         return
     # A signal that comes as one trial ends must still stop the next.
     with preemption.deferred():
-        for number, seed in to_do:
+        for number, seed in unfinished:
             if preemption.requested():
                 raise preemption.Preempted
-            print(f"{study.arms[number].name}, seed {seed}: {trials[number, seed].folder}", file=sys.stderr)
-            trials[number, seed].run(arguments.scale)
+            trial = trials[number, seed]
+            print(f"{study.arms[number].name}, seed {seed}: {trial.folder}", file=sys.stderr)
+            trial.run(arguments.scale)
+
+
+def _outcome(trial: Trial) -> Outcome:
+    outcome = trial.outcome()
+    if outcome is None:
+        # The trial's own process found other data, and so wrote to another folder.
+        raise UserError("The data changed while the study ran. Run it again.")
+    return outcome
+
+
+def _caption(study: Study, outcomes_by_arm: Sequence[Sequence[Outcome]], overrides: Sequence[str]) -> str:
+    """Returns the study's description, with the pictures, seeds and settings that made its tables."""
+    outcomes = [outcome for of_arm in outcomes_by_arm for outcome in of_arm]
+    protocols = [f"protocol={outcome.protocol}" for outcome in outcomes]
+    settings = " ".join(dict.fromkeys([*protocols, *overrides]))
+    pictures = "; ".join(dict.fromkeys(outcome.pictures for outcome in outcomes))
+    return f"{study.about} Pictures: {pictures}. Seeds: {len(outcomes_by_arm[0])}. Settings: {settings}."

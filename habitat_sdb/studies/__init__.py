@@ -1,1 +1,1 @@
-"""The papers' tables: several arms, each over several seeds."""
+"""Studies, which train and score several arms over several seeds to make a paper's table."""

@@ -14,23 +14,26 @@ from habitat_sdb.configs.paths import absolute_split
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.metrics import OBJECT_SCORE_KEYS, SCORE_KEYS
 
-# The experiments that stand for a central and a federated one.
-_BASES = {"demo": ("demo", "demo_pfednavi"), "stand_ins": ("duet_sdb_r2r_small", "pfednavi_r2r_small")}
+# At each smaller scale, these experiments give the sizes of the central and of the federated arms.
+_CENTRAL_EXPERIMENTS = {"demo": "demo", "stand_ins": "duet_sdb_r2r_small"}
+_FEDERATED_EXPERIMENTS = {"demo": "demo_pfednavi", "stand_ins": "pfednavi_r2r_small"}
 _VALIDATION_SAMPLE = 300
 
 
 class Arm(msgspec.Struct, forbid_unknown_fields=True):
-    """The first arm of each group is its baseline."""
+    """One of the configurations that a study compares. The first arm of each group is that group's baseline."""
 
     name: str
     experiment: str
     settings: list[str] = []
-    vision: str | None = None  # at the paper's scale
+    vision: str | None = None  # The vision preset at the paper's scale.
     group: str = ""
-    paper: dict[str, list[float | None]] = {}  # by split, in the order of the study's metrics
+    paper: dict[str, list[float | None]] = {}  # Published figures by split, in the order of the metrics.
 
 
 class Study(msgspec.Struct, forbid_unknown_fields=True):
+    """The contents of a study's YAML file. Its `settings` apply to every arm."""
+
     about: str
     metrics: list[str]
     arms: list[Arm]
@@ -39,7 +42,7 @@ class Study(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def load_study(name: str) -> Study:
-    """By name, or a user's own YAML file."""
+    """Returns the built-in study of this name, or the one in the YAML file at this path."""
     if not name.lower().endswith((".yaml", ".yml")) and name not in names_in(STUDIES):
         remedy = did_you_mean(name, names_in(STUDIES)) or "Give a .yaml file, or a name from docs/studies.md."
         raise UserError(f"No study '{name}'. {remedy}")
@@ -60,28 +63,30 @@ def load_study(name: str) -> Study:
 
 
 def check_arms(study: Study, configs: Sequence[Config], given: Mapping[str, Any]) -> None:
-    """Before anything is trained. `configs` has one for each arm, and `given` what the user set for all."""
+    """Refuses a metric or split that an arm lacks, and a setting that would have no effect.
+
+    `configs` holds each arm's config, and `given` holds what the user set for all arms.
+    """
     for arm, config in zip(study.arms, configs, strict=True):
-        scores = (*SCORE_KEYS, *(OBJECT_SCORE_KEYS if layout_of(config.benchmark.name) in WITH_OBJECTS else ()))
-        for kind, wanted, known in (
-            ("metric", study.metrics, scores),
-            ("split", study.splits, config.benchmark.validation_splits),
-        ):
-            if unknown := [name for name in wanted if name not in known]:
-                raise UserError(f"{arm.name} has no {kind} {unknown[0]}. Choose the study's from {', '.join(known)}.")
+        metrics = list(SCORE_KEYS)
+        if layout_of(config.benchmark.name) in WITH_OBJECTS:
+            metrics += OBJECT_SCORE_KEYS
+        _refuse_unknown(arm, "metric", study.metrics, metrics)
+        _refuse_unknown(arm, "split", study.splits, config.benchmark.validation_splits)
         refuse_idle(idle_in_training(config), parse_overrides(arm.settings))
-    # A setting for all arms may be meant for some of them.
+    # A setting for all arms may be meant for some of them, so it is refused only if it affects none.
     first, *others = map(idle_in_training, configs)
     idle = {key: switch for key, switch in first.items() if all(key in other for other in others)}
     refuse_idle(idle, {**flatten(parse_overrides(study.settings)), **given})
 
 
 def check_arms_stay_apart(study: Study, scale: str, overrides: Sequence[str]) -> None:
-    """A setting for all arms must not replace the one that tells two of them apart, or their names would lie."""
-    plugins = [setting for setting in overrides if setting.startswith("plugins=")]
-    first_with: dict[str, Arm] = {}
+    """Refuses overrides that would give two different arms the same config, under names that no longer fit."""
+    plugins = _plugin_settings(overrides)
+    arm_by_config: dict[str, Arm] = {}
     for arm in study.arms:
-        twin = first_with.setdefault(repr(arm_config(study, arm, scale, 0, overrides)), arm)
+        config = arm_config(study, arm, scale, 0, overrides)
+        twin = arm_by_config.setdefault(repr(config), arm)
         if twin is not arm and arm_config(study, twin, scale, 0, plugins) != arm_config(study, arm, scale, 0, plugins):
             raise UserError(
                 f"These settings would make the arms {twin.name} and {arm.name} one and the same. "
@@ -90,24 +95,42 @@ def check_arms_stay_apart(study: Study, scale: str, overrides: Sequence[str]) ->
 
 
 def arm_config(study: Study, arm: Arm, scale: str, seed: int, overrides: Sequence[str]) -> Config:
-    """At a smaller scale, an arm keeps its benchmark, policy and method, and takes that scale's sizes."""
-    own = [*study.settings, *arm.settings, *overrides, f"seed={seed}"]
+    """Returns an arm's config. At a smaller scale the arm keeps its benchmark, policy and method, but not its sizes."""
+    settings = [*study.settings, *arm.settings, *overrides, f"seed={seed}"]
     if scale == "paper":
-        return load_config(arm.experiment, [*([f"vision={arm.vision}"] if arm.vision else []), *own])
-    paper = load_config(arm.experiment, overrides=[setting for setting in overrides if setting.startswith("plugins=")])
-    name = "r2r" if paper.benchmark.name == "demo" else layout_of(paper.benchmark.name)
+        if arm.vision:
+            settings.insert(0, f"vision={arm.vision}")
+        return load_config(arm.experiment, settings)
+
+    full_size = load_config(arm.experiment, overrides=_plugin_settings(overrides))
+    benchmark = "r2r" if full_size.benchmark.name == "demo" else layout_of(full_size.benchmark.name)
+    if scale == "demo":
+        benchmark = f"demo_{benchmark}".removesuffix("_r2r")
     kept = [
-        f"benchmark={name if scale == 'stand_ins' else f'demo_{name}'.removesuffix('_r2r')}",
-        f"policy={paper.policy.name}",
+        f"benchmark={benchmark}",
+        f"policy={full_size.policy.name}",
+        f"sdb.hypotheses={full_size.sdb.hypotheses}",
+        f"federated.method={full_size.federated.method}",
+        f"benchmark.languages=[{','.join(full_size.benchmark.languages)}]",
     ]
-    kept += [f"sdb.hypotheses={paper.sdb.hypotheses}", f"federated.method={paper.federated.method}"]
-    kept += [f"benchmark.languages=[{','.join(paper.benchmark.languages)}]"]
     if scale == "stand_ins":
-        kept += [f"eval.episodes={_VALIDATION_SAMPLE}"]
-    return load_config(_BASES[scale][paper.is_federated], [*kept, *own])
+        kept.append(f"eval.episodes={_VALIDATION_SAMPLE}")
+    experiments = _FEDERATED_EXPERIMENTS if full_size.is_federated else _CENTRAL_EXPERIMENTS
+    return load_config(experiments[scale], [*kept, *settings])
 
 
 def is_comparable(config: Config, scale: str) -> bool:
-    """Whether data, pictures and protocol are the papers'. The source must be settled."""
-    real = config.vision.houses == "matterport3d" and config.vision.source != "mesh" and not config.vision.blank
-    return scale == "paper" and real and config.protocol == "paper"
+    """Returns whether a run's data, pictures and protocol are the papers'. `vision.source` must be resolved."""
+    vision = config.vision
+    real_pictures = vision.houses == "matterport3d" and vision.source != "mesh" and not vision.blank
+    return scale == "paper" and real_pictures and config.protocol == "paper"
+
+
+def _refuse_unknown(arm: Arm, kind: str, wanted: Sequence[str], known: Sequence[str]) -> None:
+    for name in wanted:
+        if name not in known:
+            raise UserError(f"{arm.name} has no {kind} {name}. Choose the study's from {', '.join(known)}.")
+
+
+def _plugin_settings(overrides: Sequence[str]) -> list[str]:
+    return [setting for setting in overrides if setting.startswith("plugins=")]

@@ -1,4 +1,4 @@
-"""Running trials side by side, dealt out over the GPUs."""
+"""Running a study's trials in parallel processes, spread over the GPUs."""
 
 import os
 import subprocess
@@ -13,28 +13,38 @@ from habitat_sdb.common.errors import UserError
 _POLL_S = 0.2
 
 
-def run_side_by_side(commands: Sequence[list[str]], jobs: int) -> None:
-    """A failure lets the trials under way finish, and starts no more."""
-    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(jobs)))).split(",")[
-        : torch.cuda.device_count()
-    ]
+def run_in_parallel(commands: Sequence[list[str]], jobs: int) -> None:
+    """Runs the commands, `jobs` at a time. After a failure it lets those under way finish, and starts no more."""
     waiting = list(commands)
-    running = dict[int, subprocess.Popen]()
+    running: dict[int, subprocess.Popen] = {}
     failed = False
     with preemption.deferred():
-        while running or (waiting and not failed and not preemption.requested()):
-            for slot in range(jobs):
-                if slot in running and (status := running[slot].poll()) is not None:
-                    failed |= status != 0
+        while running or waiting:
+            for slot, process in list(running.items()):
+                if process.poll() is not None:
+                    failed |= process.returncode != 0
                     del running[slot]
-                elif slot in running and preemption.requested():
-                    running[slot].terminate()
-                elif slot not in running and waiting and not failed and not preemption.requested():
-                    own = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // jobs, 1))}
-                    own |= {"CUDA_VISIBLE_DEVICES": gpus[slot % len(gpus)]} if gpus else {}
-                    running[slot] = subprocess.Popen(waiting.pop(0), env=os.environ | own)
+                elif preemption.requested():
+                    process.terminate()
+            if failed or preemption.requested():
+                waiting.clear()
+            for slot in range(jobs):
+                if waiting and slot not in running:
+                    running[slot] = subprocess.Popen(waiting.pop(0), env=_slot_environment(slot, jobs))
             time.sleep(_POLL_S)
         if preemption.requested():
             raise preemption.Preempted
     if failed:
         raise UserError("A trial failed, as it says above. Mend that and run the study again to resume.")
+
+
+def _slot_environment(slot: int, jobs: int) -> dict[str, str]:
+    """Returns the environment that gives one of `jobs` processes its GPU and its share of the CPU's threads."""
+    environment = dict(os.environ)
+    environment["OMP_NUM_THREADS"] = str(max(torch.get_num_threads() // jobs, 1))
+    gpus = [str(index) for index in range(torch.cuda.device_count())]
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[: len(gpus)]
+    if gpus:
+        environment["CUDA_VISIBLE_DEVICES"] = gpus[slot % len(gpus)]
+    return environment

@@ -1,4 +1,4 @@
-"""From outcomes to a table's figures. Shapes: S seeds, N episodes, G paths."""
+"""The means, deviations and confidence intervals in a study's tables. Shapes: S seeds, N episodes, G paths."""
 
 import math
 from collections import Counter
@@ -12,87 +12,114 @@ from habitat_sdb.reports.tables import RATES
 from habitat_sdb.studies.design import Arm, Study
 from habitat_sdb.studies.trials import Outcome
 
+# These stand in the place of a split's name: the first after it, and the second alone.
 BY_HOUSE = ", mean of houses"
 TO_TARGET = "until the loss reaches its target"
 
+_COSTS = ("rounds", "seconds", "gradient steps", "megabytes up")
 
-class Figure(NamedTuple):
-    """Rates are in percent."""
+
+class Estimate(NamedTuple):
+    """One metric of one arm on one split, over seeds. It is a row of the CSV file. Rates are in percent."""
 
     group: str
     arm: str
     split: str
     metric: str
     seeds: int
-    mean: float | None  # None where no seed reached the target
+    mean: float | None  # None where no seed reached the target.
     sd: float | None
+    # The difference from the group's baseline, and its 95% interval.
     difference: float | None = None
     low: float | None = None
     high: float | None = None
+    # The published figure, and whether the run's data and protocol allow a comparison with it.
     paper: float | None = None
     comparable: bool = False
+
+
+def estimates(study: Study, outcomes_by_arm: Sequence[Sequence[Outcome]]) -> Iterator[Estimate]:
+    """Yields every estimate of the study's tables, arm by arm. Each arm has one outcome for each seed."""
+    has_federation = any(outcome.to_target is not None for outcomes in outcomes_by_arm for outcome in outcomes)
+    labels = []
+    for split in study.splits:
+        labels.append(split)
+        if has_federation and split == "val_seen":
+            labels.append(split + BY_HOUSE)
+
+    baselines: dict[str, Sequence[Outcome]] = {}
+    for arm, outcomes in zip(study.arms, outcomes_by_arm, strict=True):
+        baseline = baselines.get(arm.group)
+        baselines.setdefault(arm.group, outcomes)
+        comparable = all(outcome.comparable for outcome in outcomes)
+        for label in labels:
+            published = arm.paper.get(label, [None] * len(study.metrics))
+            for metric, paper in zip(study.metrics, published, strict=True):
+                yield _score(arm, outcomes, baseline, label, metric)._replace(paper=paper, comparable=comparable)
+        if outcomes[0].to_target is not None:
+            yield from _costs_to_target(arm, outcomes)
 
 
 def paired_interval(
     difference_SN: np.ndarray, paths: Sequence[str], weight_N: np.ndarray
 ) -> tuple[float, float] | None:
-    """95%, for the weighted mean over new seeds and new paths. One seed, or one path, says nothing of its spread.
+    """Returns a 95% confidence interval for the weighted mean difference, or None with only one seed or one path.
 
-    Each of the two has a t-interval, in which a path's instructions count as one draw. They add in quadrature
+    Seeds and paths each have a t-interval, in which a path's instructions count as one draw. The two add in quadrature
     (Banerjee's rule), which keeps the coverage with few seeds, where a bootstrap is far too narrow.
     """
     share_N = weight_N / weight_N.sum()
-    path_N = np.unique(paths, return_inverse=True)[1]
+    _, path_N = np.unique(paths, return_inverse=True)
     mean_S = difference_SN @ share_N
-    residual_G = np.bincount(path_N, (difference_SN.mean(0) - mean_S.mean()) * share_N)
+    mean = mean_S.mean()
+    residual_G = np.bincount(path_N, (difference_SN.mean(0) - mean) * share_N)
     if min(len(mean_S), len(residual_G)) < 2:
         return None
-    reach = math.hypot(_half_width(mean_S), _half_width(residual_G * len(residual_G)))
-    return float(mean_S.mean() - reach), float(mean_S.mean() + reach)
+    half_width = math.hypot(_t_half_width(mean_S), _t_half_width(residual_G * len(residual_G)))
+    return float(mean - half_width), float(mean + half_width)
 
 
-def _half_width(draws: np.ndarray) -> float:
+def _t_half_width(draws: np.ndarray) -> float:
     return stats.t.ppf(0.975, len(draws) - 1) * stats.sem(draws)
 
 
-def figures(study: Study, outcomes: Sequence[Sequence[Outcome]]) -> Iterator[Figure]:
-    """`outcomes` holds each arm's, by seed."""
-    federated = any(outcome.to_target is not None for own in outcomes for outcome in own)
-    baselines: dict[str, Sequence[Outcome]] = {}
-    for arm, own in zip(study.arms, outcomes, strict=True):
-        baseline = baselines.setdefault(arm.group, own)
-        for split in study.splits:
-            for label in [split, *[split + BY_HOUSE] * (federated and split == "val_seen")]:
-                for metric, paper in zip(study.metrics, arm.paper.get(label, [None] * len(study.metrics)), strict=True):
-                    figure = _score(arm, own, None if baseline is own else baseline, label, metric)
-                    yield figure._replace(paper=paper, comparable=all(outcome.comparable for outcome in own))
-        reached = [outcome.to_target for outcome in own if outcome.to_target]
-        for cost in ("rounds", "seconds", "gradient steps", "megabytes up") if own[0].to_target is not None else ():
-            yield Figure(
-                arm.group, arm.name, TO_TARGET, cost, len(reached), *_spread([spent[cost] for spent in reached])
-            )
-
-
-def _score(arm: Arm, own: Sequence[Outcome], baseline: Sequence[Outcome] | None, label: str, metric: str) -> Figure:
+def _score(
+    arm: Arm, outcomes: Sequence[Outcome], baseline: Sequence[Outcome] | None, label: str, metric: str
+) -> Estimate:
+    """Returns the estimate of one metric, with its difference from the baseline if both ran the same episodes."""
     split = label.removesuffix(BY_HOUSE)
+    episodes = outcomes[0].splits[split]
+    weight_N = np.ones(len(episodes))
+    if label.endswith(BY_HOUSE):
+        house_sizes = Counter(episode.house for episode in episodes)
+        weight_N = np.array([1 / house_sizes[episode.house] for episode in episodes])
+    values_SN = _episode_values(outcomes, split, metric)
+    mean, sd = _mean_and_sd(np.average(values_SN, 1, weight_N).tolist())
+    estimate = Estimate(arm.group, arm.name, label, metric, len(outcomes), mean, sd)
 
-    def values(outcomes: Sequence[Outcome]) -> np.ndarray:
-        rows = [[episode.scores[metric] for episode in outcome.splits[split]] for outcome in outcomes]
-        return np.array(rows) * (100 if metric in RATES else 1)
-
-    values_SN = values(own)
-    episodes = own[0].splits[split]
-    sizes = Counter(episode.house for episode in episodes)
     paths = [episode.path for episode in episodes]
-    weight_N = np.array([1 / sizes[episode.house] if label != split else 1 for episode in episodes])
-    figure = Figure(arm.group, arm.name, label, metric, len(own), *_spread(np.average(values_SN, 1, weight_N).tolist()))
-    # Scores on different episodes cannot be paired.
     if baseline is None or [episode.path for episode in baseline[0].splits[split]] != paths:
-        return figure
-    difference_SN = values_SN - values(baseline)
+        return estimate
+    difference_SN = values_SN - _episode_values(baseline, split, metric)
+    difference = float(np.average(difference_SN, 1, weight_N).mean())
     low, high = paired_interval(difference_SN, paths, weight_N) or (None, None)
-    return figure._replace(difference=float(np.average(difference_SN, 1, weight_N).mean()), low=low, high=high)
+    return estimate._replace(difference=difference, low=low, high=high)
 
 
-def _spread(values: Sequence[float]) -> tuple[float | None, float | None]:
-    return float(np.mean(values)) if values else None, float(np.std(values, ddof=1)) if len(values) > 1 else None
+def _episode_values(outcomes: Sequence[Outcome], split: str, metric: str) -> np.ndarray:
+    values_SN = np.array([[episode.scores[metric] for episode in outcome.splits[split]] for outcome in outcomes])
+    return 100 * values_SN if metric in RATES else values_SN
+
+
+def _costs_to_target(arm: Arm, outcomes: Sequence[Outcome]) -> Iterator[Estimate]:
+    """Yields what a federated arm spent until its loss reached the target, over the seeds with which it did."""
+    reached = [outcome.to_target for outcome in outcomes if outcome.to_target]
+    for cost in _COSTS:
+        mean, sd = _mean_and_sd([costs[cost] for costs in reached])
+        yield Estimate(arm.group, arm.name, TO_TARGET, cost, len(reached), mean, sd)
+
+
+def _mean_and_sd(values: Sequence[float]) -> tuple[float | None, float | None]:
+    mean = float(np.mean(values)) if values else None
+    sd = float(np.std(values, ddof=1)) if len(values) > 1 else None
+    return mean, sd

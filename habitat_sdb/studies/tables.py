@@ -1,4 +1,4 @@
-"""A study's figures as Markdown, LaTeX and CSV."""
+"""Writing a study's estimates as Markdown, LaTeX and CSV."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from habitat_sdb.common.files import write_bytes
 from habitat_sdb.common.outputs import Provenance, Slot
 from habitat_sdb.reports.escaping import csv_bytes, latex, markdown
 from habitat_sdb.reports.tables import RATES, heading
-from habitat_sdb.studies.statistics import TO_TARGET, Figure
+from habitat_sdb.studies.statistics import TO_TARGET, Estimate
 
 _LEGEND = (
     "Mean ± standard deviation over seeds. A difference is from the group's first arm, if that ran the same "
@@ -15,68 +15,81 @@ _LEGEND = (
 )
 
 
-def table_slot(out: Path, name: str, made: Provenance) -> Slot:
-    """The newest table has the study's name, unless it only takes fewer seeds of the one that is there."""
+def table_slot(out: Path, name: str, provenance: Provenance) -> Slot:
+    """Returns where the tables go: under the study's name, unless the same study with more seeds is there."""
     slot = Slot(name, lambda name: [out / f"{name}.{kind}" for kind in ("md", "tex", "csv", "provenance.json")])
-    held = slot.provenance()
-    if held and held.request == made.request and set(made.source["trials"]) < set(held.source["trials"]):
-        return slot.tagged(f"seeds{made.source['seeds']}")
+    existing = slot.provenance()
+    if (
+        existing
+        and existing.request == provenance.request
+        and set(provenance.source["trials"]) < set(existing.source["trials"])
+    ):
+        return slot.tagged(f"seeds{provenance.source['seeds']}")
     return slot
 
 
-def write_tables(slot: Slot, about: str, figures: Sequence[Figure]) -> str:
-    """Returns the Markdown."""
-    pages = [markdown(about), _LEGEND]
-    sources = [f"% {latex(about)}", "% Needs the booktabs package."]
-    for split in dict.fromkeys(figure.split for figure in figures):
-        head, *rows = _rows([figure for figure in figures if figure.split == split])
-        lines = [list(map(markdown, head)), ["---"] * len(head), *(list(map(markdown, row)) for row in rows)]
-        pages.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
-        first, *rest = (" & ".join(map(latex, row)) + r" \\" for row in (head, *rows))
-        columns = "l" + "r" * (len(head) - 1)
-        sources += [
-            rf"\begin{{tabular}}{{{columns}}}",
-            r"\toprule",
-            first,
-            r"\midrule",
-            *rest,
-            r"\bottomrule",
-            "\\end{tabular}\n",
-        ]
-    page = "\n\n".join(pages) + "\n"
-    contents = page.encode(), "\n".join(sources).encode(), csv_bytes([Figure._fields, *figures])
-    for file, content in zip(slot.files[:-1], contents, strict=True):
-        write_bytes(file, content)
+def write_tables(slot: Slot, about: str, estimates: Sequence[Estimate]) -> str:
+    """Writes one table for each split, in all three formats. Returns the Markdown."""
+    markdown_parts = [markdown(about), _LEGEND]
+    latex_parts = [f"% {latex(about)}", "% Needs the booktabs package."]
+    for split in dict.fromkeys(estimate.split for estimate in estimates):
+        header, *rows = _rows([estimate for estimate in estimates if estimate.split == split])
+        markdown_parts.append(_markdown_table(header, rows))
+        latex_parts.append(_latex_table(header, rows))
+    page = "\n\n".join(markdown_parts) + "\n"
+    markdown_file, latex_file, csv_file, _ = slot.files
+    write_bytes(markdown_file, page.encode())
+    write_bytes(latex_file, "\n".join(latex_parts).encode())
+    write_bytes(csv_file, csv_bytes([Estimate._fields, *estimates]))
     return page
 
 
-def _rows(figures: Sequence[Figure]) -> Iterator[list[str]]:
-    metrics = list(dict.fromkeys(figure.metric for figure in figures))
-    yield [figures[0].split, *map(heading, metrics)]
-    for start in range(0, len(figures), len(metrics)):
-        own = figures[start : start + len(metrics)]
-        first = figures[start]
+def _markdown_table(header: list[str], rows: list[list[str]]) -> str:
+    rule = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(map(markdown, row))} |" for row in (header, rule, *rows))
+
+
+def _latex_table(header: list[str], rows: list[list[str]]) -> str:
+    header_line, *lines = (" & ".join(map(latex, row)) + r" \\" for row in (header, *rows))
+    columns = "l" + "r" * (len(header) - 1)
+    body = [r"\toprule", header_line, r"\midrule", *lines, r"\bottomrule"]
+    return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}", ""])
+
+
+def _rows(estimates: Sequence[Estimate]) -> Iterator[list[str]]:
+    """Yields one split's header, and then each arm's scores, its difference and the paper's figures."""
+    metrics = list(dict.fromkeys(estimate.metric for estimate in estimates))
+    yield [estimates[0].split, *map(heading, metrics)]
+    for start in range(0, len(estimates), len(metrics)):
+        of_arm = estimates[start : start + len(metrics)]
+        first = of_arm[0]
         name = ": ".join(filter(None, [first.group, first.arm]))
-        yield [name + f" ({first.seeds} seeds reached it)" * (first.split == TO_TARGET), *map(_spread, own)]
+        if first.split == TO_TARGET:
+            name += f" ({first.seeds} seeds reached it)"
+        yield [name, *map(_format_mean, of_arm)]
         if first.difference is not None:
-            yield ["difference", *map(_difference, own)]
-        if any(figure.paper is not None for figure in own):
-            yield [
-                "paper" if first.comparable else "paper (not comparable)",
-                *("" if f.paper is None else f"{f.paper:g}" for f in own),
-            ]
+            yield ["difference", *map(_format_difference, of_arm)]
+        if any(estimate.paper is not None for estimate in of_arm):
+            label = "paper" if first.comparable else "paper (not comparable)"
+            yield [label, *("" if estimate.paper is None else f"{estimate.paper:g}" for estimate in of_arm)]
 
 
-def _number(figure: Figure, value: float | None, sign: str = "") -> str:
-    return f"{value:{sign}.{1 if figure.metric in RATES or figure.split == TO_TARGET else 2}f}"
-
-
-def _difference(figure: Figure) -> str:
-    interval = "" if figure.low is None else f" ({_number(figure, figure.low)}, {_number(figure, figure.high)})"
-    return _number(figure, figure.difference, "+") + interval
-
-
-def _spread(figure: Figure) -> str:
-    if figure.mean is None:
+def _format_mean(estimate: Estimate) -> str:
+    if estimate.mean is None:
         return "not reached"
-    return _number(figure, figure.mean) + ("" if figure.sd is None else f" ± {_number(figure, figure.sd)}")
+    text = _format_number(estimate, estimate.mean)
+    if estimate.sd is not None:
+        text += f" ± {_format_number(estimate, estimate.sd)}"
+    return text
+
+
+def _format_difference(estimate: Estimate) -> str:
+    text = _format_number(estimate, estimate.difference, sign="+")
+    if estimate.low is not None:
+        text += f" ({_format_number(estimate, estimate.low)}, {_format_number(estimate, estimate.high)})"
+    return text
+
+
+def _format_number(estimate: Estimate, value: float | None, sign: str = "") -> str:
+    decimals = 1 if estimate.metric in RATES or estimate.split == TO_TARGET else 2
+    return f"{value:{sign}.{decimals}f}"

@@ -1,4 +1,4 @@
-"""One arm with one seed: training it, and what came out."""
+"""A trial, which is one arm of a study with one seed, and its stored outcome."""
 
 import json
 from pathlib import Path
@@ -23,29 +23,36 @@ from habitat_sdb.trainers.setup import read_splits
 from habitat_sdb.trainers.training import train
 
 
-class Scored(msgspec.Struct):
+class EpisodeScores(msgspec.Struct):
+    """One validation episode's scores."""
+
     house: str
-    path: str  # episodes that share one are not independent
+    path: str  # Episodes that share a path are not independent.
     scores: Scores
 
 
 class Outcome(msgspec.Struct):
-    splits: dict[str, list[Scored]]
+    """The contents of a finished trial's outcome.json."""
+
+    splits: dict[str, list[EpisodeScores]]
     pictures: str
     protocol: str
     comparable: bool
-    # What a federation spent until its loss first reached the target. Empty if it never did; None if it is central.
+    # What a federation spent until its loss reached the target. It is empty if that never happened, and None for
+    # central training.
     to_target: dict[str, float] | None = None
 
 
 class Trial(NamedTuple):
+    """One training run of a study."""
+
     config: Config
     folder: Path
-    episodes: int | None  # how many of each split are scored, if not all
+    episodes: int | None  # How many episodes of each split are scored, if not all.
 
     @classmethod
     def within(cls, out: Path, config: Config, episodes: int | None = None) -> "Trial":
-        """Named after its settings and data, so that arms and studies that need the same run share it."""
+        """Returns the trial under `out`. Its folder is named after its settings and data, so equal trials share it."""
         config = read_splits(config).config
         # A pretrained checkpoint counts by the digest of its weights, and not by its path.
         ignored = (*machine_keys(config), "paper", "train.log_every", *config.inputs, *idle_in_training(config))
@@ -55,10 +62,12 @@ class Trial(NamedTuple):
         return cls(config, out / "runs" / f"{name}-seed{config.seed}", episodes)
 
     def outcome(self) -> Outcome | None:
-        return read_json(path, Outcome) if (path := self.folder / "outcome.json").exists() else None
+        """Returns the stored outcome, or None if the trial has not finished."""
+        path = self.folder / "outcome.json"
+        return read_json(path, Outcome) if path.exists() else None
 
     def run(self, scale: str) -> None:
-        """Trains or resumes, and scores each validation split."""
+        """Trains or resumes the run, scores each validation split, and stores the outcome."""
         run = RunFolder(self.folder)
         splits = {}
         config, progress = train(self.config, run)
@@ -68,14 +77,15 @@ class Trial(NamedTuple):
         for split in config.benchmark.validation_splits:
             result = evaluate_run(run, split, changes=changes)[2]
             rows = score_predictions(result.data, result.episodes, result.predictions, config.metric_options)
-            splits[split] = [Scored(e.scan, f"{e.scan} {e.path}", rows[e.instr_id]) for e in result.episodes]
+            splits[split] = [EpisodeScores(e.scan, f"{e.scan} {e.path}", rows[e.instr_id]) for e in result.episodes]
         outcome = Outcome(splits, picture_label(config.vision), config.protocol, is_comparable(config, scale))
         if config.is_federated:
-            outcome.to_target = _spent(self.folder, progress.target_round) if progress.target_round else {}
+            outcome.to_target = _costs(self.folder, progress.target_round) if progress.target_round else {}
         write_json(self.folder / "outcome.json", outcome)
 
 
-def _spent(folder: Path, rounds: int) -> dict[str, float]:
+def _costs(folder: Path, rounds: int) -> dict[str, float]:
+    """Returns what the first `rounds` rounds of a federated run cost, from its log."""
     rows = [row for row in read_log(folder) if row["kind"] == "round" and row["step"] <= rounds]
     return {
         "rounds": rounds,

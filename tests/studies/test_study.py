@@ -14,7 +14,7 @@ from habitat_sdb.configs.loading import load_config, options
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.reports.escaping import latex
 from habitat_sdb.studies.design import arm_config, check_arms, is_comparable, load_study
-from habitat_sdb.studies.jobs import run_side_by_side
+from habitat_sdb.studies.jobs import run_in_parallel
 from habitat_sdb.studies.statistics import paired_interval
 from habitat_sdb.studies.trials import Trial
 from tests.small_runs import BRIEF, write_data
@@ -189,5 +189,5 @@ def test_more_jobs_than_gpus_share_them(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,7")
     jobs = [["sh", "-c", f"echo $CUDA_VISIBLE_DEVICES > {tmp_path}/{number}"] for number in range(5)]
-    run_side_by_side(jobs, 5)
+    run_in_parallel(jobs, 5)
     assert [(tmp_path / str(number)).read_text().strip() for number in range(5)] == ["4", "7", "4", "7", "4"]
