@@ -34,26 +34,31 @@ def adopt_slurm() -> None:
     env.setdefault("MASTER_ADDR", re.sub(r"\[(\d+)[^]]*]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0])
     env.setdefault("MASTER_PORT", str(20000 + (int(env["SLURM_JOB_ID"]) + 101 * int(env["SLURM_STEP_ID"])) % 10000))
     # gloo offers the address that the node's own name has, which no other node can reach if it is a loopback one.
-    if int(env["SLURM_STEP_NUM_NODES"]) > 1 and _named_as_loopback() and (interface := ifcfg.default_interface()):
-        env.setdefault("GLOO_SOCKET_IFNAME", interface["device"])
+    if int(env["SLURM_STEP_NUM_NODES"]) > 1 and _hostname_is_loopback():
+        interface = ifcfg.default_interface()
+        if interface:
+            env.setdefault("GLOO_SOCKET_IFNAME", interface["device"])
 
 
-def _named_as_loopback() -> bool:
+def _hostname_is_loopback() -> bool:
     return ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback
 
 
-def backend(store: dist.Store, rank: int, count: int, gpu: str | None) -> str:
-    """NCCL refuses two ranks on one GPU, so it is used only if each has its own. `gpu` is this rank's UUID."""
+def choose_backend(store: dist.Store, rank: int, world_size: int, gpu: str | None) -> str:
+    """Returns NCCL if every rank has a GPU of its own, as NCCL demands, and else gloo. `gpu` is this rank's UUID."""
     store.set(f"gpu{rank}", gpu or "")
-    gpus = {store.get(f"gpu{other}") for other in range(count)} - {b""}
-    return "cpu:gloo,cuda:nccl" if len(gpus) == count else "gloo"
+    gpus = {store.get(f"gpu{other}") for other in range(world_size)} - {b""}
+    return "cpu:gloo,cuda:nccl" if len(gpus) == world_size else "gloo"
 
 
 @contextmanager
 def failing_together(store: dist.Store, rank: int) -> Iterator[None]:
-    """An error ends every rank's process, even one that waits in a collective. `store` must be for this alone."""
-    over = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(store, rank, over), daemon=True)
+    """Ends every rank's process if one raises an error in the block, even a rank that waits in a collective.
+
+    A thread polls `store`, so it must be a connection that nothing else uses.
+    """
+    finished = threading.Event()
+    watcher = threading.Thread(target=_watch_for_failure, args=(store, rank, finished), daemon=True)
     watcher.start()
     try:
         yield
@@ -62,32 +67,32 @@ def failing_together(store: dist.Store, rank: int) -> Iterator[None]:
         dist.destroy_process_group()
         raise
     except Exception as error:
-        over.set()
-        plain = isinstance(error, UserError | OSError)
-        message = f"error: rank {rank}: {error if plain else repr(error)}"
+        finished.set()
+        expected = isinstance(error, UserError | OSError)
+        message = f"error: rank {rank}: {error if expected else repr(error)}"
         with suppress(dist.DistError):
             store.set(_FAILURE, message)
-        if not plain:
+        if not expected:
             traceback.print_exc()
-        _leave(message, _LINGER_S)
+        _exit(message, _LINGER_S)
     finally:
-        over.set()
+        finished.set()
         watcher.join()
 
 
-def _watch(store: dist.Store, rank: int, over: threading.Event) -> None:
+def _watch_for_failure(store: dist.Store, rank: int, finished: threading.Event) -> None:
     try:
-        while not over.wait(_POLL_S):
-            if store.check([_FAILURE]) and not over.is_set():
-                _leave(store.get(_FAILURE).decode())
+        while not finished.wait(_POLL_S):
+            if store.check([_FAILURE]) and not finished.is_set():
+                _exit(store.get(_FAILURE).decode())
     except dist.DistError:
         # Rank 0 holds the store, and may just have been the first to finish.
-        if not over.wait(_LINGER_S):
-            _leave(f"error: rank {rank}: rank 0 has gone.")
+        if not finished.wait(_LINGER_S):
+            _exit(f"error: rank {rank}: rank 0 has gone.")
 
 
-def _leave(message: str, after_s: float = 0) -> NoReturn:
-    """Skips Python's clean-up, in which NCCL would wait for the other ranks."""
+def _exit(message: str, after_s: float = 0) -> NoReturn:
+    """Prints the message and exits without Python's clean-up, in which NCCL would wait for the other ranks."""
     with suppress(OSError):
         print(message, file=sys.stderr, flush=True)
         sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""The processes of one data-parallel job. With only one, every function here does the obvious thing at no cost."""
+"""Collectives over the ranks of a data-parallel job. In a single process they communicate nothing."""
 
 import os
 import sys
@@ -29,14 +29,15 @@ def process_group() -> Iterator[None]:
         return
     gpu = None
     if torch.cuda.is_available():
-        torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+        torch.cuda.set_device(index)
         gpu = str(torch.cuda.get_device_properties(index).uuid)
-    store, own, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
+    store, own_rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
     # torchrun keeps its store when it restarts a job.
     store = dist.PrefixStore(f"habitat_sdb{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-    with cluster.failing_together(store.clone(), own):
-        backend = cluster.backend(store, own, size, gpu)
-        dist.init_process_group(backend, timeout=_TIMEOUT, world_size=size, rank=own, store=store)
+    with cluster.failing_together(store.clone(), own_rank):
+        backend = cluster.choose_backend(store, own_rank, size, gpu)
+        dist.init_process_group(backend, timeout=_TIMEOUT, world_size=size, rank=own_rank, store=store)
         with open(os.devnull, "w") as nowhere, redirect_stdout(sys.stdout if is_main() else nowhere):
             yield
         # No rank leaves while another could still fail.
@@ -57,45 +58,55 @@ def alone() -> Iterator[None]:
 
 
 def world_size() -> int:
+    """Returns the number of ranks in the job."""
     return dist.get_world_size() if dist.is_initialized() and not _alone else 1
 
 
 def rank() -> int:
+    """Returns this process's rank, counted from 0."""
     return dist.get_rank() if world_size() > 1 else 0
 
 
 def is_main() -> bool:
+    """Returns whether this is rank 0, which prints and writes the results."""
     return rank() == 0
 
 
 def quiet() -> bool | None:
-    """For tqdm's `disable`."""
+    """Returns the value for tqdm's `disable` that shows a bar only on rank 0, and only on a terminal."""
     return None if is_main() else True
 
 
 def shard(items: Sequence[T]) -> Sequence[T]:
-    """This rank's run of the items."""
-    return items[len(items) * rank() // world_size() : len(items) * (rank() + 1) // world_size()]
+    """Returns this rank's contiguous share of the items."""
+    start = len(items) * rank() // world_size()
+    stop = len(items) * (rank() + 1) // world_size()
+    return items[start:stop]
 
 
 def all_reduce(value: Tensor) -> Tensor:
-    """The sum over ranks, without gradient."""
+    """Returns the sum of a tensor over all ranks, without gradient."""
     value = value.detach()
     if world_size() > 1:
-        dist.all_reduce(value := value.clone())
+        value = value.clone()
+        dist.all_reduce(value)
     return value
 
 
 def mean(values: Tensor, counted: Tensor | None = None) -> Tensor:
-    """This rank's term of the mean over all ranks' values, or over `counted` of them."""
-    return values.sum() / all_reduce(torch.tensor(values.numel()) if counted is None else counted).clamp_min(1)
+    """Returns this rank's term of the mean over all ranks. `counted` is how many of its values count, if not all."""
+    if counted is None:
+        counted = torch.tensor(values.numel())
+    return values.sum() / all_reduce(counted).clamp_min(1)
 
 
 def any_rank(flag: bool) -> bool:
+    """Returns whether the flag is set on any rank."""
     return bool(all_reduce(torch.tensor(int(flag)))) if world_size() > 1 else flag
 
 
 def all_gather_object(value: T) -> list[T]:
+    """Returns every rank's value, in the order of the ranks."""
     values: list[Any] = [value] * world_size()
     if world_size() > 1:
         dist.all_gather_object(values, value)
@@ -103,14 +114,15 @@ def all_gather_object(value: T) -> list[T]:
 
 
 def broadcast(source: int, value: T) -> T:
-    held = [value]
+    """Returns the value that rank `source` gave, on every rank."""
+    values = [value]
     if world_size() > 1:
-        dist.broadcast_object_list(held, source)
-    return held[0]
+        dist.broadcast_object_list(values, source)
+    return values[0]
 
 
 def on_main(work: Callable[[], T]) -> T:
-    """Only the first rank does the work. All get its result, or its error."""
+    """Runs `work` on rank 0 alone. Every rank returns its result or raises its error."""
     if world_size() == 1:
         return work()
     outcome: Any = None
@@ -119,31 +131,39 @@ def on_main(work: Callable[[], T]) -> T:
             outcome = work()
         except (UserError, OSError) as error:
             outcome = error
-    if isinstance(outcome := broadcast(0, outcome), Exception):
+    outcome = broadcast(0, outcome)
+    if isinstance(outcome, Exception):
         raise outcome
     return outcome
 
 
 def broadcast_tensors(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors if world_size() > 1 else ():
+    """Overwrites these tensors on every rank with rank 0's values."""
+    if world_size() == 1:
+        return
+    for tensor in tensors:
         dist.broadcast(tensor.detach(), 0)
 
 
 def all_gather(rows_BH: Tensor) -> tuple[Tensor, int]:
-    """All ranks' rows, with gradient, and where this rank's begin."""
+    """Returns all ranks' rows, with gradient, and the index at which this rank's rows begin."""
     if world_size() == 1:
         return rows_BH, 0
     from torch.distributed.nn import functional as with_gradient
 
     sizes = all_gather_object(len(rows_BH))
-    first = sum(sizes[: rank()])
-    return with_gradient.all_reduce(
-        torch.nn.functional.pad(rows_BH, (0, 0, first, sum(sizes) - first - len(rows_BH)))
-    ), first
+    rows_before = sum(sizes[: rank()])
+    rows_after = sum(sizes[rank() + 1 :])
+    # Ranks may hold different numbers of rows, so each pads its own with zeros and the sum joins them.
+    padded_NH = torch.nn.functional.pad(rows_BH, (0, 0, rows_before, rows_after))
+    return with_gradient.all_reduce(padded_NH), rows_before
 
 
 def sum_gradients(parameters: Sequence[Tensor]) -> None:
-    """A weight that no rank used keeps no gradient, so that the optimiser skips it as it would on one."""
+    """Replaces each parameter's gradient by its sum over all ranks.
+
+    A parameter that no rank used keeps no gradient, so that the optimiser skips it as it would in a single process.
+    """
     if world_size() == 1:
         return
     used = all_reduce(torch.tensor([p.grad is not None for p in parameters], dtype=torch.int32)).tolist()

@@ -71,4 +71,4 @@ def test_gloo_is_given_an_interface_where_a_nodes_name_is_a_loopback_one(monkeyp
 def test_nccl_is_used_only_if_each_rank_has_a_gpu_of_its_own(gpus, nccl):
     store = dist.HashStore()
     store.set("gpu1", gpus[1] or "")
-    assert ("nccl" in cluster.backend(store, 0, 2, gpus[0])) == nccl
+    assert ("nccl" in cluster.choose_backend(store, 0, 2, gpus[0])) == nccl
