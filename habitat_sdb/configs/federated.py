@@ -8,6 +8,8 @@ from habitat_sdb.configs.section import Section, one_of, within
 
 @dataclass
 class FederatedConfig(Section):
+    """The settings under `federated.`. Those that begin with alpha_ and w_ are pFedNavi's."""
+
     prefix = "federated."
     resume_keys = ("rounds", "validate_every", "checkpoint_every", "memory_gb", "wait_s", "timeout_s")
 
@@ -42,6 +44,8 @@ class FederatedConfig(Section):
 
 @dataclass
 class PrivacyConfig(Section):
+    """The settings under `privacy.`. The noise's standard deviation is `noise` times `clip`."""
+
     prefix = "privacy."
     resume_keys = ("max_epsilon",)
 

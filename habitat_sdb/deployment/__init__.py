@@ -1,5 +1,5 @@
-"""A federation of separate computers, on Flower."""
+"""Federated training across separate computers, on Flower.
 
-from habitat_sdb.trainers.federated.privacy import require_flower
-
-require_flower("A federation across computers")
+The two apps use only Flower's public interface. What that interface cannot do is confined to executor.py,
+superlink.py and supernode.py, each of which says why.
+"""

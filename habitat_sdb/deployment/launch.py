@@ -1,125 +1,138 @@
-"""Starting a server or a home."""
+"""Starting a federation's server or one of its clients, with the programs that each needs."""
 
-import json
 import os
 import shutil
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from string import Template
 from typing import Any
 
-import tomli_w
-from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, HEARTBEAT_PATIENCE
-from flwr.supercore.error import ApiErrorCode
-
 from habitat_sdb.common.errors import UserError, counted
-from habitat_sdb.configs.loading import to_settings
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.deployment import client_app, server_app, superlink
-from habitat_sdb.deployment.credentials import LOOPBACK, read_card, registered_houses, split_address
-from habitat_sdb.deployment.processes import Child, flower_program, free_port, listens, workplace
-from habitat_sdb.deployment.tasks import Runtime
+from habitat_sdb.deployment import superlink, supernode
+from habitat_sdb.deployment.client_app import Client, build_client_app
+from habitat_sdb.deployment.credentials import LOOPBACK, read_server_config, registered_clients, split_address
+from habitat_sdb.deployment.executor import Executor
+from habitat_sdb.deployment.processes import ChildProcess, flower_home, free_port, is_listening
+from habitat_sdb.deployment.server_app import build_server_app
+from habitat_sdb.runs.folder import RunFolder
 
 _POLL_S = 0.2
 _RETRY_S = 3
 _RECONNECT_S = 10
-# A SuperNode that has lost its SuperLink says so, but does not always exit.
-_LOST = "ERROR"
-# Flower refuses a stranger and a killed home alike, the latter until its heartbeat has run out.
-_REFUSED = f"[code: {ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED.value}]"
-_REFUSAL = "The server does not know this home's key, or counts the home as connected already."
-_FORGOTTEN_S = (HEARTBEAT_PATIENCE + 1) * HEARTBEAT_DEFAULT_INTERVAL
+_REFUSAL = "The server does not know this client's key, or counts the client as connected already."
 
 
 def serve(folder: Path, config: Config, out: Path, listen: str | None = None) -> None:
-    """The SuperLink listens on loopback alone. Homes reach nginx, which passes on only the Fleet API."""
-    folder, houses = folder.resolve(), registered_houses(folder.resolve())
-    host, port = split_address(listen or read_card(folder, of_home=False).address)
-    if not (nginx := shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")):
-        raise UserError("A server needs nginx, which keeps homes from Flower's Control API. Install it.")
-    if not config.is_federated or config.protocol == "paper":
-        raise UserError("A server needs trainer=federated, and protocol=corrected: homes cannot share an optimiser.")
-    if unknown := set(config.federated.clients) - set(houses):
-        raise UserError(f"{min(unknown)} has no key in {folder}. Add it with `federation init`.")
-    clients = sorted(config.federated.clients or houses)
-    # Those episodes lie in the homes.
-    splits = [split for split in config.benchmark.validation_splits if not split.startswith("val_seen")]
-    config = config.with_changes({"federated.clients": clients, "benchmark.validation_splits": splits})
+    """Runs the server of the credentials in `folder` until the run in `out` has finished its rounds.
 
-    with workplace(folder) as scratch:
-        inner = free_port()
-        command = [sys.executable, "-m", superlink.__name__, "--host", LOOPBACK, "--port", str(inner)]
-        command += ["--enable-supernode-auth"]
-        command += ["--isolation", "process", "--superexec-auth-secret-file", str(scratch / "secret")]
-        for option, name in (("ca-certfile", "ca.crt"), ("certfile", "server.crt"), ("keyfile", "server.key")):
-            command += [f"--ssl-{option}", shutil.copy(folder / name, str(scratch))]
-        with Child(command, folder / "superlink.log") as link:
-            link.wait_for(inner)
-            authority = (folder / "ca.crt").read_bytes()
-            keys = {house: houses[house] for house in config.federated.clients}
-            superlink.start_run(f"{LOOPBACK}:{inner}", authority, keys, _app_folder(scratch))
-            template = Template(Path(__file__).with_name("nginx.conf").read_text())
-            (scratch / "nginx.conf").write_text(template.substitute(listen=f"{host}:{port}", inner=inner))
-            with Child([nginx, "-p", scratch, "-c", "nginx.conf", "-e", "stderr"], folder / "nginx.log") as proxy:
-                while not (scratch / "nginx.pid").exists():
-                    proxy.check()
-                    time.sleep(_POLL_S)
-                print(f"Serving {counted(len(keys), 'home')} on {host}:{port}", file=sys.stderr, flush=True)
-                runtime = Runtime(inner, scratch / "secret", authority)
-                runtime.run_server(server_app.app, settings=json.dumps(to_settings(config)), out=str(out))
-
-
-def _app_folder(scratch: Path) -> Path:
-    """A Flower app that holds no code, only the names of ours."""
-    app = {
-        "publisher": "habitat-sdb",
-        "components": {"serverapp": f"{server_app.__name__}:app", "clientapp": f"{client_app.__name__}:app"},
-    }
-    project = {"project": {"name": "habitat-sdb", "version": "1.0.0"}, "tool": {"flwr": {"app": app}}}
-    (folder := scratch / "habitat-sdb").mkdir()
-    (folder / "pyproject.toml").write_text(tomli_w.dumps(project))
-    return folder
-
-
-def join(folder: Path, settings: dict[str, Any]) -> None:
-    """Until the server says that the rounds are over. A server that goes away is waited for."""
+    The SuperLink listens on loopback alone. Clients reach nginx, which passes on only the Fleet API.
+    """
     folder = folder.resolve()
-    home = client_app.home_in(str(folder))
-    address = read_card(folder, of_home=True).address
-    home.own_settings = settings
-    with workplace(folder) as scratch:
-        (scratch / "node.toml").write_text(tomli_w.dumps({"home": str(folder)}))
+    host, port = split_address(listen or read_server_config(folder).address)
+    nginx = shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
+    if not nginx:
+        raise UserError("A server needs nginx, which keeps clients from Flower's Control API. Install it.")
+    if not config.is_federated or config.protocol == "paper":
+        raise UserError("A server needs trainer=federated, and protocol=corrected: clients cannot share an optimiser.")
+    keys = _client_keys(folder, config)
+    # The episodes of val_seen lie with the clients.
+    splits = [split for split in config.benchmark.validation_splits if not split.startswith("val_seen")]
+    config = config.with_changes({"federated.clients": list(keys), "benchmark.validation_splits": splits})
+
+    with flower_home(folder) as scratch:
+        link_port = free_port()
+        with _start_superlink(folder, scratch, link_port) as link:
+            link.wait_until_listening(link_port)
+            authority = (folder / "ca.crt").read_bytes()
+            superlink.start_run(f"{LOOPBACK}:{link_port}", authority, keys, scratch)
+            with _reverse_proxy(nginx, folder, scratch, f"{host}:{port}", link_port):
+                print(f"Serving {counted(len(keys), 'client')} on {host}:{port}", file=sys.stderr, flush=True)
+                executor = Executor(link_port, scratch / "secret", authority)
+                executor.run_server_app(build_server_app(config, RunFolder(out)))
+
+
+def join(folder: Path, own_settings: dict[str, Any]) -> None:
+    """Runs the client of the credentials in `folder` until the rounds are over. It waits for a server that is away."""
+    client = Client(folder.resolve(), own_settings)
+    with flower_home(client.folder) as scratch:
         refused_since = None
-        while not home.finished:
-            if not listens(*split_address(address)):
-                print(f"Waiting for the server at {address}", file=sys.stderr, flush=True)
-            while not listens(*split_address(address)):
-                time.sleep(_RETRY_S)
-            port = free_port()
-            command: list = [
-                flower_program("flower-supernode"),
-                "--superlink",
-                address,
-                "--host",
-                LOOPBACK,
-                "--port",
-                str(port),
-            ]
-            command += ["--max-wait-time", str(_RECONNECT_S)]
-            command += ["--root-certificates", folder / "ca.crt", "--auth-supernode-private-key", folder / "key"]
-            command += ["--isolation", "process", "--superexec-auth-secret-file", scratch / "secret"]
-            with Child([*command, "--node-config", scratch / "node.toml"], folder / "supernode.log") as node:
-                runtime = Runtime(port, scratch / "secret")
-                while node.alive and not (home.finished or node.has_said(_LOST)):
-                    runtime.run_client(client_app.app)
-                    time.sleep(_POLL_S)
-                # Time for the last reply to leave, or for a server to come back.
-                time.sleep(_RETRY_S)
-            if not node.has_said(_REFUSED):
+        while not client.finished:
+            _wait_for_server(client.node_config.address)
+            exit_status = _run_supernode(client, scratch)
+            # A client that was killed is refused like a stranger, but only until its heartbeat has run out.
+            if exit_status != supernode.REFUSED:
                 refused_since = None
             elif refused_since is None:
                 refused_since = time.monotonic()
-                print(f"{_REFUSAL} Trying again for {_FORGOTTEN_S} s.", file=sys.stderr, flush=True)
-            elif time.monotonic() - refused_since > _FORGOTTEN_S:
+                print(f"{_REFUSAL} Trying again for {supernode.HEARTBEAT_TIMEOUT_S} s.", file=sys.stderr, flush=True)
+            elif time.monotonic() - refused_since > supernode.HEARTBEAT_TIMEOUT_S:
                 raise UserError(_REFUSAL)
+
+
+def _client_keys(folder: Path, config: Config) -> dict[str, Path]:
+    """Returns the public key's file of each client in `federated.clients`, or of every registered one."""
+    registered = registered_clients(folder)
+    unknown = set(config.federated.clients) - set(registered)
+    if unknown:
+        raise UserError(f"{min(unknown)} has no key in {folder}. Add it with `federation init`.")
+    return {client: registered[client] for client in sorted(config.federated.clients or registered)}
+
+
+def _local_api_options(scratch: Path, port: int) -> list[str]:
+    """Returns the options that keep a Flower program's APIs on loopback, and leave its tasks to our executor."""
+    options = ["--host", LOOPBACK, "--port", str(port)]
+    options += ["--isolation", "process"]
+    options += ["--superexec-auth-secret-file", str(scratch / "secret")]
+    return options
+
+
+def _start_superlink(folder: Path, scratch: Path, port: int) -> ChildProcess:
+    command = [sys.executable, "-m", superlink.__name__, *_local_api_options(scratch, port), "--enable-supernode-auth"]
+    # nginx finds these copies too.
+    command += ["--ssl-ca-certfile", shutil.copy(folder / "ca.crt", str(scratch))]
+    command += ["--ssl-certfile", shutil.copy(folder / "server.crt", str(scratch))]
+    command += ["--ssl-keyfile", shutil.copy(folder / "server.key", str(scratch))]
+    return ChildProcess(command, folder / "superlink.log")
+
+
+@contextmanager
+def _reverse_proxy(nginx: str, folder: Path, scratch: Path, address: str, link_port: int) -> Iterator[None]:
+    """Runs nginx on `address` in front of the SuperLink. The block begins once nginx has started."""
+    template = Template(Path(__file__).with_name("nginx.conf").read_text())
+    (scratch / "nginx.conf").write_text(template.substitute(listen=address, link_port=link_port))
+    with ChildProcess([nginx, "-p", scratch, "-c", "nginx.conf", "-e", "stderr"], folder / "nginx.log") as proxy:
+        while not (scratch / "nginx.pid").exists():
+            proxy.check_running()
+            time.sleep(_POLL_S)
+        yield
+
+
+def _wait_for_server(address: str) -> None:
+    host, port = split_address(address)
+    if not is_listening(host, port):
+        print(f"Waiting for the server at {address}", file=sys.stderr, flush=True)
+    while not is_listening(host, port):
+        time.sleep(_RETRY_S)
+
+
+def _run_supernode(client: Client, scratch: Path) -> int | None:
+    """Answers the server's messages until the rounds are over or the SuperNode exits. Returns its exit status."""
+    port = free_port()
+    command = [sys.executable, "-m", supernode.__name__, *_local_api_options(scratch, port)]
+    command += ["--superlink", client.node_config.address]
+    command += ["--max-wait-time", str(_RECONNECT_S)]
+    command += ["--root-certificates", str(client.folder / "ca.crt")]
+    command += ["--auth-supernode-private-key", str(client.folder / "key")]
+    app = build_client_app(client)
+    with ChildProcess(command, client.folder / "supernode.log") as node:
+        executor = Executor(port, scratch / "secret")
+        while node.exit_status is None and not client.finished:
+            executor.run_client_app(app)
+            time.sleep(_POLL_S)
+        # This gives the last reply time to leave, or a server time to come back.
+        time.sleep(_RETRY_S)
+    return node.exit_status

@@ -1,4 +1,4 @@
-"""Flower's programs and the proxy, as children that never outlive us."""
+"""Running Flower's programs and nginx as child processes that never outlive this one."""
 
 import ctypes
 import os
@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,33 +17,35 @@ from filelock import FileLock, Timeout
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.deployment.credentials import LOOPBACK
+from habitat_sdb.deployment.environment import FLOWER_OFFLINE
 
-_SET_PARENT_DEATH_SIGNAL = 1
-_START_S = 120
-_STOP_S = 5
-_TAIL_BYTES = 1 << 16
+_PR_SET_PDEATHSIG = 1
+_START_TIMEOUT_S = 120
+_STOP_TIMEOUT_S = 5
+_CONNECT_TIMEOUT_S = 5
 
 
 def free_port() -> int:
+    """Returns a loopback port that nothing listens on."""
     with socket.create_server((LOOPBACK, 0)) as probe:
         return probe.getsockname()[1]
 
 
-def listens(host: str, port: int) -> bool:
+def is_listening(host: str, port: int) -> bool:
+    """Returns whether a TCP connection to this address succeeds."""
     try:
-        with socket.create_connection((host, port), _STOP_S):
+        with socket.create_connection((host, port), _CONNECT_TIMEOUT_S):
             return True
     except OSError:
         return False
 
 
-def flower_program(name: str) -> str:
-    return str(Path(sys.executable).with_name(name))
-
-
 @contextmanager
-def workplace(folder: Path) -> Iterator[Path]:
-    """Holds the folder, and gives a private one for Flower's own files and the secrets that guard its APIs."""
+def flower_home(folder: Path) -> Iterator[Path]:
+    """Locks a node's folder, and yields a temporary FLWR_HOME that only this user can read.
+
+    In it, `secret` guards Flower's Runtime API and `password` guards its Control API.
+    """
     try:
         with FileLock(folder / ".lock", blocking=False), tempfile.TemporaryDirectory() as scratch:
             for name in ("secret", "password"):
@@ -54,58 +56,59 @@ def workplace(folder: Path) -> Iterator[Path]:
         raise UserError(f"Another process is using {folder}.") from error
 
 
-class Child:
-    def __init__(self, command: list, log: Path) -> None:
-        self.log = log
-        self._name = log.stem
+class ChildProcess:
+    """A program that writes its output to a log, and is stopped when its `with` block ends."""
+
+    def __init__(self, command: Sequence[str | Path], log: Path) -> None:
+        self._log = log
         with log.open("wb") as file:
-            # In a session of its own it gets no Ctrl-C, and so still answers while we save.
             self._process = subprocess.Popen(
                 command,
+                env=os.environ | FLOWER_OFFLINE,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
                 preexec_fn=_die_with_parent,
+                # In a session of its own it gets no Ctrl-C, and so still answers while this process saves.
                 start_new_session=True,
             )
 
-    def __enter__(self) -> "Child":
+    def __enter__(self) -> "ChildProcess":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._process.terminate()
         try:
-            self._process.wait(_STOP_S)
+            self._process.wait(_STOP_TIMEOUT_S)
         except subprocess.TimeoutExpired:
             self._process.kill()
 
     @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+    def exit_status(self) -> int | None:
+        """Returns the program's exit status, or None while it runs."""
+        return self._process.poll()
 
-    def has_said(self, text: str) -> bool:
-        """Of late."""
-        with self.log.open("rb") as file:
-            file.seek(max(self.log.stat().st_size - _TAIL_BYTES, 0))
-            return text.encode() in file.read()
+    def check_running(self) -> None:
+        """Raises UserError if the program has stopped."""
+        if self.exit_status is not None:
+            raise UserError(f"{self._log.stem} has stopped. {self._log} says why.")
 
-    def check(self) -> None:
-        if not self.alive:
-            raise UserError(f"{self._name} has stopped. {self.log} says why.")
-
-    def wait_for(self, port: int) -> None:
-        deadline = time.monotonic() + _START_S
+    def wait_until_listening(self, port: int) -> None:
+        """Waits for the program to open this loopback port. Raises UserError if it stops or takes too long."""
+        deadline = time.monotonic() + _START_TIMEOUT_S
         while time.monotonic() < deadline:
-            self.check()
-            if listens(LOOPBACK, port):
+            self.check_running()
+            if is_listening(LOOPBACK, port):
                 return
             time.sleep(0.1)
-        raise UserError(f"{self._name} did not start. See {self.log}.")
+        raise UserError(f"{self._log.stem} did not start. See {self._log}.")
 
 
+# This is looked up ahead of time, because a child that has forked but not yet started must not load libraries.
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 def _die_with_parent() -> None:
+    """Asks Linux to terminate the calling process when its parent dies, even by SIGKILL."""
     if _prctl:
-        _prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGTERM)
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -54,7 +54,7 @@ def test_a_federation_survives_kills_refuses_strangers_and_gives_the_in_process_
     (keys / "server" / "homes" / "stranger.pub").unlink()
     serve = ["serve", keys / "server", *SETTINGS, "--out", run]
     stranger = start("join", keys / "homes" / "stranger")
-    server, homes = start(*serve), {house: start("join", keys / "homes" / house) for house in HOUSES}
+    server, clients = start(*serve), {house: start("join", keys / "homes" / house) for house in HOUSES}
 
     wait_until(lambda: "Serving" in (tmp_path / "server.log").read_text())
     for path in ("/v1/control/list-nodes", "/v1/runtime/acquire-task", "/v1/fleet/%2e%2e/control/list-nodes"):
@@ -66,25 +66,25 @@ def test_a_federation_survives_kills_refuses_strangers_and_gives_the_in_process_
     (link,) = (child.cmdline() for child in psutil.Process(server.pid).children() if "--port" in child.cmdline())
     for path in ("control/list-nodes", "control/register-node", "control/start-run", "runtime/acquire-task"):
         for token in ({}, {"authorization": "Bearer guess"}):
-            predicted_object = requests.post(
+            response = requests.post(
                 f"https://127.0.0.1:{link[link.index('--port') + 1]}/v1/{path}",
                 headers={"content-type": "application/protobuf", **token},
                 verify=keys / "server" / "ca.crt",
                 timeout=30,
             )
-            assert predicted_object.status_code == 401
+            assert response.status_code == 401
 
-    # A home has finished the second round, which the server has not: both die, and come back.
+    # A client has finished the second round, which the server has not: both die, and come back.
     wait_until(lambda: any(keys.glob("homes/*/runs/*/states/[23].safetensors")))
-    for process in (server, homes["demo01"]):
+    for process in (server, clients["demo01"]):
         process.kill()
         process.wait()
     assert Checkpoint.open(run / "checkpoints" / "latest.safetensors").progress.step >= 1
-    server, homes["demo01"] = start(*serve), start("join", keys / "homes" / "demo01")
-    wait_until(lambda: "does not know this home's key" in (tmp_path / "stranger.log").read_text())
+    server, clients["demo01"] = start(*serve), start("join", keys / "homes" / "demo01")
+    wait_until(lambda: "does not know this client's key" in (tmp_path / "stranger.log").read_text())
     stranger.kill()
     assert not (keys / "homes" / "stranger" / "runs").exists()
-    assert [process.wait(300) for process in (server, *homes.values())] == [0] * 4
+    assert [process.wait(300) for process in (server, *clients.values())] == [0] * 4
 
     cli("train", *SETTINGS, f"federated.clients=[{','.join(HOUSES)}]", "--out", tmp_path / "together")
     expected = stored_weights(tmp_path / "together")

@@ -10,14 +10,17 @@ from habitat_sdb.policies.envdrop.policy import DECODER_GROUPS
 from habitat_sdb.runs.clients import NEW_CLIENT, ClientState, ClientStore
 from habitat_sdb.trainers.federated import personalise
 from habitat_sdb.trainers.federated.client import client_update
-from habitat_sdb.trainers.federated.methods import plan_for
+from habitat_sdb.trainers.federated.factory import STRATEGIES
 from habitat_sdb.trainers.federated.personalise import fit_alpha, fit_fusion, has_converged
 from habitat_sdb.trainers.federated.server import Message, aggregate
-from habitat_sdb.trainers.federated.trainer import draw_clients
 from habitat_sdb.trainers.learner import Learner
 from tests.helpers import make_env, random_episodes, random_house, tiny_model
 
 EXACT = {"atol": 0, "rtol": 0}
+
+
+def strategy_for(method, policy):
+    return STRATEGIES[method](FederatedConfig(), policy)
 
 
 class Federation:
@@ -26,17 +29,19 @@ class Federation:
         self.model = tiny_model(
             *(overrides or ["policy=envdrop", "sdb.hypotheses=0"]), "train.batch_size=3", scramble=False
         )
-        self.learner, self.plan = Learner(self.model, make_env(houses)), plan_for(method, self.model.policy)
+        self.learner = Learner(self.model, make_env(houses))
+        self.strategy = strategy_for(method, self.model.policy)
         self.episodes = [random_episodes([house], 2 + 2 * index) for index, house in enumerate(houses)]
         self.weights = {name: tensor.clone() for name, tensor in self.model.policy.state_dict().items()}
-        self.states, self.rounds = [NEW_CLIENT] * 3, 0
+        self.states = [NEW_CLIENT] * 3
+        self.rounds = 0
 
     def round(self, order=(0, 1, 2)):
         self.rounds += 1
         updates = {}
         for client in order:
             inputs = self.weights, self.states[client], self.episodes[client], self.rounds
-            updates[client] = client_update(self.learner, self.plan, *inputs, epochs=1)
+            updates[client] = client_update(self.learner, self.strategy, *inputs, epochs=1)
             self.states[client] = updates[client].state
         self.weights = aggregate(self.weights, (u.message for u in updates.values() if u.message), 1.0)
         return updates
@@ -122,7 +127,7 @@ def test_p2_w_moves_stays_in_range_and_survives_a_restart(tmp_path):
     torch.testing.assert_close(ClientStore(tmp_path, store.write_all(), 0).get("house"), federation.states[1], **EXACT)
 
 
-def test_p3_a_clients_own_visits_set_its_schedule():
+def test_p3_a_clients_own_rounds_set_its_schedule():
     federation = Federation()
     for _ in range(6):
         federation.round([0])
@@ -131,9 +136,8 @@ def test_p3_a_clients_own_visits_set_its_schedule():
     assert "alpha" not in first and 10 <= second["fusion_steps"] <= 50 and third["fusion_steps"] == 1
     torch.testing.assert_close(federation.states[0].weights, idle, **EXACT)
     assert not has_converged([10] * 5 + [9.8] * 5) and has_converged([10] * 5 + [9.95] * 5)
-    assert (
-        len(set(draw_clients(list(map(str, range(61))), 0.2, 0, 1))) == 12 and len(draw_clients(["a"], 0.2, 0, 1)) == 1
-    )
+    sample = federation.strategy.sample_clients
+    assert len(set(sample(list(map(str, range(61))), 0, 1))) == 12 and len(sample(["a"], 0, 1)) == 1
 
 
 def test_p4_a_message_is_the_encoder_the_decoder_and_a_count():
@@ -143,7 +147,7 @@ def test_p4_a_message_is_the_encoder_the_decoder_and_a_count():
     message = federation.round()[1].message
     public = {name: p for name, p in federation.model.policy.named_parameters() if not name.startswith("critic")}
     assert message._fields == ("weights", "examples") and set(message.weights) == set(public) and message.examples == 4
-    assert message.bytes == 4 * sum(parameter.numel() for parameter in public.values())
+    assert message.nbytes == 4 * sum(parameter.numel() for parameter in public.values())
     assert not torch.equal(federation.weights["projection.weight"], before["projection.weight"])
     assert torch.equal(federation.weights["critic.0.weight"], before["critic.0.weight"])
     assert not torch.equal(*(state.weights["critic.0.weight"] for state in federation.states[:2]))
@@ -158,18 +162,22 @@ def test_p4_the_critic_that_trains_is_the_clients_own():
 
 def test_p5_groups_and_roles():
     policy = tiny_model("policy=envdrop", "sdb.hypotheses=0").policy
-    plan, everything = plan_for("pfednavi", policy), plan_for("pfednavi_all_layers", policy)
-    assert (tuple(plan.selectable), list(plan.always_fused)) == (DECODER_GROUPS, ["projection"])
-    assert not everything.selectable and everything.private == plan.private
-    assert {n for names in everything.always_fused.values() for n in names} == set(policy.state_dict()) - plan.private
-    duet = plan_for("pfednavi", tiny_model("policy.text_layers=2").policy)
+    strategy, everything = strategy_for("pfednavi", policy), strategy_for("pfednavi_all_layers", policy)
+    assert (tuple(strategy.selectable), list(strategy.always_fused)) == (DECODER_GROUPS, ["projection"])
+    assert not everything.selectable and everything.private == strategy.private
+    assert {n for names in everything.always_fused.values() for n in names} == set(
+        policy.state_dict()
+    ) - strategy.private
+    duet = strategy_for("pfednavi", tiny_model("policy.text_layers=2").policy)
     assert list(duet.selectable) == ["panorama", "local", "global", "heads", "sdb_expansion", "sdb_selection"]
     assert all(name.startswith("host.text.layers.1.") for name in duet.always_fused["projection"])
 
 
 def test_p5_with_fusion_off_and_the_critic_shared_it_is_fedvln():
     fedvln, stripped = Federation(method="fedvln"), Federation()
-    stripped.plan = stripped.plan._replace(private=frozenset(), selectable={}, always_fused={})
+    stripped.strategy.private = frozenset()
+    stripped.strategy.selectable = {}
+    stripped.strategy.always_fused = {}
     for _ in range(3):
         fedvln.round(), stripped.round()
     torch.testing.assert_close(stripped.weights, fedvln.weights, **EXACT)
@@ -204,7 +212,7 @@ def test_a_house_alone_sends_nothing_and_continues_its_own_model():
     federation.round()
     federation.states[0].weights["projection.bias"].fill_(9)
     update = federation.round()[0]
-    assert update.message.bytes == 0 and update.state.weights["projection.bias"].min() > 8
+    assert update.message.nbytes == 0 and update.state.weights["projection.bias"].min() > 8
     torch.testing.assert_close(federation.weights, start, **EXACT)
 
 

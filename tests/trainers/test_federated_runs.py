@@ -10,7 +10,7 @@ from habitat_sdb.configs.loading import load_config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.metrics import SCORE_KEYS, mean_scores, summarise_by_house
 from habitat_sdb.runs.checkpoint import Checkpoint
-from habitat_sdb.runs.clients import ClientState, ClientStore
+from habitat_sdb.runs.clients import ClientState, ClientStore, read_client
 from tests.helpers import stored_weights
 from tests.trainers.test_central import logged
 
@@ -164,7 +164,7 @@ def test_memory_stays_within_the_budget_however_many_clients(tmp_path):
     for round in (1, 2):
         for client in range(61):
             store.put(str(client), ClientState(round, {"w": torch.full((1000,), float(client))}, {}, {}), str(round))
-            assert sum(state.bytes for state in store._held.values()) <= 10_000
+            assert sum(state.nbytes for state in store._cache.values()) <= 10_000
         store.commit()
     assert [store.get(str(client)).weights["w"][0] for client in range(61)] == list(range(61))
     assert len(store.write_all()) == len(list(tmp_path.iterdir())) == 61
@@ -175,8 +175,22 @@ def test_a_crash_between_checkpoints_leaves_the_last_one_whole(tmp_path):
     store.put("a", ClientState(1, {"w": torch.ones(2)}, {}, {}), "1")
     store.commit()
     listed = store.write_all()
-    store.checkpointed()
+    store.on_checkpoint_saved()
     store.put("a", ClientState(2, {"w": torch.zeros(2)}, {}, {}), "2")
     assert store.write_all() == listed
     store.commit()
     assert ClientStore(tmp_path, listed, 0).get("a").weights["w"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(("protocol", "expected"), [("corrected", [2, 2]), ("paper", [3, 4])])
+def test_p10_only_the_papers_fedvln_passes_one_optimiser_through_its_clients(protocol, expected, cli, tmp_path):
+    # Two clients take one step each in each of two rounds. The run is resumed between the rounds.
+    command = ["train", "demo_fedvln", f"protocol={protocol}", "federated.clients=[demo00,demo01]"]
+    command += ["federated.participation=1", "federated.local_epochs=0.001", "train.batch_size=2", "eval.episodes=2"]
+    for rounds in (1, 2):
+        assert cli(*command, f"federated.rounds={rounds}", "--out", tmp_path)[0] == 0
+    steps = []
+    for client in ("demo00", "demo01"):
+        state = read_client(tmp_path / "checkpoints" / "clients", f"{client}.2.safetensors")
+        steps.append(max(int(tensor) for name, tensor in state.optimiser.items() if name.endswith("step")))
+    assert steps == expected

@@ -8,7 +8,7 @@ from scipy.stats import norm
 from habitat_sdb.configs.federated import PrivacyConfig
 from habitat_sdb.runs.log import read_log
 from habitat_sdb.trainers.federated import privacy
-from habitat_sdb.trainers.federated.server import Message, fault_in
+from habitat_sdb.trainers.federated.server import Message, rejection_reason
 from tests.helpers import stored_weights
 
 START = {"a": torch.ones(30_000), "b": torch.zeros(2, 2)}
@@ -27,22 +27,22 @@ START = {"a": torch.ones(30_000), "b": torch.zeros(2, 2)}
     ],
 )
 def test_bad_updates_are_refused(weights, examples, fault):
-    found = fault_in(Message(weights, examples), START, 1000)
+    found = rejection_reason(Message(weights, examples), START, 1000)
     assert fault in found if fault else found is None
 
 
 def test_an_update_is_clipped_and_its_noise_cannot_be_seeded():
-    pytest.importorskip("flwr")
     config, far = PrivacyConfig("local", clip=0.5, noise=3), Message({n: t + 1 for n, t in START.items()}, 99)
-    clipped = privacy.clipped(far, START, config)
+    clipped = privacy.clip_update(far, START, config)
     assert clipped.examples == 1
     assert math.hypot(*((clipped.weights[n] - t).norm() for n, t in START.items())) == pytest.approx(0.5, rel=1e-3)
-    draws = [np.random.seed(0) or privacy.locally_private(None, START, config).weights["a"] for _ in range(2)]
+    draws = [np.random.seed(0) or privacy.privatise_update(None, START, config).weights["a"] for _ in range(2)]
     assert draws[0].std() == pytest.approx(1.5, rel=0.05) and not torch.equal(*draws)
+    assert np.random.random() == np.random.RandomState(0).random(), "numpy's global generator was disturbed"
 
 
 def test_epsilon_is_a_close_upper_bound_on_the_gaussian_mechanisms_own():
-    pytest.importorskip("flwr")
+    pytest.importorskip("dp_accounting")
     mu = 2 * math.sqrt(10) / 8  # ten releases, each of sensitivity 2 and deviation 8
 
     def delta(epsilon):
@@ -54,7 +54,7 @@ def test_epsilon_is_a_close_upper_bound_on_the_gaussian_mechanisms_own():
 
 @pytest.mark.parametrize(("mode", "deviation"), [("central", 0.02 / 4), ("local", 0.02 / 2)])
 def test_a_private_round_moves_by_its_noise_and_reports_epsilon(mode, deviation, cli, refused, tmp_path):
-    pytest.importorskip("flwr")
+    pytest.importorskip("dp_accounting")
     train = [
         "train",
         "demo_fedvln",

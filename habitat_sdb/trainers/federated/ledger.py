@@ -1,4 +1,4 @@
-"""How often each house's data has gone into a private round, which is what its epsilon follows from."""
+"""The privacy ledger, which counts the private rounds that each client has been in. Epsilon follows from it."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,47 +14,63 @@ from habitat_sdb.runs.progress import Progress
 from habitat_sdb.trainers.federated import privacy
 
 
-class Ledger:
-    """It has a file of its own, since a round that was lost to a crash and taken again has been released twice."""
+class PrivacyLedger:
+    """Counts each client's releases in the run's privacy.json. It does nothing while privacy is off.
 
-    def __init__(self, run: Path, config: PrivacyConfig, progress: Progress, houses: Sequence[str]) -> None:
+    The file is apart from the checkpoint, because a round that is taken again after a crash is released twice.
+    """
+
+    def __init__(self, run: Path, config: PrivacyConfig, progress: Progress, clients: Sequence[str]) -> None:
         self._path = run / "privacy.json"
         self._config = config
-        self._private = config.mode != "none"
-        self._draws = Counter[str]()
-        if self._private and progress.step:
-            self._draws = distributed.on_main(lambda: self._stored(progress, houses))
+        self._enabled = config.mode != "none"
+        self._releases = Counter[str]()
+        if self._enabled and progress.step:
+            self._releases = distributed.on_main(lambda: self._read_releases(progress, clients))
 
-    def check_budget(self, coming: Iterable[Sequence[str]]) -> None:
-        """`coming` lists the houses of each round that is left, which follow from the seed."""
-        if self._private and self._config.max_epsilon is not None:
-            spent = self._epsilon(self._draws + Counter(house for drawn in coming for house in drawn))
-            if spent > self._config.max_epsilon:
-                raise UserError(
-                    f"These rounds would spend epsilon {spent:.3g}, past privacy.max_epsilon. "
-                    "Lower federated.rounds, or begin a run with more privacy.noise."
-                )
+    def check_budget(self, remaining_rounds: Iterable[Sequence[str]]) -> None:
+        """Refuses a run that would pass `privacy.max_epsilon`. It is given the clients of each round that is left."""
+        if not self._enabled or self._config.max_epsilon is None:
+            return
+        planned = Counter(client for sampled in remaining_rounds for client in sampled)
+        epsilon = self._epsilon(self._releases + planned)
+        if epsilon > self._config.max_epsilon:
+            raise UserError(
+                f"These rounds would spend epsilon {epsilon:.3g}, past privacy.max_epsilon. "
+                "Lower federated.rounds, or begin a run with more privacy.noise."
+            )
 
-    def charge(self, drawn: Sequence[str]) -> None:
-        if self._private:
-            self._draws.update(drawn)
-            distributed.on_main(lambda: write_json(self._path, dict(self._draws)))
+    def charge(self, sampled: Sequence[str]) -> None:
+        """Counts one more release for each of these clients, and writes the ledger."""
+        if self._enabled:
+            self._releases.update(sampled)
+            distributed.on_main(lambda: write_json(self._path, dict(self._releases)))
 
-    def spent(self) -> dict[str, float]:
-        return {"epsilon": self._epsilon(self._draws)} if self._private else {}
+    def log_fields(self) -> dict[str, float]:
+        """Returns the epsilon of the client with the most releases, as a field of the round's log."""
+        if not self._enabled:
+            return {}
+        return {"epsilon": self._epsilon(self._releases)}
 
-    def record(self) -> dict[str, Any]:
-        """For the checkpoint."""
-        return {"draws": dict(self._draws), **self.spent()} if self._private else {}
+    def progress_fields(self) -> dict[str, Any]:
+        """Returns the counts and epsilon as fields of the checkpoint's `Progress`."""
+        if not self._enabled:
+            return {}
+        return {"draws": dict(self._releases), **self.log_fields()}
 
-    def _epsilon(self, draws: Counter[str]) -> float:
-        return privacy.epsilon([self._config.noise] * max(draws.values(), default=0), self._config.delta)
+    def _epsilon(self, releases: Counter[str]) -> float:
+        most_releases = max(releases.values(), default=0)
+        return privacy.epsilon([self._config.noise] * most_releases, self._config.delta)
 
-    def _stored(self, progress: Progress, houses: Sequence[str]) -> Counter[str]:
-        draws = Counter[str](read_json(self._path, dict[str, int]) if self._path.exists() else {})
+    def _read_releases(self, progress: Progress, clients: Sequence[str]) -> Counter[str]:
+        """Returns the larger of the file's and the checkpoint's count for each client."""
+        in_file = Counter[str]()
+        if self._path.exists():
+            in_file.update(read_json(self._path, dict[str, int]))
         if progress.draws is not None:
-            return draws | Counter[str](progress.draws)
-        # A checkpoint from before the ledger has only its log. Every house is charged for a round that the log lacks.
+            return in_file | Counter[str](progress.draws)
+        # An older checkpoint has no counts, so the log gives them. All clients are charged for a round that it lacks.
         rounds = [row for row in read_log(self._path.parent) if row["kind"] == "round"]
-        logged = Counter[str](client["house"] for row in rounds for client in row["clients"])
-        return draws | (logged + Counter(dict.fromkeys(houses, max(progress.step - len(rounds), 0))))
+        logged = Counter[str](report["house"] for row in rounds for report in row["clients"])
+        unlogged = Counter(dict.fromkeys(clients, max(progress.step - len(rounds), 0)))
+        return in_file | (logged + unlogged)

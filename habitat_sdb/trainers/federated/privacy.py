@@ -1,6 +1,6 @@
-"""Differential privacy for whole houses, from Flower's clipping, noise and accountant."""
+"""Client-level differential privacy (DP-FedAvg): clipping, Gaussian noise and the RDP accountant."""
 
-import os
+import math
 from collections import Counter
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -8,64 +8,83 @@ from importlib.util import find_spec
 import numpy as np
 import torch
 
+from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.federated import PrivacyConfig
 from habitat_sdb.runs.clients import Weights
+from habitat_sdb.runs.tensor_files import copied_to_cpu
 from habitat_sdb.trainers.federated.server import Message
+from habitat_sdb.trainers.federated.strategy import Strategy
 
 
-def require_flower(needed_for: str) -> None:
-    """Also turns off, here and in child processes, its telemetry, its update check and its run-time installs."""
-    os.environ.update(
-        FLWR_TELEMETRY_ENABLED="0", FLWR_DISABLE_UPDATE_CHECK="1", FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1"
-    )
-    if not (find_spec("flwr") and find_spec("dp_accounting")):
-        raise UserError(
-            f"{needed_for} needs Flower. Install this package with its `flower` extra, on Python 3.11 or later."
-        )
+def require_accountant() -> None:
+    """Refuses to go on if the optional package that works out epsilon is not installed."""
+    if not find_spec("dp_accounting"):
+        raise UserError("privacy.mode needs dp-accounting. Install this package with its `privacy` extra.")
 
 
-def clipped(message: Message | None, start: Weights, config: PrivacyConfig) -> Message:
-    """At most `clip` away from `start`, counting as one example. No message counts as no change."""
-    from flwr.supercore.differential_privacy import clip_inputs_inplace, get_norm
+def clip_update(message: Message | None, global_weights: Weights, config: PrivacyConfig) -> Message:
+    """Returns the update on the CPU, scaled to lie within `privacy.clip` of the global weights in the L2 norm.
 
-    start = {name: tensor.cpu() for name, tensor in start.items()}
-    moved = {
-        name: tensor for name, tensor in (message.weights if message else {}).items() if tensor.is_floating_point()
-    }
-    changes = {name: (tensor.cpu().double() - start[name]).numpy() for name, tensor in moved.items()}
-    if get_norm(list(changes.values())):
-        clip_inputs_inplace(list(changes.values()), config.clip)
-    return Message(
-        start | {name: (start[name] + torch.from_numpy(c)).to(start[name].dtype) for name, c in changes.items()}, 1
-    )
-
-
-def noised(weights: Weights, config: PrivacyConfig, scale: float = 1.0) -> Weights:
-    """`scale` is the share that one house has in these weights."""
-    from flwr.supercore.differential_privacy import add_gaussian_noise_inplace
-
-    arrays = {name: tensor.cpu().numpy().copy() for name, tensor in weights.items() if tensor.is_floating_point()}
-    # Flower draws from numpy's global generator, which Habitat seeds. Noise that can be predicted hides nothing.
-    np.random.seed()
-    add_gaussian_noise_inplace(list(arrays.values()), scale * config.noise * config.clip)
-    return weights | {name: torch.from_numpy(array).to(weights[name].device) for name, array in arrays.items()}
-
-
-def locally_private(message: Message | None, start: Weights, config: PrivacyConfig) -> Message:
-    return Message(noised(clipped(message, start, config).weights, config), 1)
-
-
-def epsilon(noises: Iterable[float], delta: float) -> float:
-    """For a house that took part in releases with these noise multipliers, against any other data in its place.
-
-    Two clipped updates can lie twice the clip apart, which halves each multiplier. Who is drawn is no secret.
+    It counts as one example, so that all clients weigh the same. A missing update counts as no change.
     """
-    import flwr.serverapp as flower
+    clipped = {name: tensor.cpu() for name, tensor in global_weights.items()}
+    if message is None:
+        return Message(clipped, 1)
+    changes = {
+        name: tensor.cpu().double() - clipped[name]
+        for name, tensor in message.weights.items()
+        if tensor.is_floating_point()
+    }
+    norm = math.hypot(*(change.norm().item() for change in changes.values()))
+    scale = config.clip / max(norm, config.clip)
+    for name, change in changes.items():
+        clipped[name] = (clipped[name] + scale * change).to(clipped[name].dtype)
+    return Message(clipped, 1)
 
-    relation = flower.NeighboringRelation.ADD_OR_REMOVE_ONE
-    sampling = flower.SamplingMethod.NO_AMPLIFICATION
-    accountant = flower.RdpAccountant(flower.PrivacyConfig(delta, 1, relation, sampling))
-    for noise, count in Counter(noises).items():
-        accountant.compose(flower.GaussianPrivacyEvent(noise / 2, 1, 1), count)
-    return accountant.get_epsilon(delta)
+
+def add_noise(weights: Weights, config: PrivacyConfig, client_share: float = 1.0) -> Weights:
+    """Returns the weights plus Gaussian noise. `client_share` is the weight that one client's update has in them."""
+    deviation = client_share * config.noise * config.clip
+    # The operating system seeds this generator, because noise that can be predicted hides nothing.
+    rng = np.random.default_rng()
+    noisy = dict(weights)
+    for name, tensor in weights.items():
+        if tensor.is_floating_point():
+            noisy[name] = tensor + torch.from_numpy(rng.normal(0, deviation, tensor.shape)).to(tensor)
+    return noisy
+
+
+def privatise_update(message: Message | None, global_weights: Weights, config: PrivacyConfig) -> Message:
+    """Returns the update as a client sends it under local privacy: clipped, and with noise of its own."""
+    clipped = clip_update(message, global_weights, config)
+    return Message(add_noise(clipped.weights, config), 1)
+
+
+def aggregate_privately(
+    strategy: Strategy,
+    global_weights: Weights,
+    messages: Iterable[Message | None],
+    num_clients: int,
+    config: PrivacyConfig,
+) -> Weights:
+    """Returns the next global weights under central privacy: the aggregate of the clipped updates, plus noise."""
+    clipped = (clip_update(message, global_weights, config) for message in messages)
+    aggregated = strategy.aggregate(global_weights, clipped)
+    client_share = strategy.config.server_lr / num_clients
+    # One rank draws the noise, so that all ranks hold the same model.
+    return distributed.on_main(lambda: add_noise(copied_to_cpu(aggregated), config, client_share))
+
+
+def epsilon(noise_multipliers: Iterable[float], delta: float) -> float:
+    """Returns a client's epsilon after releases with these noise multipliers, against any other data in its place.
+
+    Sampling earns no amplification, because it is no secret which clients take part.
+    """
+    import dp_accounting
+
+    accountant = dp_accounting.rdp.RdpAccountant()
+    for multiplier, count in Counter(noise_multipliers).items():
+        # Two clipped updates can lie twice the clip apart, which halves the multiplier.
+        accountant.compose(dp_accounting.GaussianDpEvent(multiplier / 2), count)
+    return float(accountant.get_epsilon(delta))

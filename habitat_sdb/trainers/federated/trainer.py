@@ -1,204 +1,177 @@
-"""The round loop that every federated method shares, in one process and across computers."""
+"""The server's round loop, which every federated method shares, in one job and across computers."""
 
-import math
-import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
-import numpy as np
 from tqdm import tqdm
 
 from habitat_sdb.common import distributed, preemption
 from habitat_sdb.common.errors import UserError, name_a_few
-from habitat_sdb.common.plugins import AGGREGATORS
-from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.runs.clients import Weights, count_bytes
 from habitat_sdb.runs.folder import RunFolder, check_weights
 from habitat_sdb.runs.log import RunLog
 from habitat_sdb.runs.progress import Progress
-from habitat_sdb.runs.tensor_files import copied_to_cpu
 from habitat_sdb.trainers.evaluation import Evaluation, evaluate
 from habitat_sdb.trainers.federated import privacy
-from habitat_sdb.trainers.federated.homes import Homes, SimulatedHomes
-from habitat_sdb.trainers.federated.ledger import Ledger
-from habitat_sdb.trainers.federated.methods import plan_for
-from habitat_sdb.trainers.federated.server import Message, aggregate, fault_in
+from habitat_sdb.trainers.federated.factory import build_strategy
+from habitat_sdb.trainers.federated.ledger import PrivacyLedger
+from habitat_sdb.trainers.federated.pool import ClientPool, Reply
+from habitat_sdb.trainers.federated.round_record import RoundRecord
+from habitat_sdb.trainers.federated.server import Message, rejection_reason
+from habitat_sdb.trainers.federated.simulation import SimulatedClients
 from habitat_sdb.trainers.pretrained import starting_model
 from habitat_sdb.trainers.results import save_validation
 from habitat_sdb.trainers.startup import Trained, announce, is_finished
 
 
-def draw_clients(houses: list[str], participation: float, seed: int, round: int) -> list[str]:
-    count = max(1, math.floor(participation * len(houses) + 1e-9))
-    return sorted(np.random.default_rng([seed, 2, round]).choice(houses, count, replace=False).tolist())
-
-
 class FederatedTrainer:
-    def __init__(self, config: Config, run: RunFolder, open_homes: Callable[[Config], Homes] = SimulatedHomes) -> None:
+    """Trains a global model in rounds. The strategy is the method, and the pool is where the clients run."""
+
+    def __init__(
+        self, config: Config, run: RunFolder, open_pool: Callable[[Config], ClientPool] = SimulatedClients
+    ) -> None:
         self.config = config
         self.run = run
-        self._settings = config.federated
-        self._open_homes = open_homes
+        self._federated = config.federated
+        self._open_pool = open_pool
 
     def train(self) -> Trained:
         """Trains, or resumes, up to `federated.rounds`."""
         if self.config.privacy.mode != "none":
-            privacy.require_flower("privacy.mode")
-        self._homes = self._open_homes(self.config)
-        with self.run.training(self._homes.config) as (self.config, resumed):
-            self._progress = resumed.progress if resumed else Progress(self._homes.kind, learned=False)
-            if self._progress.kind != self._homes.kind:
+            privacy.require_accountant()
+        self._pool = self._open_pool(self.config)
+        with self.run.training(self._pool.config) as (self.config, resumed):
+            self._progress = resumed.progress if resumed else Progress(self._pool.kind, learned=False)
+            if self._progress.kind != self._pool.kind:
                 command = "federation serve" if self._progress.kind == "deployed" else "train"
                 raise UserError(f"{self.run.path} was begun by `{command}`, and only that has its clients' state.")
-            if is_finished(self.run, resumed, "federated.rounds", self._settings.rounds):
+            if is_finished(self.run, resumed, "federated.rounds", self._federated.rounds):
                 return Trained(self.config, self._progress)
-            self._ledger = Ledger(self.run.path, self.config.privacy, self._progress, self._homes.houses)
-            self._ledger.check_budget(map(self._drawn, range(self._progress.step + 1, self._settings.rounds + 1)))
-            self._model = starting_model(self.config, self._homes.feature_width, resumed)
-            self._plan = plan_for(self._settings.method, self._model.policy)
-            self._global = {name: tensor.clone() for name, tensor in self._model.policy.state_dict().items()}
-            self._homes.start(self._model, self._plan, self.run, self._progress)
+            self._model = starting_model(self.config, self._pool.feature_width, resumed)
+            self._strategy = build_strategy(self._model)
+            self._global_weights = {name: tensor.clone() for name, tensor in self._model.policy.state_dict().items()}
+            self._ledger = PrivacyLedger(self.run.path, self.config.privacy, self._progress, self._pool.clients)
+            self._ledger.check_budget(map(self._sample_clients, self._remaining_rounds()))
+            self._pool.start(self._model, self._strategy, self.run, self._progress)
             self.run.write_configs(self.config)
             with RunLog(self.run.path, self._progress.step) as self._log:
-                announce(self._log, self._model, self._progress.step, {"client": len(self._homes.houses)})
-                self._loop()
+                announce(self._log, self._model, self._progress.step, {"client": len(self._pool.clients)})
+                if self._progress.step == 0:
+                    for warning, clients in self._pool.warnings.items():
+                        self._warn(0, clients, warning)
+                self._run_rounds()
         return Trained(self.config, self._progress)
 
-    def _drawn(self, round: int) -> list[str]:
-        """With `alone`, nobody waits to be drawn."""
-        participation = 1.0 if self._settings.method == "alone" else self._settings.participation
-        return draw_clients(self._homes.houses, participation, self.config.seed, round)
+    def _run_round(self, round: int) -> RoundRecord:
+        """Samples clients, has each run its local round, and aggregates their updates into the global model."""
+        sampled = self._sample_clients(round)
+        shared = self._strategy.shared(self._global_weights)
+        record = RoundRecord(round, bytes_down=len(sampled) * count_bytes(shared))
 
-    def _loop(self) -> None:
-        done = self._progress.step
-        rounds = self._settings.rounds
-        for problem, houses in self._homes.notes.items() if done == 0 else ():
-            self._note(0, houses, problem)
-        concluded = not self._progress.unvalidated and done < rounds
-        try:
-            if not concluded:
-                concluded = self._conclude(done)
-            bar = tqdm(
-                range(done + 1, rounds + 1),
-                "Federating",
-                rounds,
-                initial=done,
-                unit="round",
-                disable=distributed.quiet(),
+        # These are generators, so the server holds one client's update at a time.
+        replies = self._pool.train(sampled, self._global_weights, round, self._strategy.local_epochs)
+        messages = self._check_replies(replies, shared, record)
+
+        if self.config.privacy.mode == "central":
+            aggregated = privacy.aggregate_privately(
+                self._strategy, shared, messages, len(sampled), self.config.privacy
             )
+        else:
+            aggregated = self._strategy.aggregate(shared, filter(None, messages))
+        self._ledger.charge(sampled)
+
+        updated = {name: aggregated[name].to(tensor) for name, tensor in shared.items()}
+        self._global_weights = self._global_weights | updated
+        check_weights(self._global_weights, round)
+        self._pool.commit(list(record.accepted), round)
+        return record
+
+    def _sample_clients(self, round: int) -> list[str]:
+        return self._strategy.sample_clients(self._pool.clients, self.config.seed, round)
+
+    def _check_replies(
+        self, replies: Iterable[Reply], shared: Weights, record: RoundRecord
+    ) -> Iterator[Message | None]:
+        """Records each reply and yields its update, or None if that is missing or must be rejected."""
+        for client, message, report, problem in replies:
+            record.reports.append(report)
+            rejection = rejection_reason(message, shared, self._federated.max_examples) if message else None
+            if message and not rejection:
+                record.accepted[client] = message.nbytes
+                yield message
+            else:
+                self._warn(record.round, [client], f"{rejection or problem}, so this round's update is dropped")
+                yield None
+
+    def _remaining_rounds(self) -> range:
+        return range(self._progress.step + 1, self._federated.rounds + 1)
+
+    def _run_rounds(self) -> None:
+        """Runs the remaining rounds. If it is asked to stop, it saves the last complete one."""
+        rounds = self._federated.rounds
+        completed = self._progress.step
+        # A resumed run may have been stopped between a round and its validation.
+        validation_due = self._progress.unvalidated or completed >= rounds
+        try:
+            if validation_due:
+                self._after_round(completed)
+                validation_due = False
+            remaining = self._remaining_rounds()
+            bar = tqdm(remaining, "Federating", rounds, initial=completed, unit="round", disable=distributed.quiet())
             for round in bar:
-                bar.set_postfix(loss=(loss := self._round(round)))
-                self._log.progress("Round", round, rounds, loss, always=True)
-                done = round
-                concluded = False
-                concluded = self._conclude(round)
+                record = self._run_round(round)
+                self._log_round(record)
+                bar.set_postfix(loss=record.loss)
+                completed = round
+                validation_due = True
+                self._after_round(round)
+                validation_due = False
         except preemption.Preempted:
-            if done > self._progress.step:
-                self._save(done, {}, unvalidated=not concluded)
+            if completed > self._progress.step:
+                self._save(completed, {}, unvalidated=validation_due)
             raise preemption.Preempted(
-                f"Stopped on request, and saved unfinished at round {done:,}. Run it again to resume."
+                f"Stopped on request, and saved unfinished at round {completed:,}. Run it again to resume."
             ) from None
 
-    def _conclude(self, round: int) -> bool:
-        settings = self._settings
-        last = round == self._settings.rounds
-        if last and not self._progress.learned:
+    def _log_round(self, record: RoundRecord) -> None:
+        """Writes the round's line in the log, and notes in the run's progress what the round achieved."""
+        loss = record.loss
+        # Under local privacy a client that diverged still sends noise, so only its missing loss gives it away.
+        if record.accepted and (loss is not None or not self._pool.always_reports_loss):
+            self._progress.learned = True
+        if loss is not None and loss <= self._federated.target_loss and not self._progress.target_round:
+            self._progress.target_round = record.round
+        self._log.write(record.round, "round", record.log_fields() | self._ledger.log_fields())
+        self._log.progress("Round", record.round, self._federated.rounds, loss, always=True)
+
+    def _after_round(self, round: int) -> None:
+        """Fine-tunes, validates and saves a checkpoint, as far as each is due after this round."""
+        is_last = round == self._federated.rounds
+        if is_last and not self._progress.learned:
             raise UserError("Every update was dropped, so nothing has been learned. Mend what the lines above name.")
-        if last and settings.method == "fedvln_finetune":
-            replies = list(self._homes.fine_tune(self._global, round, settings.finetune_epochs))
-            for reply in replies:
-                self._note(
-                    round,
-                    [] if reply.message else [reply.house],
-                    f"{reply.problem} in fine-tuning, so the global model serves there",
-                )
-            self._homes.commit([reply.house for reply in replies if reply.message], round)
-        saves = last or round % settings.checkpoint_every == 0
-        results = self._validate(round) if saves or round % settings.validate_every == 0 else {}
-        if saves or self._homes.saves_every_round:
+        if is_last and self._strategy.fine_tunes:
+            self._fine_tune(round)
+        checkpoint_due = is_last or round % self._federated.checkpoint_every == 0
+        results = {}
+        if checkpoint_due or round % self._federated.validate_every == 0:
+            results = self._validate(round)
+        if checkpoint_due or self._pool.saves_every_round:
             self._save(round, results)
-        return True
 
-    def _note(self, round: int, houses: list[str], problem: str) -> None:
-        if houses:
-            self._log.write(round, "note", {"houses": houses, "problem": problem})
-            self._log.say(f"{name_a_few(houses, 8)}: {problem}.")
-
-    def _round(self, round: int) -> float | None:
-        settings = self._settings
-        private = self.config.privacy
-        drawn = self._drawn(round)
-        shared = self._plan.sent(self._global)
-        # A house that trains alone gets the steps that it could expect in a federation.
-        epochs = settings.local_epochs * (settings.participation if settings.method == "alone" else 1)
-        reports = []
-        sent = dict[str, int]()
-
-        def messages() -> Iterator[Message]:
-            for house, message, report, problem in self._homes.train(drawn, self._global, round, epochs):
-                reports.append(report)
-                if message and (fault := fault_in(message, shared, settings.max_examples)):
-                    message = None
-                    problem = fault
-                if message:
-                    sent[house] = message.bytes
-                else:
-                    self._note(round, [house], f"{problem}, so this round's update is dropped")
-                if private.mode == "central":
-                    yield privacy.clipped(message, shared, private)
-                elif message:
-                    yield message
-
-        stopwatch.take()
-        started = time.perf_counter()
-        if settings.aggregator in AGGREGATORS:
-            received = list(messages())
-            moved = AGGREGATORS[settings.aggregator](shared, received) if received else shared
-        else:
-            moved = aggregate(shared, messages(), settings.server_lr)
-        if private.mode == "central":
-            moved = distributed.on_main(
-                lambda: privacy.noised(copied_to_cpu(moved), private, settings.server_lr / len(drawn))
-            )
-        self._ledger.charge(drawn)
-        self._global = self._global | {name: moved[name].to(tensor) for name, tensor in shared.items()}
-        check_weights(self._global, round)
-        # Under local privacy a client that diverged still sends noise, and only a simulated one's report tells.
-        trained = any("loss" in report for report in reports) or self._homes.kind == "deployed"
-        self._progress.learned |= bool(sent) and trained
-        self._homes.commit(list(sent), round)
-        bytes_down = len(drawn) * sum(tensor.nbytes for tensor in shared.values())
-        return self._log_round(round, reports, sum(sent.values()), bytes_down, time.perf_counter() - started)
-
-    def _log_round(
-        self, round: int, reports: Sequence[dict[str, Any]], bytes_up: int, bytes_down: int, seconds: float
-    ) -> float | None:
-        stages = Counter[str]()
-        for report in reports:
-            stages.update(report.pop("seconds", {}))
-        losses = [(report["loss"], report["iterations"]) for report in reports if "loss" in report]
-        loss = sum(mean * steps for mean, steps in losses) / sum(steps for _, steps in losses) if losses else None
-        if loss is not None and loss <= self._settings.target_loss:
-            self._progress.target_round = self._progress.target_round or round
-        values = {
-            "loss": loss,
-            "gradient_steps": sum(report.get("iterations", 0) for report in reports),
-            "bytes_up": bytes_up,
-            "bytes_down": bytes_down,
-            "stage_seconds": {**stages, "exchange": max(seconds - sum(stages.values()), 0), "total": seconds},
-            "seconds": stopwatch.take(),
-            "clients": reports,
-        }
-        self._log.write(round, "round", values | self._ledger.spent())
-        return loss
+    def _fine_tune(self, round: int) -> None:
+        replies = list(self._pool.fine_tune(self._global_weights, round, self._federated.finetune_epochs))
+        for reply in replies:
+            if not reply.message:
+                self._warn(round, [reply.client], f"{reply.problem} in fine-tuning, so the global model serves there")
+        self._pool.commit([reply.client for reply in replies if reply.message], round)
 
     def _validate(self, round: int) -> dict[str, Evaluation]:
-        self._model.policy.load_state_dict(self._global)
-        homes = self._homes
-        model = self._model._replace(personal=self._homes.personal_models(self._global))
-        results = {split: evaluate(model, homes.env, episodes) for split, episodes in homes.validation.items()}
+        """Evaluates and logs each validation split, with a client's personal model in its house if it has one."""
+        self._model.policy.load_state_dict(self._global_weights)
+        pool = self._pool
+        model = self._model._replace(personal=pool.personal_models(self._global_weights))
+        results = {split: evaluate(model, pool.env, episodes) for split, episodes in pool.validation.items()}
         for split, result in results.items():
             self._log.write(round, split, {**result.scores, **result.by_house, "houses": self.config.vision.houses})
             self._log.say(f"Round {round:,}: {split} SR {result.scores['sr']:.1%}")
@@ -211,11 +184,17 @@ class FederatedTrainer:
             unvalidated=unvalidated,
             scores={split: result.scores for split, result in results.items()},
             by_house={split: result.by_house for split, result in results.items()},
-            **self._homes.record(),
-            **self._ledger.record(),
+            **self._pool.prepare_checkpoint(),
+            **self._ledger.progress_fields(),
         )
         # Predictions go first, since a run that was killed after its last checkpoint is not taken up again.
-        save_validation(results, self.run, self.config, self._global, self._progress)
-        self._model.policy.load_state_dict(self._global)
+        save_validation(results, self.run, self.config, self._global_weights, self._progress)
+        self._model.policy.load_state_dict(self._global_weights)
         self.run.save("latest", self._model, self._progress)
-        self._homes.checkpointed()
+        self._pool.on_checkpoint_saved()
+
+    def _warn(self, round: int, clients: list[str], problem: str) -> None:
+        """Prints a problem and logs it as a note, unless it concerns no client."""
+        if clients:
+            self._log.write(round, "note", {"houses": clients, "problem": problem})
+            self._log.say(f"{name_a_few(clients, 8)}: {problem}.")

@@ -1,0 +1,138 @@
+"""The strategy interface, which holds all that tells one federated method from another, and the baselines."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from habitat_sdb.common import preemption
+from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.plugins import AGGREGATORS
+from habitat_sdb.common.timing import Stopwatch
+from habitat_sdb.configs.federated import FederatedConfig
+from habitat_sdb.data.episodes import Episode
+from habitat_sdb.policies.base import Trainable
+from habitat_sdb.runs.clients import ClientState, Weights
+from habitat_sdb.trainers.federated import server
+from habitat_sdb.trainers.learner import Learner
+from habitat_sdb.trainers.objectives import imitation_loss
+
+
+@dataclass
+class LocalRound:
+    """What a strategy works with during one client's part of one round."""
+
+    learner: Learner  # Its policy is the network that the client trains.
+    global_weights: Weights
+    state: ClientState  # The client's state from its last round. A strategy may put a new one here.
+    episodes: Sequence[Episode]
+    seed: int
+    report: dict[str, Any]  # The client's entry in the round's log.
+    stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch("alpha", "fusion", "train"))
+
+    def imitation_loss(self, step: int) -> Tensor:
+        """Returns the network's teacher-forced loss on the batch of this number, in an order apart from training's."""
+        learner = self.learner
+        batch, seed_B = learner.draw(self.episodes, learner.model.config.train.batch_size, self.seed + 1, step)
+        with learner.forward_pass():
+            return imitation_loss(learner.model, learner.env, batch, seed_B).total
+
+
+class Strategy:
+    """Federated averaging (FedAvg) of the whole model, which is FedVLN. Other methods override parts of it.
+
+    The methods stand in the order in which a round calls them. One strategy serves all clients, so whatever a client
+    must remember belongs in its `ClientState`.
+    """
+
+    # Whether a client keeps the model that it trained, which then serves in its house.
+    keeps_personal_model = False
+    # Whether every client fine-tunes the last global model, and keeps the result.
+    fine_tunes = False
+
+    def __init__(self, config: FederatedConfig, policy: Trainable) -> None:
+        self.config = config
+        self.participation = config.participation
+        self.local_epochs = config.local_epochs
+        parameters = policy.named_parameters(remove_duplicate=False)
+        # Frozen tensors are the same everywhere, so they are neither sent nor stored.
+        self.frozen = frozenset(name for name, parameter in parameters if not parameter.requires_grad)
+        # Private tensors never leave their client.
+        self.private = frozenset[str]()
+        self._groups = _parameter_names_by_group(policy)
+        self._roles = policy.federated_roles()
+
+    def sample_clients(self, clients: list[str], seed: int, round: int) -> list[str]:
+        """Returns the clients that take part in a round: a uniform sample that depends only on the seed and round."""
+        count = max(1, math.floor(self.participation * len(clients) + 1e-9))
+        rng = np.random.default_rng([seed, 2, round])
+        return sorted(rng.choice(clients, count, replace=False).tolist())
+
+    def initialise(self, local: LocalRound) -> None:
+        """Loads the weights that local training starts from: the global ones, and the client's private ones."""
+        private = {name: tensor for name, tensor in local.state.weights.items() if name in self.private}
+        local.learner.model.policy.load_state_dict(local.global_weights | private)
+
+    def train(self, local: LocalRound, steps: int) -> None:
+        """Takes this many optimiser steps on the client's episodes."""
+        for step in range(steps):
+            if preemption.requested():
+                raise preemption.Preempted
+            local.learner.step(local.episodes, local.seed, step)
+
+    def shared(self, weights: Weights) -> Weights:
+        """Returns those of the weights that clients upload and the server aggregates."""
+        withheld = self.private | self.frozen
+        return {name: tensor for name, tensor in weights.items() if name not in withheld}
+
+    def aggregate(self, global_weights: Weights, messages: Iterable[server.Message]) -> Weights:
+        """Returns the next shared global weights, by FedAvg or by the plug-in that `federated.aggregator` names."""
+        if self.config.aggregator not in AGGREGATORS:
+            return server.aggregate(global_weights, messages, self.config.server_lr)
+        received = list(messages)
+        if not received:
+            return global_weights
+        return AGGREGATORS[self.config.aggregator](global_weights, received)
+
+    def groups_with_role(self, *roles: str) -> dict[str, list[str]]:
+        """Returns the names of the trainable tensors in each parameter group that has one of these federated roles."""
+        groups = {}
+        for group, names in self._groups.items():
+            trainable = [name for name in names if name not in self.frozen]
+            if trainable and self._roles.get(group, "selectable") in roles:
+                groups[group] = trainable
+        return groups
+
+
+class FedAvgFineTune(Strategy):
+    """FedAvg, after whose last round every client fine-tunes the global model for its own house."""
+
+    fine_tunes = True
+
+
+class LocalOnly(Strategy):
+    """Local training with no federation: every client continues its own model and sends nothing."""
+
+    keeps_personal_model = True
+
+    def __init__(self, config: FederatedConfig, policy: Trainable) -> None:
+        super().__init__(config, policy)
+        self.private = frozenset(policy.state_dict())
+        # Every client trains in every round, for the epochs that it could expect in a federation.
+        self.participation = 1.0
+        self.local_epochs = config.local_epochs * config.participation
+
+
+def _parameter_names_by_group(policy: Trainable) -> dict[str, list[str]]:
+    """Returns the names in each of the policy's parameter groups. Refuses groups and roles that do not fit it."""
+    name_of = {parameter: name for name, parameter in policy.named_parameters()}
+    groups = {group: [name_of[p] for p in parameters] for group, parameters in policy.parameter_groups().items()}
+    if sorted(name for names in groups.values() for name in names) != sorted(name_of.values()):
+        raise UserError("The policy's parameter_groups must hold each of its parameters exactly once.")
+    unknown = set(policy.federated_roles()) - set(groups)
+    if unknown:
+        raise UserError(f"The policy's federated_roles names {min(unknown)}, which is not one of its parameter_groups.")
+    return groups
