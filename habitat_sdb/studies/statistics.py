@@ -1,4 +1,4 @@
-"""The means, deviations and confidence intervals in a study's tables. Shapes: S seeds, N episodes, G paths."""
+"""The means, deviations and confidence intervals in a study's tables. Shapes: S seeds, N episodes."""
 
 import math
 from collections import Counter
@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
 
+from habitat_sdb.reports.intervals import half_width, half_width_over_paths
 from habitat_sdb.reports.tables import RATES
 from habitat_sdb.studies.design import Arm, Study
 from habitat_sdb.studies.trials import Outcome
@@ -68,19 +68,14 @@ def paired_interval(
     Seeds and paths each have a t-interval, in which a path's instructions count as one draw. The two add in quadrature
     (Banerjee's rule), which keeps the coverage with few seeds, where a bootstrap is far too narrow.
     """
-    share_N = weight_N / weight_N.sum()
-    _, path_N = np.unique(paths, return_inverse=True)
-    mean_S = difference_SN @ share_N
-    mean = mean_S.mean()
-    residual_G = np.bincount(path_N, (difference_SN.mean(0) - mean) * share_N)
-    if min(len(mean_S), len(residual_G)) < 2:
+    mean_S = np.average(difference_SN, 1, weight_N)
+    over_seeds = half_width(mean_S)
+    over_paths = half_width_over_paths(difference_SN.mean(0), paths, weight_N)
+    if over_seeds is None or over_paths is None:
         return None
-    half_width = math.hypot(_t_half_width(mean_S), _t_half_width(residual_G * len(residual_G)))
-    return float(mean - half_width), float(mean + half_width)
-
-
-def _t_half_width(draws: np.ndarray) -> float:
-    return stats.t.ppf(0.975, len(draws) - 1) * stats.sem(draws)
+    mean = float(mean_S.mean())
+    margin = math.hypot(over_seeds, over_paths)
+    return mean - margin, mean + margin
 
 
 def _score(
