@@ -1,10 +1,12 @@
 """Collectives over the ranks of a data-parallel job. In a single process they communicate nothing."""
 
+import itertools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +20,13 @@ T = TypeVar("T")
 
 _TIMEOUT = timedelta(hours=2)
 _alone = False
+_group_numbers = itertools.count()
+
+
+@cache
+def _rendezvous() -> tuple[dist.Store, int, int]:
+    """Returns the job's store, this rank and the world size. The store outlives each process group that uses it."""
+    return next(dist.rendezvous("env://", timeout=_TIMEOUT))
 
 
 @contextmanager
@@ -32,9 +41,10 @@ def process_group() -> Iterator[None]:
         index = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
         torch.cuda.set_device(index)
         gpu = str(torch.cuda.get_device_properties(index).uuid)
-    store, own_rank, size = next(dist.rendezvous("env://", timeout=_TIMEOUT))
-    # torchrun keeps its store when it restarts a job.
-    store = dist.PrefixStore(f"habitat_sdb{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    store, own_rank, size = _rendezvous()
+    # The store still holds the keys of earlier groups, and of this job's earlier attempts if torchrun restarted it.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
+    store = dist.PrefixStore(f"habitat_sdb/{attempt}/{next(_group_numbers)}", store)
     with cluster.failing_together(store.clone(), own_rank):
         backend = cluster.choose_backend(store, own_rank, size, gpu)
         dist.init_process_group(backend, timeout=_TIMEOUT, world_size=size, rank=own_rank, store=store)

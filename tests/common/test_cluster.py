@@ -14,7 +14,11 @@ import threading
 from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 
+# A script may join the job twice, to train and then to evaluate.
 with distributed.process_group():
+    assert distributed.all_gather_object(distributed.rank()) == [0, 1]
+with distributed.process_group():
+    assert distributed.all_gather_object(-distributed.rank()) == [0, -1]
     if distributed.rank() == 1:
         raise UserError("A skybox is damaged.")
     threading.Event().wait()
@@ -27,7 +31,7 @@ def slurm(rank, nodes):
     return own | {f"SLURM_STEP_{key}": value for key, value in step.items()}
 
 
-def test_one_ranks_error_ends_them_all_with_its_message():
+def test_ranks_join_twice_and_one_ranks_error_ends_them_all_with_its_message():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = {"MASTER_PORT": str(probe.getsockname()[1]), "SLURM_LAUNCH_NODE_IPADDR": "127.0.0.1"}
     jobs = [
