@@ -23,6 +23,7 @@ from habitat_sdb.trainers.federated.simulation import SimulatedClients
 from habitat_sdb.trainers.pretrained import starting_model
 from habitat_sdb.trainers.results import save_validation
 from habitat_sdb.trainers.startup import Trained, announce, is_finished
+from habitat_sdb.trainers.validation_video import log_video
 
 
 class FederatedTrainer:
@@ -142,7 +143,8 @@ class FederatedTrainer:
             self._progress.learned = True
         if loss is not None and loss <= self._federated.target_loss and not self._progress.target_round:
             self._progress.target_round = record.round
-        self._log.write(record.round, "round", record.log_fields() | self._ledger.log_fields())
+        fields = {**record.log_fields(), "lr": self.config.train.lr, **self._ledger.log_fields()}
+        self._log.write(record.round, "round", fields)
         self._log.progress("Round", record.round, self._federated.rounds, loss, always=True)
 
     def _after_round(self, round: int) -> None:
@@ -192,6 +194,7 @@ class FederatedTrainer:
         self._model.policy.load_state_dict(self._global_weights)
         self.run.save("latest", self._model, self._progress)
         self._pool.on_checkpoint_saved()
+        log_video(self._log, self.config, results, round)
 
     def _warn(self, round: int, clients: list[str], problem: str) -> None:
         """Prints a problem and logs it as a note, unless it concerns no client."""
