@@ -33,7 +33,7 @@ def run_of(source: Path) -> RunFolder | None:
 
 
 def shared_config(sources: Sequence[Path], overrides: Overrides, data: DataFolders, checkpoint: str = "best") -> Config:
-    """Returns the first run's or agent's config or, if all the sources are bare files, the one that the overrides give."""
+    """Returns the first run's or agent's config or, for bare files, the one that the overrides give."""
     run = next(filter(None, map(run_of, sources)), None)
     if run:
         return run.open(checkpoint, changes_to_run(overrides, data))[1]
