@@ -11,11 +11,15 @@ from habitat_sdb.common import habitat_import
 if TYPE_CHECKING:
     from habitat_sdb.api.evaluation import evaluate as evaluate
     from habitat_sdb.api.exporting import export as export
+    from habitat_sdb.api.navigation import navigate as navigate
+    from habitat_sdb.api.navigation import panorama as panorama
     from habitat_sdb.api.recording import record as record
     from habitat_sdb.api.rendering import render as render
     from habitat_sdb.api.rendering import sheet as sheet
     from habitat_sdb.api.results import Result as Result
+    from habitat_sdb.api.results import Route as Route
     from habitat_sdb.api.results import Run as Run
+    from habitat_sdb.api.scoring import score as score
     from habitat_sdb.api.training import train as train
     from habitat_sdb.common.errors import UserError as UserError
     from habitat_sdb.common.plugins import register_aggregator as register_aggregator
@@ -25,6 +29,7 @@ if TYPE_CHECKING:
     from habitat_sdb.configs.policies import PolicyConfig as PolicyConfig
     from habitat_sdb.configs.policies import register_policy as register_policy
     from habitat_sdb.configs.trainers import Trainer as Trainer
+    from habitat_sdb.data.benchmarks.registry import register_benchmark as register_benchmark
     from habitat_sdb.envs.habitat.schemas import habitat_config as habitat_config
     from habitat_sdb.policies.base import Evidence as Evidence
     from habitat_sdb.policies.base import HeadOutput as HeadOutput
@@ -46,6 +51,7 @@ _EXPORTS = {
     "Policy": "policies.base",
     "PolicyConfig": "configs.policies",
     "Result": "api.results",
+    "Route": "api.results",
     "Run": "api.results",
     "Trainer": "configs.trainers",
     "TrainingTask": "trainers.task",
@@ -54,12 +60,16 @@ _EXPORTS = {
     "export": "api.exporting",
     "habitat_config": "envs.habitat.schemas",
     "load_config": "configs.loading",
+    "navigate": "api.navigation",
+    "panorama": "api.navigation",
     "record": "api.recording",
     "register_aggregator": "common.plugins",
+    "register_benchmark": "data.benchmarks.registry",
     "register_cue": "common.plugins",
     "register_loss_term": "common.plugins",
     "register_policy": "configs.policies",
     "render": "api.rendering",
+    "score": "api.scoring",
     "sheet": "api.rendering",
     "train": "api.training",
 }

@@ -14,7 +14,9 @@ from habitat_sdb.common.allocator import keeping_freed_memory
 from habitat_sdb.common.errors import UserError, counted, name_a_few
 from habitat_sdb.common.files import PathLike
 from habitat_sdb.configs.loading import Overrides
+from habitat_sdb.data.benchmarks.splits import split_caveats
 from habitat_sdb.data.episodes import spread_sample
+from habitat_sdb.data.submissions import how_to_submit
 from habitat_sdb.policies.model import Model
 from habitat_sdb.reports.plan_change import plan_change
 from habitat_sdb.reports.tables import picture_label
@@ -117,6 +119,7 @@ def _details(job: EvaluationJob, model: Model, evaluation: Evaluation) -> dict[s
             "chosen_by": msgspec.to_builtins(job.checkpoint.progress.chosen_by),
         },
         "personal_houses": sorted(scans.intersection(model.personal.houses if model.personal else ())),
+        "caveats": split_caveats(evaluation.data, config.benchmark.name, job.split),
         "adapted_to": sorted(scans.intersection(config.adapted_to)),
     }
     if config.eval.thoughts:
@@ -136,6 +139,7 @@ def _notes(job: EvaluationJob, evaluation: Evaluation, details: dict[str, Any]) 
         f"{amount} of {job.annotations}",
         f"In {picture_label(job.config.vision)}; {' '.join(f'{key}={value}' for key, value in settings.items())}",
     ]
+    notes += details["caveats"]
     if job.checkpoint.progress.is_federation:
         houses = counted(len({episode.scan for episode in evaluation.episodes}), "house")
         notes.append(f"Personal models in {len(details['personal_houses'])} of {houses}; the global one elsewhere")
@@ -153,6 +157,9 @@ def _notes(job: EvaluationJob, evaluation: Evaluation, details: dict[str, Any]) 
             f"Wrote {job.slot.path}, which is not for a leaderboard: {flaw}." if flaw else f"Submit {job.slot.path}"
         )
         notes.append(f"{job.split} has no public goals. {advice}")
+        instructions = how_to_submit(job.config.benchmark.name)
+        if instructions and not flaw:
+            notes.append(instructions)
     return notes
 
 

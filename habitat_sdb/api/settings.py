@@ -1,13 +1,14 @@
 """From an experiment, overrides and data folders to the settings that training or an evaluation uses."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import PathLike
 from habitat_sdb.configs.idle import asked_for, idle_in_training, refuse_idle, unread_overrides
-from habitat_sdb.configs.loading import Overrides, flatten, load_config, parse_overrides
+from habitat_sdb.configs.loading import Overrides, as_words, flatten, load_config, parse_overrides
 from habitat_sdb.configs.paths import absolute
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.runs.locating import locate
@@ -49,7 +50,8 @@ def config_to_train(experiment: PathLike, overrides: Overrides, data: DataFolder
 
 def changes_to_run(overrides: Overrides, data: DataFolders) -> dict[str, Any]:
     """Returns the tree of settings to lay over those of a stored run."""
-    changes = parse_overrides(overrides)
+    # A stored run has no groups left to choose from, and `benchmark=NAME` would replace the keys given beside it.
+    changes = parse_overrides([re.sub(r"^\+?benchmark=", "benchmark.name=", word) for word in as_words(overrides)])
     roots = data_roots(data)
     if roots:
         if not isinstance(changes.setdefault("data", {}), dict):

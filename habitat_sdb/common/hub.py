@@ -57,4 +57,11 @@ def model_file(model: str, name: str) -> Path:
 
 def weights_file(model: str) -> Path:
     """Returns the file itself if `model` names one, else its model.safetensors."""
-    return Path(model) if Path(model).is_file() else model_file(model, "model.safetensors")
+    if Path(model).is_file():
+        return Path(model)
+    if model.endswith((".pth", ".ckpt", ".pt", ".bin")):
+        raise UserError(
+            f"{model} is not here, nor under pretrained/ in a data folder. "
+            "docs/benchmarks.md says where to get it; policy.bert may name other weights."
+        )
+    return model_file(model, "model.safetensors")

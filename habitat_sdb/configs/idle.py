@@ -65,7 +65,9 @@ def idle_in_evaluation(config: Config) -> dict[str, str]:
 
 
 def _idle_anywhere(config: Config) -> dict[str, str]:
-    return {} if layout_of(config.benchmark.name) == "rxr" else {"benchmark.languages": "an RxR benchmark"}
+    benchmark = config.benchmark
+    datasets = [training_set.dataset or benchmark.name for training_set in benchmark.training_sets.values()]
+    return {} if "rxr" in map(layout_of, datasets) else {"benchmark.languages": "an RxR benchmark"}
 
 
 def refuse_idle(idle: dict[str, str], asked: Mapping[str, Any]) -> None:

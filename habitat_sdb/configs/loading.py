@@ -21,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from habitat_sdb.common.errors import UserError, did_you_mean
+from habitat_sdb.configs.datasets import REGISTERED
 from habitat_sdb.configs.policies import POLICY_SCHEMAS
 from habitat_sdb.configs.schema import Config
 
@@ -47,7 +48,8 @@ def names_in(folder: Path) -> list[str]:
 
 def options(group: str = "") -> list[str]:
     """Returns the choices in one of Hydra's groups or, with no group, the named experiments."""
-    return sorted(POLICY_SCHEMAS) if group == "policy" else names_in(EXPERIMENTS / group)
+    registered = {"policy": list(POLICY_SCHEMAS), "benchmark": list(REGISTERED)}.get(group, [])
+    return sorted([*names_in(EXPERIMENTS / group), *registered])
 
 
 def load_config(experiment: str | Path, overrides: Overrides = ()) -> Config:

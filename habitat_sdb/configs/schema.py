@@ -140,8 +140,8 @@ class Config(Section):
             raise UserError(f"habitat.{min(derived)} follows from seed, benchmark, data and vision. Set those.")
         if self.vision.houses != "added" and self.benchmark.name.startswith("demo") != (self.vision.houses == "demo"):
             raise UserError("benchmark.name=demo and vision.houses=demo only work together.")
-        if self.benchmark.augmented and self.is_federated:
-            raise UserError("benchmark.augmented does not work with trainer=federated.")
+        if len(self.benchmark.training_sets) > 1 and self.is_federated:
+            raise UserError("benchmark.augmented and benchmark.mix do not work with trainer=federated.")
         if self.policy.wants_pixels and (self.vision.tune or self.vision.stored or self.back_translation.speaker):
             raise UserError(
                 f"This policy={self.policy.name} encodes live pixels itself: no stored features, tune or speaker."

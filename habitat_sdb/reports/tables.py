@@ -9,11 +9,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from habitat_sdb.common.errors import name_a_few
 from habitat_sdb.configs.vision import VisionConfig
 
 _HOUSE_LABELS = {
     "matterport3d": "Matterport3D",
     "hm3d": "HM3D",
+    "gibson": "Gibson",
+    "mixed": "Matterport3D, HM3D and Gibson",
+    "added": "houses added from scans",
     "stand_ins": "generated stand-in houses, not Matterport3D pictures",
     "demo": "generated demo houses",
 }
@@ -29,9 +33,11 @@ def picture_label(vision: VisionConfig) -> str:
     if vision.source == "mesh" and vision.renderer == "habitat_sim":
         kind += " drawn by habitat-sim"
     houses = _HOUSE_LABELS[vision.houses]
-    if vision.houses in ("matterport3d", "hm3d"):
-        return f"{houses} {kind}"
-    return houses if kind == "meshes" else f"{houses}; {kind}"
+    if vision.houses in ("matterport3d", "hm3d", "gibson", "mixed"):
+        label = f"{houses} {kind}"
+    else:
+        label = houses if kind == "meshes" else f"{houses}; {kind}"
+    return f"{label}; and the added {name_a_few(vision.added)}" if vision.added else label
 
 
 def heading(key: str) -> str:

@@ -16,7 +16,14 @@ from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.runs.folder import RunFolder
 
 # These choose the episodes or read the result, and leave the agent as it is.
-_NOT_THE_AGENTS = ("eval.episodes", "eval.boilerplate", "eval.other_pictures", "benchmark.languages")
+_NOT_THE_AGENTS = (
+    "eval.episodes",
+    "eval.boilerplate",
+    "eval.other_pictures",
+    "benchmark.languages",
+    "benchmark.mix",
+    "train.best_by",
+)
 # Each of these has a word of its own in a file's name.
 _CONTROLS = ("benchmark.shuffle_instructions", "vision.blank", "sdb.confident")
 
@@ -72,7 +79,7 @@ class Origin(NamedTuple):
             "other_pictures": config.eval.other_pictures,
         }
         others = {key: value for key, value in self.changes.items() if key not in _CONTROLS}
-        words = ["habitat" if key.startswith("habitat.") else key.rpartition(".")[2] for key in others]
+        words = [_word_for(key, value) for key, value in others.items()]
         words = list(dict.fromkeys(words))[:3]
         if self.chosen:
             words.insert(0, f"step{self.step}")
@@ -87,6 +94,13 @@ class Origin(NamedTuple):
         if self.config.adapted_to:
             caveats.append(f"has seen {name_a_few(self.config.adapted_to)}")
         return [*caveats, self.unfinished] if self.unfinished else caveats
+
+
+def _word_for(key: str, value: Any) -> str:
+    """Returns the word that stands for a changed setting in a file's name."""
+    if key == "benchmark.name":
+        return str(value)
+    return "habitat" if key.startswith("habitat.") else key.rpartition(".")[2]
 
 
 def titled(name: str, caveats: list[str]) -> str:

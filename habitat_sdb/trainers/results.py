@@ -16,7 +16,7 @@ from habitat_sdb.configs.datasets import layout_of, names_a_file
 from habitat_sdb.configs.loading import flatten, is_under, to_settings
 from habitat_sdb.configs.paths import absolute_split
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.data.benchmarks.splits import load_split
+from habitat_sdb.data.benchmarks.splits import load_split, split_caveats
 from habitat_sdb.data.episodes import Episode, spread_sample
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import write_predictions
@@ -120,7 +120,7 @@ def _runner(config: Config, asked: str | None, changes: Mapping[str, Any]) -> st
 def _provenance(origin: Origin, split: str, episodes: Sequence[Episode], data: DataFolder) -> Provenance:
     config = origin.config
     notes = {
-        "caveats": origin.caveats,
+        "caveats": [*origin.caveats, *split_caveats(data, config.benchmark.name, split)],
         "split": split,
         "episodes": len(episodes),
         "annotations": str(data.annotations(config.benchmark.name, split)),

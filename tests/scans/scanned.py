@@ -94,7 +94,9 @@ def true_floor(house):
     for cell, reached in zip(plan_cells(house), part == np.bincount(part).argmax(), strict=True):
         if reached and cell.has_floor:
             starts, ends = np.array([[side.start, side.end] for side in cell.sides]).transpose(1, 0, 2)
-            axes = [np.arange(np.floor(low), high, 0.25) for low, high in zip(starts.min(0), starts.max(0), strict=True)]
+            axes = [
+                np.arange(np.floor(low), high, 0.25) for low, high in zip(starts.min(0), starts.max(0), strict=True)
+            ]
             grid = np.stack(np.meshgrid(*axes), -1).reshape(-1, 2)
             inside = (cross_2d(ends - starts, grid[:, None] - starts) > 0).all(1)
             points.append(np.insert(grid[inside], 2, cell.floor_z, axis=1))

@@ -119,7 +119,9 @@ def test_other_units_are_refused_by_name(units, metres):
         find_upright(two_storeys()[0] / metres, MESH, None, False)
 
 
-@pytest.mark.parametrize("mesh", [box(0, 5, 0, 4, 0, 2.6)[2:10, ::-1], box(0, 5, 0, 4, 0, 2.6)], ids=["walls", "inside out"])
+@pytest.mark.parametrize(
+    "mesh", [box(0, 5, 0, 4, 0, 2.6)[2:10, ::-1], box(0, 5, 0, 4, 0, 2.6)], ids=["walls", "inside out"]
+)
 def test_a_mesh_with_no_floor_is_refused(mesh):
     with pytest.raises(UserError, match=r"scan\.ply has no floor"):
         surveyed(mesh)

@@ -1,4 +1,4 @@
-"""The arguments of `eval`, `video` and `report`."""
+"""The arguments of `eval`, `navigate`, `video` and `report`."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from habitat_sdb.cli.parsers.shared import (
     add_command,
     add_json,
     add_pictures,
+    add_settings,
     user_path,
     video_size,
     whole_number,
@@ -30,6 +31,18 @@ def add_commands(commands: Commands) -> None:
     sub.add_argument("--agent", metavar="MODULE:CLASS", help="any habitat.Agent, also as FILE.py:CLASS")
     sub.add_argument("--jobs", type=whole_number(1, 1024), metavar="N", help="an agent's episodes at once (default: 1)")
     sub.add_argument("--videos", type=whole_number(0, 10_000), default=0, metavar="N", help="also film N episodes")
+    add_json(sub)
+
+    sub = add_command(commands, "navigate", "follow a typed instruction, and write the map and the route's video")
+    sub.add_argument("run", metavar="RUN", help="a run's folder, a checkpoint or an hf:// name")
+    sub.add_argument("instruction", metavar="INSTRUCTION", help="in quotes")
+    add_settings(sub)
+    sub.add_argument("--scan", required=True, metavar="ID", help="the house")
+    sub.add_argument("--start", metavar="VIEWPOINT", help="its id or its label on the map (default: the most central)")
+    sub.add_argument("--heading", type=float, default=0, metavar="DEGREES", help="clockwise from the map's top")
+    add_checkpoint(sub)
+    sub.add_argument("--no-video", action="store_true", help="give only the route and the map")
+    sub.add_argument("--out", type=user_path, metavar="DIR", help="default: the run's routes/")
     add_json(sub)
 
     sub = add_command(
