@@ -37,7 +37,7 @@ def render(
     device = resolve_device("auto")
     # Turning the camera rather than the scene serves both renderers.
     to_file_33 = TO_Z_UP[up].T
-    pose = CameraPose(unconnected_house(path.stem, position_3[None] @ to_file_33), 0, turn_33=to_file_33)
+    pose = CameraPose(unconnected_house(path.stem, position_3[None] @ to_file_33), 0, rotation_33=to_file_33)
     rays = Rays.of_views(size, size, VisionConfig().vfov_deg, device)
     return open_renderer(renderer, lambda scan: path, device).look([pose], rays)[0].cpu().numpy()
 

@@ -25,7 +25,7 @@ def pinhole(
     return np.concatenate(rows, -1, dtype=np.float32).reshape(-1, 12)
 
 
-def lens_rays(width: int, height: int, focal: float) -> np.ndarray:
+def pixel_rays(width: int, height: int, focal: float) -> np.ndarray:
     """Each pixel's direction as right, down and forward, shaped (height, width, 3)."""
     x, y = np.meshgrid(np.arange(width) - (width - 1) / 2, np.arange(height) - (height - 1) / 2)
     return np.stack([x, y, np.full_like(x, focal)], -1).astype(np.float32)
@@ -34,7 +34,7 @@ def lens_rays(width: int, height: int, focal: float) -> np.ndarray:
 def view_rays(width: int, height: int, vfov_deg: float) -> np.ndarray:
     """The direction of each pixel of the 36 views, shaped (36, height, width, 3)."""
     axes_V133 = camera_axes(VIEW_HEADINGS, VIEW_ELEVATIONS)[:, None].astype(np.float32)
-    return lens_rays(width, height, focal_length(height, vfov_deg)) @ axes_V133
+    return pixel_rays(width, height, focal_length(height, vfov_deg)) @ axes_V133
 
 
 def cube_taps(rays_P3: np.ndarray, face_size: int) -> np.ndarray:

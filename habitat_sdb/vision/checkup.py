@@ -26,10 +26,10 @@ from habitat_sdb.vision.stored import StoredFeatures
 _VIEWPOINTS = 4
 _VIEW_SIZE = 160
 _ENCODED_VIEWPOINTS = 2
-_BLANK_SHARE = 0.5
+_MAX_BLACK_FRACTION = 0.5
 _FLAT_LEVELS = 2.0
-_BLOCKED_SHARE = 0.25
-_LEAST_CORRELATION = 0.3
+_MAX_BLOCKED_FRACTION = 0.25
+_MIN_CORRELATION = 0.3
 _CLEARANCE_M = 0.2
 
 
@@ -83,16 +83,19 @@ class PictureCheck:
         house = self._house
         edges = self._house.edges
         axes_E33 = camera_axes(edges.heading_E, edges.elevation_E)
-        shots = [
-            CameraPose(house, int(start), turn_33=axes) for start, axes in zip(edges.source_E, axes_E33, strict=True)
+        poses = [
+            CameraPose(house, int(start), rotation_33=axes)
+            for start, axes in zip(edges.source_E, axes_E33, strict=True)
         ]
-        if not shots:
+        if not poses:
             return Finding(True, "builtin: the graph has no edges to check")
-        depth_E = source.depth(shots, Intrinsics(3, 3, 100.0))[:, 1, 1].cpu().numpy()
+        depth_E = source.depth(poses, Intrinsics(3, 3, 100.0))[:, 1, 1].cpu().numpy()
         length_E = np.linalg.norm(house.position_N3[edges.target_E] - house.position_N3[edges.source_E], axis=1)
         blocked = np.mean((depth_E > 0) & (depth_E < length_E - _CLEARANCE_M))
         advice = (
-            "" if blocked < _BLOCKED_SHARE else ". The mesh is turned or shifted: it must be Z-up, in the graph's frame"
+            ""
+            if blocked < _MAX_BLOCKED_FRACTION
+            else ". The mesh is turned or shifted: it must be Z-up, in the graph's frame"
         )
         return Finding(not advice, f"builtin: the mesh blocks {blocked:.0%} of the graph's edges{advice}")
 
@@ -117,7 +120,7 @@ class PictureCheck:
 
 def _not_blank(name: str, views_NVHW3: Tensor) -> Finding:
     black = (views_NVHW3.amax(-1) == 0).float().mean()
-    if black > _BLANK_SHARE or views_NVHW3.flatten(1, -2).float().std(1).max() < _FLAT_LEVELS:
+    if black > _MAX_BLACK_FRACTION or views_NVHW3.flatten(1, -2).float().std(1).max() < _FLAT_LEVELS:
         return Finding(False, f"{name}: the views are blank ({black:.0%} black). Is this the graph's house, and Z-up?")
     return Finding(True, f"{name}: {black:.0%} of pixels are black")
 
@@ -143,7 +146,7 @@ def _aligned(title: str, ours: Tensor, theirs: Tensor, pictures: bool = False) -
     }
     best = max(correlation, key=correlation.__getitem__)
     upright = next(iter(correlation))
-    if correlation[best] < _LEAST_CORRELATION:
+    if correlation[best] < _MIN_CORRELATION:
         return Finding(False, f"{title}: they are unrelated (correlation {correlation[upright]:.2f})")
     if best != upright:
         return Finding(False, f"{title}: they agree best when one is {best}")

@@ -15,12 +15,12 @@ _CORNER_GAIN = 3**0.75
 _IGNORED_AREA = 0.001
 
 
-class Camerawork(NamedTuple):
+class ViewingConditions(NamedTuple):
     position_N3: np.ndarray
     pixels_per_radian: float
 
 
-def unusable_levels(surfaces: Sequence[Surface], camerawork: Camerawork) -> int:
+def unused_mip_levels(surfaces: Sequence[Surface], viewing: ViewingConditions) -> int:
     """How many of their texture's finest mip levels no pixel would sample, from any of the positions."""
     from scipy.spatial import KDTree
 
@@ -33,8 +33,8 @@ def unusable_levels(surfaces: Sequence[Surface], camerawork: Camerawork) -> int:
     texels_per_m_T = np.sqrt(np.abs(np.linalg.det(texel_T32[:, 1:] - texel_T32[:, :1])) / area_T.clip(1e-30))
     centre_T3 = corners_T33.mean(1)
     reach_T = np.linalg.norm(corners_T33 - centre_T3[:, None], axis=2).max(1) + _JITTER_ALLOWANCE_M
-    nearest_T = KDTree(camerawork.position_N3).query(centre_T3)[0] - reach_T
-    texels_per_pixel_T = texels_per_m_T * nearest_T / (_CORNER_GAIN * camerawork.pixels_per_radian)
+    nearest_T = KDTree(viewing.position_N3).query(centre_T3)[0] - reach_T
+    texels_per_pixel_T = texels_per_m_T * nearest_T / (_CORNER_GAIN * viewing.pixels_per_radian)
     order = texels_per_pixel_T.argsort()
     finest = texels_per_pixel_T[order[np.searchsorted(area_T[order].cumsum(), _IGNORED_AREA * area_T.sum())]]
     return min(int(np.log2(max(finest, 1))), max(surfaces[0].texture.image.size).bit_length() - 1)

@@ -19,12 +19,12 @@ from habitat_sdb.common.tensors import synchronize
 from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.houses import House, unconnected_house
 from habitat_sdb.vision.compiled import TOLERANCE, relative_error
-from habitat_sdb.vision.encoders import TimmEncoder, deployed
+from habitat_sdb.vision.encoders import TimmEncoder, for_inference
 from habitat_sdb.vision.overlap import render_and_encode
 from habitat_sdb.vision.raster.factory import rasteriser_for
 from habitat_sdb.vision.raster.first_use import CpuFallback
 from habitat_sdb.vision.rays import Rays
-from habitat_sdb.vision.rooms import camera_positions, mottled, rooms_mesh
+from habitat_sdb.vision.rooms import camera_positions, noise_image, rooms_mesh
 from habitat_sdb.vision.scene import Scene, build_scene
 from habitat_sdb.vision.sources.base import CameraPose, PictureSource
 from habitat_sdb.vision.sources.builtin import BuiltinRenderer
@@ -47,7 +47,7 @@ _WORKLOADS = {
 _CPU = torch.device("cpu")
 _COMPARED_PANORAMAS = 3
 # A misplaced face falls far below this.
-_LEAST_PSNR = 40
+_MIN_PSNR = 40
 
 
 def findings(device: torch.device) -> Iterator[tuple[bool, str]]:
@@ -82,42 +82,42 @@ class _Checks:
         self._workload = _WORKLOADS[device.type]
         count = self._workload.panoramas
         self._houses = [unconnected_house(str(seed), camera_positions(count, seed)) for seed in range(2)]
-        self._shots = [CameraPose(self._houses[viewpoint % 2], viewpoint) for viewpoint in range(count)]
+        self._poses = [CameraPose(self._houses[viewpoint % 2], viewpoint) for viewpoint in range(count)]
 
     def rasteriser(self) -> tuple[bool, str]:
         if isinstance(driver := rasteriser_for(self._device), CpuFallback):
             return False, f"it runs only on the CPU ({driver.failure})"
         psnr = self._psnr(self._renderer, _BuiltScenes(self._scenes, _CPU))
-        rate = self._rate(lambda: len(self._renderer.look(self._shots, self._rays)))
+        rate = self._rate(lambda: len(self._renderer.look(self._poses, self._rays)))
         work = f"two houses of {self._workload.triangles:,} triangles"
-        return psnr >= _LEAST_PSNR, f"{_agreement(psnr)}; {rate:,.0f} panoramas/s in {work}"
+        return psnr >= _MIN_PSNR, f"{_agreement(psnr)}; {rate:,.0f} panoramas/s in {work}"
 
     def skyboxes(self) -> tuple[bool, str]:
         with tempfile.TemporaryDirectory() as folder:
             self._write_skyboxes(Path(folder))
             source = Skyboxes(Path(folder).joinpath, self._device, SIMULATOR_FACE)
             psnr = self._psnr(source, Skyboxes(Path(folder).joinpath, _CPU, SIMULATOR_FACE))
-            rate = self._rate(lambda: len(source.look(self._shots, self._rays)))
-        return psnr >= _LEAST_PSNR, f"{_agreement(psnr)}; {rate:,.0f} panoramas/s decoded and looked up"
+            rate = self._rate(lambda: len(source.look(self._poses, self._rays)))
+        return psnr >= _MIN_PSNR, f"{_agreement(psnr)}; {rate:,.0f} panoramas/s decoded and looked up"
 
     @torch.no_grad()
     def encoder(self) -> tuple[bool, str]:
         """Runs the compiled encoder beside the rasteriser, as training does. Its weights are random."""
         reference = TimmEncoder(VisionConfig(encoder=self._workload.encoder), pretrained=False)
-        encoder = deployed(copy.deepcopy(reference), self._device, compile=True)
+        encoder = for_inference(copy.deepcopy(reference), self._device, compile=True)
 
-        def render(shots: Sequence[CameraPose]) -> Tensor:
-            return self._renderer.look(shots, self._rays).flatten(0, 1)
+        def render(poses: Sequence[CameraPose]) -> Tensor:
+            return self._renderer.look(poses, self._rays).flatten(0, 1)
 
         def features() -> Tensor:
             return torch.cat(list(render_and_encode(batches, render, encoder, self._device)))
 
-        batches = [self._shots, self._shots[::-1]]
+        batches = [self._poses, self._poses[::-1]]
         found_ND = features()
         if encoder.compiled and encoder.compiled.failure:
             return False, f"it runs only uncompiled ({encoder.compiled.failure})"
         rows = np.linspace(0, len(found_ND) - 1, 6).astype(int).tolist()
-        views = torch.cat([render(shots) for shots in batches])[rows].cpu()
+        views = torch.cat([render(poses) for poses in batches])[rows].cpu()
         error = relative_error(found_ND[rows].cpu(), reference(views))
         rate = self._rate(lambda: len(features()) / self._rays.shape[0])
         text = f"compiled {self._workload.encoder} is {error:.1%} from the CPU's float32"
@@ -132,7 +132,7 @@ class _Checks:
     def _renderer(self) -> PictureSource:
         renderer = _BuiltScenes(self._scenes, self._device)
         # Until a house has loaded, its size is unknown and houses are drawn one at a time.
-        renderer.look(self._shots, self._rays)
+        renderer.look(self._poses, self._rays)
         return renderer
 
     @cached_property
@@ -146,7 +146,7 @@ class _Checks:
         rng = np.random.default_rng(0)
         photographs = [io.BytesIO() for _ in range(7)]
         for photograph in photographs:
-            mottled(2 * self._workload.texture_size, rng).save(photograph, "JPEG", quality=90)
+            noise_image(2 * self._workload.texture_size, rng).save(photograph, "JPEG", quality=90)
         for house in self._houses:
             (root / house.scan).mkdir()
             for viewpoint in house.viewpoints:
@@ -157,8 +157,8 @@ class _Checks:
     def _psnr(self, source: PictureSource, reference: PictureSource) -> float:
         """Returns the worst of a batch's last few panoramas, in decibels. The CPU draws each of them alone."""
         rays = self._rays_on(_CPU)
-        found = source.look(self._shots, self._rays)[-_COMPARED_PANORAMAS:].cpu()
-        expected = torch.cat([reference.look([shot], rays) for shot in self._shots[-_COMPARED_PANORAMAS:]])
+        found = source.look(self._poses, self._rays)[-_COMPARED_PANORAMAS:].cpu()
+        expected = torch.cat([reference.look([pose], rays) for pose in self._poses[-_COMPARED_PANORAMAS:]])
         squared_error = float((found.float() - expected).square().flatten(1).mean(1).max())
         return 10 * math.log10(255**2 / squared_error) if squared_error else math.inf
 

@@ -72,12 +72,12 @@ class TimmEncoder(Encoder):
         if not config.projected:
             self.network.reset_classifier(0)
         self.width = self.network.num_classes or self.network.head_hidden_size
-        self._trained = self.network.pretrained_cfg
+        self._pretrained_cfg = self.network.pretrained_cfg
         self._crop = config.centre_crop
-        self.mean = nn.Buffer(255 * torch.tensor(self._trained["mean"]).view(3, 1, 1))
-        self.std = nn.Buffer(255 * torch.tensor(self._trained["std"]).view(3, 1, 1))
+        self.mean = nn.Buffer(255 * torch.tensor(self._pretrained_cfg["mean"]).view(3, 1, 1))
+        self.std = nn.Buffer(255 * torch.tensor(self._pretrained_cfg["std"]).view(3, 1, 1))
         weights = (tensor.contiguous().view(-1).numpy().data for tensor in self.state_dict().values())
-        self.checksum = digest(self._trained["architecture"], *weights)
+        self.checksum = digest(self._pretrained_cfg["architecture"], *weights)
         self.compiled: CompiledNetwork | None = None
         self.eval().requires_grad_(False)
 
@@ -90,15 +90,15 @@ class TimmEncoder(Encoder):
 
     def prepare(self, pixels_NHW3: Tensor) -> Tensor:
         images = pixels_NHW3.permute(0, 3, 1, 2)
-        size = list(self._trained["input_size"][1:])
+        size = list(self._pretrained_cfg["input_size"][1:])
         if self._crop:
             from torchvision.transforms.v2 import InterpolationMode, functional
 
-            interpolation = InterpolationMode(self._trained["interpolation"].replace("random", "bilinear"))
+            interpolation = InterpolationMode(self._pretrained_cfg["interpolation"].replace("random", "bilinear"))
             images = functional.resize(images, [math.floor(min(size) / self._crop)], interpolation)
             images = functional.center_crop(images, size)
         images = (images - self.mean) / self.std
-        if self._trained.get("fixed_input_size") and list(images.shape[2:]) != size:
+        if self._pretrained_cfg.get("fixed_input_size") and list(images.shape[2:]) != size:
             images = F.interpolate(images, size, mode="bicubic", antialias=True)
         return images.to(next(self.network.parameters()).dtype)
 
@@ -125,10 +125,12 @@ def build_encoder(config: VisionConfig, device: torch.device) -> Encoder:
     """Frozen, and as fast as the device allows."""
     if config.encoder == "colours":
         return ColourEncoder()
-    return deployed(TimmEncoder(config), device, device.type == "cuda" if config.compile is None else config.compile)
+    return for_inference(
+        TimmEncoder(config), device, device.type == "cuda" if config.compile is None else config.compile
+    )
 
 
-def deployed(encoder: TimmEncoder, device: torch.device, compile: bool) -> TimmEncoder:
+def for_inference(encoder: TimmEncoder, device: torch.device, compile: bool) -> TimmEncoder:
     """Moves the encoder to the device, in the precision that is fastest there."""
     encoder.to(device)
     encoder.dtype = feature_dtype(device)

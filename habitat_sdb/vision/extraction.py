@@ -47,8 +47,8 @@ def extract(
     except Timeout as error:
         raise UserError(f"Another process is writing {path}.") from error
     # The folder may hold files of the user's too.
-    for own in (*parts, folder / "lock", *folder.glob(".partial-*")):
-        own.unlink(missing_ok=True)
+    for written in (*parts, folder / "lock", *folder.glob(".partial-*")):
+        written.unlink(missing_ok=True)
     with suppress(OSError):
         folder.rmdir()
     return True

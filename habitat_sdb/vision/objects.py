@@ -30,8 +30,8 @@ from habitat_sdb.vision.stored import width_without_logits
 
 NO_OBJECT = -1
 _SOON_PICTURE = 600
-_LARGEST_CROP = 224
-_LEAST_PIXELS_PER_RADIAN = 100
+_MAX_CROP = 224
+_MIN_PIXELS_PER_RADIAN = 100
 
 
 def _categories(vision: VisionConfig, data: DataFolder, names: Iterable[str]) -> list[int] | None:
@@ -144,9 +144,9 @@ class CroppedObjects(Objects):
         device: torch.device,
     ):
         self._panoramas = panoramas
-        self._size = min(*vision.camera[:2], _LARGEST_CROP)
-        self._pixels_per_radian = min(max(2 * focal_length(*vision.camera[1:]), _LEAST_PIXELS_PER_RADIAN), boxes.FOCAL)
-        self._shots = [CameraPose(house, viewpoint) for house in houses for viewpoint in range(len(house))]
+        self._size = min(*vision.camera[:2], _MAX_CROP)
+        self._pixels_per_radian = min(max(2 * focal_length(*vision.camera[1:]), _MIN_PIXELS_PER_RADIAN), boxes.FOCAL)
+        self._poses = [CameraPose(house, viewpoint) for house in houses for viewpoint in range(len(house))]
         self._boxes = [found for house in houses for found in data.boxes(str(vision.objects), house.scan)]
         listed = [
             [PredictedObject(name, box.direction, box.size) for name, box in found.items()] for found in self._boxes
@@ -162,15 +162,15 @@ class CroppedObjects(Objects):
         return not target.outlines
 
     def _fetch(self, node: int) -> Tensor:
-        shot = self._shots[node]
+        pose = self._poses[node]
         found = list(self._boxes[node].values())
-        key = self._panoramas.key(shot.house)
-        name = digest(shot.viewpoint, found)
+        key = self._panoramas.key(pose.house)
+        name = digest(pose.viewpoint, found)
         features_OD = feature_cache.read(key + "-objects", name, self._features.values_XD[: len(found)])
         if features_OD is None:
-            share = (np.arange(self._size) + 0.5) / self._size
-            directions = np.stack([box.rays(share, share[:, None]) for box in found]).astype(np.float32)
-            features_OD = self._panoramas.encode_along(shot, Rays(directions, self._pixels_per_radian, self._device))
+            fraction = (np.arange(self._size) + 0.5) / self._size
+            directions = np.stack([box.rays(fraction, fraction[:, None]) for box in found]).astype(np.float32)
+            features_OD = self._panoramas.encode_along(pose, Rays(directions, self._pixels_per_radian, self._device))
             feature_cache.write(key + "-objects", name, features_OD)
         return features_OD
 

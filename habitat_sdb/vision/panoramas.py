@@ -16,7 +16,7 @@ from habitat_sdb.data.angles import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS, camer
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision import feature_cache, version
-from habitat_sdb.vision.augmentation import AugmentationSeeds, camera_jitter, relight
+from habitat_sdb.vision.augmentation import AugmentationSeeds, camera_jitter, colour_jitter
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.encoders import ColourEncoder, build_encoder
 from habitat_sdb.vision.features import LazyFeatures
@@ -48,17 +48,17 @@ class Panoramas(LazyFeatures):
         if not self._config.gives_pixels:
             super().preload(scans)
 
-    def features(self, node_B: Tensor, visits: AugmentationSeeds | None = None, preloaded: bool = False) -> Tensor:
+    def features(self, node_B: Tensor, seeds: AugmentationSeeds | None = None, preloaded: bool = False) -> Tensor:
         """Pixels, if the policy holds the encoder."""
-        visits = visits if self._config.augment else None
-        if not (visits or self._config.gives_pixels):
+        seeds = seeds if self._config.augment else None
+        if not (seeds or self._config.gives_pixels):
             return super().features(node_B, preloaded=preloaded)
-        nodes, visits = _on_host(node_B, visits)
+        nodes, seeds = _on_host(node_B, seeds)
         if self._config.gives_pixels:
-            return self.pixels(nodes, visits)
+            return self.pixels(nodes, seeds)
         # In order of house, so that a tight budget loads none twice in one step.
         order = torch.from_numpy(nodes.argsort(kind="stable"))
-        batches = [(nodes[rows.numpy()], select_rows(visits, rows)) for rows in order.split(self._batch_size)]
+        batches = [(nodes[rows.numpy()], select_rows(seeds, rows)) for rows in order.split(self._batch_size)]
         return torch.cat(list(self._encode(batches)))[upload(order.argsort(), self._device)].float()
 
     def prefetch(self, scans: Sequence[str]) -> None:
@@ -67,29 +67,33 @@ class Panoramas(LazyFeatures):
             indices = [self._index_of[scan] for scan in dict.fromkeys(scans)]
             self.source.prefetch([self._houses[index] for index in indices if always or self._will_be_drawn(index)])
 
-    def pixels(self, nodes: np.ndarray, visits: AugmentationSeeds | None = None) -> Tensor:
+    def pixels(self, nodes: np.ndarray, seeds: AugmentationSeeds | None = None) -> Tensor:
         """The 36 views, (N, 36, H, W, 3) uint8 RGB."""
         if self._config.blank:
             return torch.zeros((len(nodes), *self._rays.shape), dtype=torch.uint8, device=self._device)
         with stopwatch.section("render"):
-            views = self.source.look(self._shots(nodes, visits), self._rays)
-            if self._config.augment and visits:
-                relight(views, self._rays.unit_P3, visits, self._config)
+            views = self.source.look(self._poses(nodes, seeds), self._rays)
+            if self._config.augment and seeds:
+                colour_jitter(views, self._rays.unit_P3, seeds, self._config)
         return views
 
-    def depth(self, nodes: np.ndarray, visits: AugmentationSeeds | None = None) -> Tensor:
+    def depth(self, nodes: np.ndarray, seeds: AugmentationSeeds | None = None) -> Tensor:
         """(N, 36, H, W) metres along each view's axis; 0 where there is nothing."""
         width, height, vfov_deg = self._config.camera
         axes_V33 = camera_axes(VIEW_HEADINGS, VIEW_ELEVATIONS)
-        views = [shot._replace(turn_33=axes @ shot.turn_33) for shot in self._shots(nodes, visits) for axes in axes_V33]
+        views = [
+            pose._replace(rotation_33=axes @ pose.rotation_33)
+            for pose in self._poses(nodes, seeds)
+            for axes in axes_V33
+        ]
         return self.source.depth(views, Intrinsics(width, height, focal_length(height, vfov_deg))).unflatten(
             0, (-1, VIEWS)
         )
 
-    def encode_along(self, shot: CameraPose, rays: Rays) -> Tensor:
+    def encode_along(self, pose: CameraPose, rays: Rays) -> Tensor:
         """Features of the pictures that `rays`, shaped (N, H, W, 3), see from one place."""
         with stopwatch.section("render"):
-            pictures = self.source.look([shot], rays) * (not self._config.blank)
+            pictures = self.source.look([pose], rays) * (not self._config.blank)
         return self._encode_views(pictures)[0].float()
 
     def classify(self, features: Tensor) -> Tensor:
@@ -120,9 +124,9 @@ class Panoramas(LazyFeatures):
         width, height, _ = self._config.camera
         return max(_BATCH_PIXELS[self._device.type] // (VIEWS * width * height), 1)
 
-    def _shots(self, nodes: np.ndarray, visits: AugmentationSeeds | None) -> list[CameraPose]:
+    def _poses(self, nodes: np.ndarray, seeds: AugmentationSeeds | None) -> list[CameraPose]:
         houses = [self._houses[index] for index in self._house_of[nodes]]
-        jitter = camera_jitter(visits, self._config) if self._config.augment and visits else ()
+        jitter = camera_jitter(seeds, self._config) if self._config.augment and seeds else ()
         return list(map(CameraPose, houses, self._viewpoint_of[nodes].tolist(), *jitter))
 
     def _encode(self, batches: Sequence[tuple[np.ndarray, AugmentationSeeds | None]]) -> Iterator[Tensor]:
@@ -178,9 +182,9 @@ class Panoramas(LazyFeatures):
         return nodes[~cached_N]
 
 
-def _on_host(node_B: Tensor, visits: AugmentationSeeds | None) -> tuple[np.ndarray, AugmentationSeeds | None]:
-    """Reads the nodes and their visits in one copy, so that the host waits only once."""
-    if visits is None or visits.seed_N.is_cpu:
-        return node_B.cpu().numpy(), visits
-    node_B, seed_B, hops_B = torch.stack([node_B, *visits]).cpu()
+def _on_host(node_B: Tensor, seeds: AugmentationSeeds | None) -> tuple[np.ndarray, AugmentationSeeds | None]:
+    """Reads the nodes and their seeds in one copy, so that the host waits only once."""
+    if seeds is None or seeds.seed_N.is_cpu:
+        return node_B.cpu().numpy(), seeds
+    node_B, seed_B, hops_B = torch.stack([node_B, *seeds]).cpu()
     return node_B.numpy(), AugmentationSeeds(seed_B, hops_B)

@@ -49,12 +49,12 @@ def _room(origin: np.ndarray, cells: int, texture_size: int, rng: np.random.Gene
         doorway = (np.abs(middle[..., 0] - 0.5) < 1 / 9) & (middle[..., 1] < 0.75) & (side >= 2)
         pieces.append(quads[~doorway][:, [[0, 1, 2], [0, 2, 3]]].reshape(-1, 3, 5))
     triangles_T35 = np.concatenate(pieces)
-    return Surface(triangles_T35[..., :3], triangles_T35[..., 3:], Texture(mottled(texture_size, rng)))
+    return Surface(triangles_T35[..., :3], triangles_T35[..., 3:], Texture(noise_image(texture_size, rng)))
 
 
-def mottled(size: int, rng: np.random.Generator) -> Image.Image:
+def noise_image(size: int, rng: np.random.Generator) -> Image.Image:
     image = Image.new("RGB", (size, size), tuple(rng.integers(40, 230, 3).tolist()))
-    for cells, share in ((16, 0.3), (128, 0.2), (512, 0.15)):
+    for cells, fraction in ((16, 0.3), (128, 0.2), (512, 0.15)):
         noise = Image.fromarray(rng.integers(256, size=(cells, cells, 3), dtype=np.uint8))
-        image = Image.blend(image, noise.resize(image.size, Image.Resampling.BILINEAR), share)
+        image = Image.blend(image, noise.resize(image.size, Image.Resampling.BILINEAR), fraction)
     return image

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.data.mesh import GL_CLAMP_TO_EDGE, GL_MIRRORED_REPEAT, Mesh, Surface, Texture
-from habitat_sdb.vision.detail import Camerawork, unusable_levels
+from habitat_sdb.vision.detail import ViewingConditions, unused_mip_levels
 from habitat_sdb.vision.raster.kernels import CLUSTER
 from habitat_sdb.vision.raster.shading import CLAMP, CLEAR, MIRROR, REPEAT
 
@@ -41,13 +41,13 @@ class Scene(NamedTuple):
         return Scene(*(part.to(device) for part in self))
 
 
-def build_scene(mesh: Mesh, camerawork: Camerawork | None = None) -> Scene:
-    """On the CPU. With `camerawork`, mip levels too fine for it are left out."""
+def build_scene(mesh: Mesh, viewing: ViewingConditions | None = None) -> Scene:
+    """On the CPU. With `viewing`, mip levels too fine for it are left out."""
     mesh = Mesh([side for surface in mesh.surfaces for side in _sides(surface)])
-    users: dict[int, list[Surface]] = {}
+    by_texture: dict[int, list[Surface]] = {}
     for surface in mesh.surfaces:
-        users.setdefault(id(surface.texture), []).append(surface)
-    number = {key: index for index, key in enumerate(users)}
+        by_texture.setdefault(id(surface.texture), []).append(surface)
+    number = {key: index for index, key in enumerate(by_texture)}
     corners_T33 = np.concatenate([surface.corners_T33 for surface in mesh.surfaces], dtype=np.float32)
     coloured = any(surface.colours_T33 is not None for surface in mesh.surfaces)
     uvs_T6 = np.concatenate([_attributes(surface, coloured) for surface in mesh.surfaces], dtype=np.float32)
@@ -58,8 +58,8 @@ def build_scene(mesh: Mesh, camerawork: Camerawork | None = None) -> Scene:
     vertices = corners_T33.reshape(-1, 3)
     starts = np.arange(0, 3 * len(order), 3 * CLUSTER)
     boxes_C6 = np.hstack([np.minimum.reduceat(vertices, starts), np.maximum.reduceat(vertices, starts)])
-    skipped = [unusable_levels(surfaces, camerawork) if camerawork else 0 for surfaces in users.values()]
-    mipmaps = _mipmaps([surfaces[0].texture for surfaces in users.values()], skipped)
+    skipped = [unused_mip_levels(surfaces, viewing) if viewing else 0 for surfaces in by_texture.values()]
+    mipmaps = _mipmaps([surfaces[0].texture for surfaces in by_texture.values()], skipped)
     arrays = corners_T33.reshape(-1, 9), uvs_T6[order], texture_of_T[order], *mipmaps, boxes_C6
     return Scene(*(torch.from_numpy(array).contiguous() for array in arrays))
 

@@ -3,7 +3,7 @@ import torch
 
 from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.vision import augmentation
-from habitat_sdb.vision.augmentation import AugmentationSeeds, relight
+from habitat_sdb.vision.augmentation import AugmentationSeeds, colour_jitter
 
 VISITS = AugmentationSeeds(torch.tensor([3, 70]), torch.tensor([0, 2]))
 COLOURS = torch.tensor([[200, 30, 90], [15, 160, 240], [128, 128, 128]], dtype=torch.uint8)
@@ -16,5 +16,5 @@ def test_relighting_is_unchanged_by_its_passes_and_by_autocast(pixels_per_pass, 
     monkeypatch.setitem(augmentation._PIXELS_PER_PASS, "cpu", pixels_per_pass)
     views = COLOURS.repeat(2, 1, 1)
     with torch.autocast("cpu", torch.bfloat16):
-        relight(views, torch.eye(3), VISITS, VisionConfig())
+        colour_jitter(views, torch.eye(3), VISITS, VisionConfig())
     assert views.tolist() == EXPECTED

@@ -116,8 +116,8 @@ def golden_scene():
 def draw_scene(scene):
     renderer = builtin.BuiltinRenderer(lambda scan: rooms_file(500, 8), CPU, budget_gb=0)
     renderer._load = lambda house: scene
-    shot = CameraPose(unconnected_house("rooms", camera_positions(1)), 0)
-    return renderer.look([shot], Rays.of_views(12, 8, 60, CPU))[0]
+    pose = CameraPose(unconnected_house("rooms", camera_positions(1)), 0)
+    return renderer.look([pose], Rays.of_views(12, 8, 60, CPU))[0]
 
 
 def golden_pictures(folder):

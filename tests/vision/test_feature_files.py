@@ -81,11 +81,11 @@ def test_an_interrupted_job_resumes_and_never_overwrites_other_features(cli, ref
     command = ["features", "demo", "vision.width=20", "--scan", "demo00", "demo01", "demo02", "--out"]
     encoded, encode = [], Panoramas.pixels
 
-    def interruptible(self, nodes, visits):
+    def interruptible(self, nodes, seeds):
         encoded.append(self._house_of[nodes[0]])
         if encoded.count(2) == 1 and encoded[-1] == 2:
             raise KeyboardInterrupt
-        return encode(self, nodes, visits)
+        return encode(self, nodes, seeds)
 
     monkeypatch.setattr(Panoramas, "pixels", interruptible)
     assert cli(*command, tmp_path / "f.tsv")[0] == 130 and not (tmp_path / "f.tsv").exists()

@@ -49,22 +49,22 @@ def test_a_tight_budget_changes_no_feature_and_holds_one_house(demo_data, empty_
     batches = torch.randint(36, (5, 6), generator=torch.Generator().manual_seed(0))
     expected = open_demo(demo_data).features(batches.flatten())
     tight, held, load = open_demo(demo_data, scene_memory_gb=0), [], builtin.BuiltinRenderer._load
-    monkeypatch.setattr(builtin.BuiltinRenderer, "_load", lambda s, h: held.append(s.holding.bytes) or load(s, h))
+    monkeypatch.setattr(builtin.BuiltinRenderer, "_load", lambda s, h: held.append(s.scene_lru.bytes) or load(s, h))
     torch.testing.assert_close(torch.cat([tight.features(batch) for batch in batches]), expected)
     assert 4 <= len(held) <= 8 and not any(held) and not list(empty_cache.rglob("*"))
 
 
 def test_the_next_houses_load_in_the_background_within_the_budget():
-    holding, threads = SceneLru(budget=35), {}
+    scene_lru, threads = SceneLru(budget=35), {}
 
     def loader(key):
         return lambda: threads.update({key: threading.current_thread()}) or SimpleNamespace(bytes=10)
 
-    holding.get("a", loader("a"))
-    holding.prefetch({key: loader(key) for key in "bcde"})
-    holding._loader.submit(int).result()
-    assert set(threads) == set("abcd") and holding.bytes == 30 and holding.evicting
-    assert holding.get("d", None).bytes == 10 and threads["d"] is not threading.current_thread()
+    scene_lru.get("a", loader("a"))
+    scene_lru.prefetch({key: loader(key) for key in "bcde"})
+    scene_lru._loader.submit(int).result()
+    assert set(threads) == set("abcd") and scene_lru.bytes == 30 and scene_lru.evicting
+    assert scene_lru.get("d", None).bytes == 10 and threads["d"] is not threading.current_thread()
 
 
 def test_scenes_and_features_come_from_disk_and_damage_is_redone(demo_data, empty_cache, monkeypatch):
@@ -121,23 +121,23 @@ def test_textures_are_held_no_finer_than_the_camera_can_use():
     for budget, detail in enumerate((None, rays.pixels_per_radian), 1):
         renderer = builtin.BuiltinRenderer(lambda scan: rooms_file(50_000, 512), CPU, budget, detail)
         views.append(renderer.look([CameraPose(house, viewpoint) for viewpoint in range(12)], rays))
-        sizes.append(renderer.holding.bytes)
+        sizes.append(renderer.scene_lru.bytes)
     assert sizes[1] < sizes[0] / 2 and psnr(*views) > 60
 
 
 @pytest.mark.parametrize("source", ["mesh", "skybox"])
-def test_augmented_visits_differ_keep_their_episodes_look_and_touch_no_cache(source, tmp_path, empty_cache):
+def test_augmented_steps_differ_keep_their_episodes_look_and_touch_no_cache(source, tmp_path, empty_cache):
     data = DataFolder(DataConfig([str(write_room(tmp_path, "glb", "skybox_strips"))]))
 
     def opened(**settings):
         return Panoramas(VisionConfig(source=source, augment=True, **SMALL | settings), data, [HOUSE], CPU)
 
-    visits, here = AugmentationSeeds(torch.arange(12) // 2, torch.arange(12) % 2 * 2), torch.zeros(12, dtype=torch.long)
+    seeds, here = AugmentationSeeds(torch.arange(12) // 2, torch.arange(12) % 2 * 2), torch.zeros(12, dtype=torch.long)
     for only in ({"lighting": 0, "colour": 0}, {"jitter_m": 0, "jitter_deg": 0}):
         panoramas = opened(**only)
-        assert len(panoramas.features(here, visits).unique(dim=0)) == 12
+        assert len(panoramas.features(here, seeds).unique(dim=0)) == 12
     assert not panoramas._known.any() and not (empty_cache / "features").exists()
-    mean_colour = panoramas.pixels(here.numpy(), visits).float().mean((1, 2, 3))
+    mean_colour = panoramas.pixels(here.numpy(), seeds).float().mean((1, 2, 3))
     assert (mean_colour[::2] - mean_colour[1::2]).abs().mean() < 0.4 * mean_colour[::2].diff(dim=0).abs().mean()
     plain = opened(lighting=0, colour=0, jitter_m=0, jitter_deg=0)
     assert torch.equal(

@@ -38,7 +38,7 @@ def render_picture(mesh, axes, width, height, focal):
 def look_at_rooms(houses, viewpoints, rays, renderer="builtin"):
     """Houses are named by the seed of their scene."""
     source = open_renderer(renderer, lambda scan: rooms_file(50_000, 512, int(scan)), rays.device)
-    return source.look([CameraPose(*shot) for shot in zip(houses, viewpoints, strict=True)], rays).cpu()
+    return source.look([CameraPose(*pose) for pose in zip(houses, viewpoints, strict=True)], rays).cpu()
 
 
 def soup(seed, count=300, size=1.5):

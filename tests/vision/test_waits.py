@@ -59,10 +59,10 @@ def test_preloading_waits_once_a_house_and_then_nothing_does(demo, waits):
 def test_an_augmented_step_waits_once(pixels, demo, waits):
     source = Panoramas(VisionConfig(augment=True, pixels=pixels, **SMALL), *demo, GPU)
     node_B = torch.tensor([25, 0, 14, 3, 20, 1, 9], device=GPU)
-    visits = AugmentationSeeds(node_B + 5, node_B % 3)
-    assert counted(waits, lambda: source.features(node_B, visits)) == 1
-    alone = source.features(node_B[2:3], AugmentationSeeds(visits.seed_N[2:3], visits.hops_N[2:3]))
-    torch.testing.assert_close(source.features(node_B, visits)[2:3].cpu(), alone.cpu())
+    seeds = AugmentationSeeds(node_B + 5, node_B % 3)
+    assert counted(waits, lambda: source.features(node_B, seeds)) == 1
+    alone = source.features(node_B[2:3], AugmentationSeeds(seeds.seed_N[2:3], seeds.hops_N[2:3]))
+    torch.testing.assert_close(source.features(node_B, seeds)[2:3].cpu(), alone.cpu())
 
 
 def test_preloaded_objects_need_no_wait(demo, waits):

@@ -31,27 +31,27 @@ def _compile(checksum: int) -> tuple[Any, ...]:
     """Numba's disk cache watches only this file and the closure, so the checksum stands in for the others."""
 
     @_jit
-    def draw_frame(scene: Any, boxes: Array, camera: Array, keys: Array, tiles: Array) -> int:
-        height, width = keys.shape
+    def draw_frame(scene: Any, boxes: Array, camera: Array, zbuffer: Array, tiles: Array) -> int:
+        height, width = zbuffer.shape
         for shell in range(len(SHELLS) - 1):
             drew = False
             for cluster in range(len(boxes)):
                 if kernels.cluster_is_visible(boxes[cluster], camera, tiles, shell, width, height):
                     drew = True
                     for triangle in range(cluster * CLUSTER, min((cluster + 1) * CLUSTER, len(scene[0]))):
-                        triangles.draw_triangle(scene, triangle, camera, keys, (0, 1, 0, 1), width * height)
+                        triangles.draw_triangle(scene, triangle, camera, zbuffer, (0, 1, 0, 1), width * height)
             if drew and shell < len(SHELLS) - 2:
                 for row in range(tiles.shape[0]):
                     for column in range(tiles.shape[1]):
-                        kernels.find_farthest(keys, tiles, row, column)
+                        kernels.find_farthest(zbuffer, tiles, row, column)
         return checksum
 
     @_jit
-    def shade_frame(scene: Any, camera: Array, keys: Array, colours: Array, reals: Array, ints: Array) -> int:
-        for left in range(0, keys.shape[1], ROW):
-            for y in range(len(keys)):
+    def shade_frame(scene: Any, camera: Array, zbuffer: Array, colours: Array, floats: Array, ints: Array) -> int:
+        for left in range(0, zbuffer.shape[1], ROW):
+            for y in range(len(zbuffer)):
                 cpu_rows.shade(
-                    scene, camera, keys[y, left : left + ROW], colours[y, left : left + ROW], y, left, reals, ints
+                    scene, camera, zbuffer[y, left : left + ROW], colours[y, left : left + ROW], y, left, floats, ints
                 )
         return checksum
 
@@ -62,9 +62,9 @@ def _compile(checksum: int) -> tuple[Any, ...]:
         return checksum
 
     @_jit
-    def find_skybox_taps(turn: Array, rays: Array, face_size: int, taps: Array) -> int:
+    def find_skybox_taps(rotation: Array, rays: Array, face_size: int, taps: Array) -> int:
         for pixel in range(len(taps)):
-            taps[pixel] = shading.skybox_tap(turn, rays, pixel, face_size)
+            taps[pixel] = shading.skybox_tap(rotation, rays, pixel, face_size)
         return checksum
 
     return draw_frame, shade_frame, resample_range, find_skybox_taps
@@ -82,7 +82,7 @@ def _on_threads(work: Callable[[int], object], count: int) -> None:
 
 
 def draw(scenes: Sequence[Scene], cameras_F12: Tensor, height: int, width: int, shaded: bool = True) -> Tensor:
-    """(F, H, W) int32: colours or, if not `shaded`, nearness."""
+    """(F, H, W) int32: colours or, if not `shaded`, inverse_depth."""
     # NumPy asks the kernel for huge pages, which makes fresh memory several times quicker to fill than PyTorch's.
     cameras = cameras_F12.numpy()
     colours = np.empty((len(scenes), height, width), np.int32)
@@ -90,13 +90,13 @@ def draw(scenes: Sequence[Scene], cameras_F12: Tensor, height: int, width: int, 
 
     def draw_one(frame: int) -> None:
         parts = arrays[id(scenes[frame])]
-        keys = np.zeros((height, width), np.int64)
+        zbuffer = np.zeros((height, width), np.int64)
         tiles = np.zeros((-(-height // TILE), -(-width // TILE)), np.int64)
-        _draw_frame(parts[:-1], parts[-1], cameras[frame], keys, tiles)
+        _draw_frame(parts[:-1], parts[-1], cameras[frame], zbuffer, tiles)
         if shaded:
-            _shade_frame(parts[:-1], cameras[frame], keys, colours[frame], *cpu_rows.scratch())
+            _shade_frame(parts[:-1], cameras[frame], zbuffer, colours[frame], *cpu_rows.scratch())
         else:
-            colours[frame] = keys >> 32
+            colours[frame] = zbuffer >> 32
 
     _on_threads(draw_one, len(scenes))
     return torch.from_numpy(colours)
@@ -121,13 +121,13 @@ def resample(faces_N6SS: Tensor, taps_P: Tensor) -> Tensor:
     return _resample(faces_N6SS.unbind(), len(taps_P), lambda cube, span: taps_P.numpy()[span])
 
 
-def look_up(skyboxes: Sequence[Tensor], turns_N9: Tensor, rays_P3: Tensor) -> Tensor:
+def look_up(skyboxes: Sequence[Tensor], rotations_N9: Tensor, rays_P3: Tensor) -> Tensor:
     """Each skybox is (6, S, S), with a border."""
 
     def taps_of(cube: int, span: slice) -> Array:
         rays = rays_P3.numpy()[span]
         _find_skybox_taps(
-            turns_N9.numpy()[cube], rays.ravel(), skyboxes[cube].size(-1), taps := np.empty(len(rays), np.int64)
+            rotations_N9.numpy()[cube], rays.ravel(), skyboxes[cube].size(-1), taps := np.empty(len(rays), np.int64)
         )
         return taps
 

@@ -40,9 +40,9 @@ class CpuFallback:
     def resample(self, faces_N6SS: Tensor, taps_P: Tensor) -> Tensor:
         return cpu.resample(faces_N6SS.cpu(), self._on_cpu(taps_P)).to(taps_P.device)
 
-    def look_up(self, skyboxes: Sequence[Tensor], turns_N9: Tensor, rays_P3: Tensor) -> Tensor:
+    def look_up(self, skyboxes: Sequence[Tensor], rotations_N9: Tensor, rays_P3: Tensor) -> Tensor:
         faces = [faces_6SS.cpu() for faces_6SS in skyboxes]
-        return cpu.look_up(faces, turns_N9.cpu(), self._on_cpu(rays_P3)).to(rays_P3.device)
+        return cpu.look_up(faces, rotations_N9.cpu(), self._on_cpu(rays_P3)).to(rays_P3.device)
 
     def _on_cpu(self, tensor: Tensor) -> Tensor:
         """Copies a tensor that never changes, once."""
@@ -57,8 +57,8 @@ def checked_driver(module: str, device: torch.device) -> Any:
     expected = _pictures(cpu, scenes, torch.device("cpu"))
     try:
         driver = importlib.import_module(module)
-        for found, own in zip(_pictures(driver, scenes, device), expected, strict=True):
-            if (found.float() - own).abs().mean() > _MEAN_ERROR:
+        for found, reference in zip(_pictures(driver, scenes, device), expected, strict=True):
+            if (found.float() - reference).abs().mean() > _MEAN_ERROR:
                 raise ValueError("its pixels are not the CPU's")
     except Exception as error:
         failure = textwrap.shorten(str(error) or repr(error), 160)
@@ -77,8 +77,8 @@ def _pictures(driver: Any, scenes: Sequence[Scene], device: torch.device) -> lis
     cameras_F12 = pinhole(position_F3, np.tile(CUBE_AXES, (len(scenes), 1, 1)), size, size, size / 2 - 1)
     frames = [frame for scene in scenes for frame in [scene.to(device)] * 6]
     faces_N6SS = driver.draw(frames, torch.from_numpy(cameras_F12).to(device), size, size).view(-1, 6, size, size)
-    turns_N9 = torch.eye(3, device=device).flatten().repeat(len(scenes), 1)
+    rotations_N9 = torch.eye(3, device=device).flatten().repeat(len(scenes), 1)
     return [
         driver.resample(faces_N6SS, rays.taps_P).cpu(),
-        driver.look_up(list(faces_N6SS), turns_N9, rays.unit_P3).cpu(),
+        driver.look_up(list(faces_N6SS), rotations_N9, rays.unit_P3).cpu(),
     ]

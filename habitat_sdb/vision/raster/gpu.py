@@ -1,6 +1,6 @@
 """Runs the rasteriser's kernels on CUDA, in PyTorch's memory and on its current stream. Shapes: F frames.
 
-One set of launches draws a batch in any mix of scenes, since each frame finds its own in a table of addresses.
+One set of launches draws a batch in any mix of scenes, since each frame finds its levels in a table of addresses.
 The lists that pass between kernels keep their lengths on the device, so the host never waits.
 """
 
@@ -33,14 +33,14 @@ _SCENE_DTYPES = torch.float32, torch.float32, torch.int32, torch.int64, torch.in
 config.CUDA_LOW_OCCUPANCY_WARNINGS = False
 
 
-def _keep_nearest(keys: Array, y: Any, x: Any, key: Any) -> None:
-    cuda.atomic.max(keys, (y, x), key)
+def _keep_nearest(zbuffer: Array, y: Any, x: Any, fragment: Any) -> None:
+    cuda.atomic.max(zbuffer, (y, x), fragment)
 
 
 if config.ENABLE_CUDASIM:
     triangles.keep_nearest = cuda.jit(device=True)(_keep_nearest)
 else:
-    cuda_overload(triangles.keep_nearest, target="cuda", strict=False)(lambda keys, y, x, key: _keep_nearest)
+    cuda_overload(triangles.keep_nearest, target="cuda", strict=False)(lambda zbuffer, y, x, fragment: _keep_nearest)
 
 
 @inlined
@@ -58,12 +58,12 @@ def _scene_at(row: Array) -> Any:
 
 @cuda.jit
 def cull(
-    scenes: Array, cameras: Array, keys: Array, tiles: Array, shell: int, visible: Array, num_visible: Array
+    scenes: Array, cameras: Array, zbuffer: Array, tiles: Array, shell: int, visible: Array, num_visible: Array
 ) -> None:
     """Lists this shell's visible clusters. A thread tests one cluster for one frame."""
     cluster, frame = cuda.grid(2)
     boxes = matrix_at(scenes[frame], _BOXES, f32)
-    _, height, width = keys.shape
+    _, height, width = zbuffer.shape
     if cluster >= len(boxes):
         return
     if kernels.cluster_is_visible(boxes[cluster], cameras[frame], tiles[frame], shell, width, height):
@@ -76,7 +76,7 @@ def cull(
 def draw_small(
     scenes: Array,
     cameras: Array,
-    keys: Array,
+    zbuffer: Array,
     shell: int,
     visible: Array,
     num_visible: Array,
@@ -90,52 +90,52 @@ def draw_small(
         scene = _scene_at(scenes[frame])
         if triangle >= len(scene[_CORNERS]):
             continue
-        if triangles.draw_triangle(scene, triangle, cameras[frame], keys[frame], (0, 1, 0, 1), SMALL_PIXELS):
+        if triangles.draw_triangle(scene, triangle, cameras[frame], zbuffer[frame], (0, 1, 0, 1), SMALL_PIXELS):
             continue
         place = cuda.atomic.add(num_queued, shell, 1)
         if place < len(queue):
             queue[place, 0] = frame
             queue[place, 1] = triangle
         else:
-            triangles.draw_triangle(scene, triangle, cameras[frame], keys[frame], (0, 1, 0, 1), keys.size)
+            triangles.draw_triangle(scene, triangle, cameras[frame], zbuffer[frame], (0, 1, 0, 1), zbuffer.size)
 
 
 @cuda.jit
-def draw_large(scenes: Array, cameras: Array, keys: Array, shell: int, queue: Array, num_queued: Array) -> None:
+def draw_large(scenes: Array, cameras: Array, zbuffer: Array, shell: int, queue: Array, num_queued: Array) -> None:
     lane = cuda.threadIdx.y, cuda.blockDim.y, cuda.threadIdx.x, cuda.blockDim.x
     for place in range(cuda.blockIdx.x, min(num_queued[shell], len(queue)), cuda.gridDim.x):
         frame = queue[place, 0]
         scene = _scene_at(scenes[frame])
-        triangles.draw_triangle(scene, i64(queue[place, 1]), cameras[frame], keys[frame], lane, keys.size)
+        triangles.draw_triangle(scene, i64(queue[place, 1]), cameras[frame], zbuffer[frame], lane, zbuffer.size)
 
 
 @cuda.jit
-def find_farthest(keys: Array, tiles: Array) -> None:
+def find_farthest(zbuffer: Array, tiles: Array) -> None:
     column, row, frame = cuda.grid(3)
     if row < tiles.shape[1] and column < tiles.shape[2]:
-        kernels.find_farthest(keys[frame], tiles[frame], row, column)
+        kernels.find_farthest(zbuffer[frame], tiles[frame], row, column)
 
 
-@kernels.shared
+@kernels.device_function
 def _resample_pixel(faces: Array, face_size: Any, tap: Any, rgb: Array, pixel: Any) -> None:
     first, across, down = shading.cube_tap(tap)
     shading.put_rgb(rgb, pixel, shading.bilinear(shading.four_texels(faces, first, face_size), across, down))
 
 
 @cuda.jit
-def shade(scenes: Array, cameras: Array, keys: Array, colours: Array) -> None:
+def shade(scenes: Array, cameras: Array, zbuffer: Array, colours: Array) -> None:
     x, y, frame = cuda.grid(3)
-    if y >= keys.shape[1] or x >= keys.shape[2]:
+    if y >= zbuffer.shape[1] or x >= zbuffer.shape[2]:
         return
     colour = 0
-    if keys[frame, y, x]:
-        triangle = keys[frame, y, x] & 0xFFFFFFFF
+    if zbuffer[frame, y, x]:
+        triangle = zbuffer[frame, y, x] & 0xFFFFFFFF
         camera = cameras[frame]
         corners, uvs, texture_of, textures, texels, _ = _scene_at(scenes[frame])
         planes = shading.texture_planes(corners, uvs, triangle, camera)
         colour = shading.sample_texture(texels, textures[texture_of[triangle]], planes, x, y)
         if uvs.shape[1] > 6:
-            colour = shading.tinted(colour, corners, uvs, triangle, camera, x, y)
+            colour = shading.apply_vertex_colours(colour, corners, uvs, triangle, camera, x, y)
     colours[frame, y, x] = colour
 
 
@@ -147,12 +147,12 @@ def resample_pixels(faces: Array, face_size: int, taps: Array, rgb: Array) -> No
 
 
 @cuda.jit
-def look_up_pixels(skyboxes: Array, turns: Array, rays: Array, rgb: Array) -> None:
+def look_up_pixels(skyboxes: Array, rotations: Array, rays: Array, rgb: Array) -> None:
     pixel, panorama = cuda.grid(2)
     if pixel < len(rays) // 3:
         faces = vector_at(skyboxes[panorama], 0, i32)
         face_size = columns_at(skyboxes[panorama], 0)
-        tap = shading.skybox_tap(turns[panorama], rays, pixel, face_size)
+        tap = shading.skybox_tap(rotations[panorama], rays, pixel, face_size)
         _resample_pixel(faces, face_size, tap, rgb[panorama], pixel)
 
 
@@ -181,7 +181,7 @@ def _launch_over(count: int, rows: int, stream: Any) -> tuple[tuple[int, int], i
 
 
 def draw(scenes: Sequence[Scene], cameras_F12: Tensor, height: int, width: int, shaded: bool = True) -> Tensor:
-    """(F, H, W) int32: colours or, if not `shaded`, nearness."""
+    """(F, H, W) int32: colours or, if not `shaded`, inverse_depth."""
     device = cameras_F12.device
     num_clusters = [len(scene.boxes_C6) for scene in scenes]
     num_shells = len(SHELLS) - 1
@@ -189,25 +189,25 @@ def draw(scenes: Sequence[Scene], cameras_F12: Tensor, height: int, width: int, 
     with _torch_stream(device) as stream:
         table = _view(address_table(scenes, _SCENE_DTYPES, device))
         cameras = _view(cameras_F12)
-        keys_FHW = torch.zeros(len(scenes), height, width, dtype=torch.int64, device=device)
-        keys = _view(keys_FHW)
-        tiles = _view(keys_FHW.new_zeros(len(scenes), -(-height // TILE), -(-width // TILE)))
-        num_visible, num_queued = map(_view, keys_FHW.new_zeros(2, num_shells))
+        zbuffer_FHW = torch.zeros(len(scenes), height, width, dtype=torch.int64, device=device)
+        zbuffer = _view(zbuffer_FHW)
+        tiles = _view(zbuffer_FHW.new_zeros(len(scenes), -(-height // TILE), -(-width // TILE)))
+        num_visible, num_queued = map(_view, zbuffer_FHW.new_zeros(2, num_shells))
         visible = _view(torch.empty(sum(num_clusters), 2, dtype=torch.int32, device=device))
         queue = _view(torch.empty(QUEUE_LENGTH, 2, dtype=torch.int32, device=device))
         over_clusters = _launch_over(max(num_clusters), len(scenes), stream)
         for shell in range(num_shells):
             if shell:
-                find_farthest[_grid_over(tiles), BLOCK, stream](keys, tiles)
-            cull[over_clusters](table, cameras, keys, tiles, shell, visible, num_visible)
+                find_farthest[_grid_over(tiles), BLOCK, stream](zbuffer, tiles)
+            cull[over_clusters](table, cameras, zbuffer, tiles, shell, visible, num_visible)
             draw_small[LIST_BLOCKS, CLUSTER, stream](
-                table, cameras, keys, shell, visible, num_visible, queue, num_queued
+                table, cameras, zbuffer, shell, visible, num_visible, queue, num_queued
             )
-            draw_large[LIST_BLOCKS, BLOCK, stream](table, cameras, keys, shell, queue, num_queued)
+            draw_large[LIST_BLOCKS, BLOCK, stream](table, cameras, zbuffer, shell, queue, num_queued)
         if not shaded:
-            return (keys_FHW >> 32).int()
-        colours_FHW = torch.empty_like(keys_FHW, dtype=torch.int32)
-        shade[_grid_over(keys), BLOCK, stream](table, cameras, keys, _view(colours_FHW))
+            return (zbuffer_FHW >> 32).int()
+        colours_FHW = torch.empty_like(zbuffer_FHW, dtype=torch.int32)
+        shade[_grid_over(zbuffer), BLOCK, stream](table, cameras, zbuffer, _view(colours_FHW))
     return colours_FHW
 
 
@@ -220,13 +220,13 @@ def resample(faces_N6SS: Tensor, taps_P: Tensor) -> Tensor:
     return rgb_NP3
 
 
-def look_up(skyboxes: Sequence[Tensor], turns_N9: Tensor, rays_P3: Tensor) -> Tensor:
+def look_up(skyboxes: Sequence[Tensor], rotations_N9: Tensor, rays_P3: Tensor) -> Tensor:
     """Each skybox is (6, S, S), with a border. They may differ in size."""
     device = rays_P3.device
     rgb_NP3 = torch.empty(len(skyboxes), *rays_P3.shape, dtype=torch.uint8, device=device)
     with _torch_stream(device) as stream:
         table = address_table([[faces_6SS.flatten(0, 1)] for faces_6SS in skyboxes], [torch.int32], device)
         look_up_pixels[_launch_over(len(rays_P3), len(skyboxes), stream)](
-            _view(table), _view(turns_N9), _view(rays_P3.flatten()), _view(rgb_NP3.flatten(1))
+            _view(table), _view(rotations_N9), _view(rays_P3.flatten()), _view(rgb_NP3.flatten(1))
         )
     return rgb_NP3

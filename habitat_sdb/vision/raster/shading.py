@@ -20,12 +20,12 @@ from habitat_sdb.vision.raster.kernels import (
     Vector,
     corners_of,
     cross,
+    device_function,
     dot,
     f32,
     i64,
     index,
     minus,
-    shared,
     three,
 )
 
@@ -43,12 +43,12 @@ _TWO_CHANNELS = u32(0x00FF00FF)
 _ROUNDING = u32(0x00800080)
 
 
-@shared
+@device_function
 def _mix(a: Vector, weight_a: Any, b: Vector, weight_b: Any) -> Vector:
     return a[0] * weight_a + b[0] * weight_b, a[1] * weight_a + b[1] * weight_b, a[2] * weight_a + b[2] * weight_b
 
 
-@shared
+@device_function
 def _weight_planes(corners: Array, triangle: Any, camera: Array) -> tuple[Vector, Vector, Vector]:
     """A ray dotted with each gives 1 / z, and the second and third corners' weights over z."""
     a, b, c = corners_of(corners, triangle, camera)
@@ -59,7 +59,7 @@ def _weight_planes(corners: Array, triangle: Any, camera: Array) -> tuple[Vector
     return _mix(total, scale, total, ZERO), _mix(cross(a, ab), scale, a, ZERO), _mix(cross(ac, a), scale, a, ZERO)
 
 
-@shared
+@device_function
 def texture_planes(corners: Array, uvs: Array, triangle: Any, camera: Array) -> Any:
     """Planes for 1 / z and for the change in u and v over z, and the first corner's u and v."""
     total, second, third = _weight_planes(corners, triangle, camera)
@@ -73,21 +73,21 @@ def texture_planes(corners: Array, uvs: Array, triangle: Any, camera: Array) -> 
     )
 
 
-@shared
+@device_function
 def _floor(value: Any) -> Any:
     """numba has np.floor only for a CPU, where math.floor goes through 64 bits and stops vectorising."""
     truncated = f32(i32(value))
     return truncated - ONE if truncated > value else truncated
 
 
-@shared
+@device_function
 def _wrapped(coordinate: Any, mode: Any) -> Any:
     mirrored = ONE - abs(coordinate - TWO * _floor(coordinate * HALF) - ONE)
     return coordinate - _floor(coordinate) if mode == REPEAT else mirrored if mode == MIRROR else coordinate
 
 
-@shared
-def locate(planes: Any, size: Any, wraps: Any, x: Any, y: Any) -> Any:
+@device_function
+def pixel_uv(planes: Any, size: Any, wraps: Any, x: Any, y: Any) -> Any:
     """A pixel's u and v, and how many texels it spans, squared."""
     total, u_plane, v_plane, first_u, first_v = planes
     ray = x, y, ONE
@@ -104,20 +104,20 @@ def locate(planes: Any, size: Any, wraps: Any, x: Any, y: Any) -> Any:
     return _wrapped(first_u + du, wraps[0]), _wrapped(first_v + dv, wraps[1]), footprint
 
 
-@shared
+@device_function
 def mip_levels(footprint: Any, last: Any) -> Any:
-    """The two levels to blend, and the coarser one's share in 256ths. A float's bits are a piecewise-linear log2."""
+    """The two levels to blend, and the coarser one's coarse_weight in 256ths. A float's bits are a piecewise-linear log2."""
     level = min(max(i32(i32(f32(footprint).view(np.int32) - 0x3F800000) >> 16), i32(0)), i32(last << 8))
     return i32(level >> 8), min(i32((level >> 8) + 1), i32(last)), i32(level & 255)
 
 
-@shared
+@device_function
 def _fixed_point(coordinate: Any, size: Any) -> Any:
     """In 256ths of a texel from the border's centre. The integer clamp keeps even a NaN inside the texture."""
     return min(max(i32(coordinate * f32(i32(size << 8)) + f32(128)), i32(128)), i32((size << 8) + 128))
 
 
-@shared
+@device_function
 def tap(u: Any, v: Any, width: Any, height: Any, level: Any) -> Any:
     """Within a level: the upper-left texel, the length of a row, and the weights across and down."""
     width = max(i32(u32(width) >> u32(level & 31)), i32(1))
@@ -128,19 +128,19 @@ def tap(u: Any, v: Any, width: Any, height: Any, level: Any) -> Any:
     return i32(i32(y >> 8) * stride + i32(x >> 8)), stride, i32(x & 255), i32(y & 255)
 
 
-@shared
+@device_function
 def four_texels(texels: Array, first: Any, stride: Any) -> Any:
     below = i64(first) + stride
     return texels[index(first)], texels[index(i64(first) + 1)], texels[index(below)], texels[index(below + 1)]
 
 
-@shared
+@device_function
 def _lerp(a: Any, b: Any, weight: Any) -> Any:
     """Two channels at once, 16 bits apart."""
     return u32(u32(u32(a * u32(256 - weight)) + u32(b * u32(weight)) + _ROUNDING) >> u32(8) & _TWO_CHANNELS)
 
 
-@shared
+@device_function
 def _bilinear_channels(four: Any, shift: Any, across: Any, down: Any) -> Any:
     a = u32(u32(four[0]) >> shift & _TWO_CHANNELS)
     b = u32(u32(four[1]) >> shift & _TWO_CHANNELS)
@@ -149,34 +149,36 @@ def _bilinear_channels(four: Any, shift: Any, across: Any, down: Any) -> Any:
     return _lerp(_lerp(a, b, across), _lerp(c, d, across), down)
 
 
-@shared
+@device_function
 def bilinear(four: Any, across: Any, down: Any) -> Any:
     """Red with blue, and green."""
     return _bilinear_channels(four, u32(0), across, down), _bilinear_channels(four, u32(8), across, down)
 
 
-@shared
-def trilinear(fine: Any, coarse: Any, share: Any) -> Any:
-    return i32(_lerp(fine[0], coarse[0], share) | _lerp(fine[1], coarse[1], share) << u32(8))
+@device_function
+def trilinear(fine: Any, coarse: Any, coarse_weight: Any) -> Any:
+    return i32(_lerp(fine[0], coarse[0], coarse_weight) | _lerp(fine[1], coarse[1], coarse_weight) << u32(8))
 
 
-@shared
+@device_function
 def _sample_level(texels: Array, texture: Array, u: Any, v: Any, level: Any) -> Any:
     first, stride, across, down = tap(u, v, texture[WIDTH], texture[HEIGHT], level)
     return bilinear(four_texels(texels, texture[index(LEVELS + level)] + first, stride), across, down)
 
 
-@shared
+@device_function
 def sample_texture(texels: Array, texture: Array, planes: Any, x: Any, y: Any) -> Any:
     """Returns the texture's colour at one pixel, by all the steps above."""
     size = f32(texture[WIDTH]), f32(texture[HEIGHT])
-    u, v, footprint = locate(planes, size, (texture[WRAP_U], texture[WRAP_V]), f32(x), f32(y))
-    fine, coarse, share = mip_levels(footprint, texture[LAST_LEVEL])
-    return trilinear(_sample_level(texels, texture, u, v, fine), _sample_level(texels, texture, u, v, coarse), share)
+    u, v, footprint = pixel_uv(planes, size, (texture[WRAP_U], texture[WRAP_V]), f32(x), f32(y))
+    fine, coarse, coarse_weight = mip_levels(footprint, texture[LAST_LEVEL])
+    return trilinear(
+        _sample_level(texels, texture, u, v, fine), _sample_level(texels, texture, u, v, coarse), coarse_weight
+    )
 
 
-@shared
-def tinted(colour: Any, corners: Array, uvs: Array, triangle: Any, camera: Array, x: Any, y: Any) -> Any:
+@device_function
+def apply_vertex_colours(colour: Any, corners: Array, uvs: Array, triangle: Any, camera: Array, x: Any, y: Any) -> Any:
     """Times the corners' colours, which follow their texture coordinates."""
     total, second, third = _weight_planes(corners, triangle, camera)
     ray = (f32(x), f32(y), ONE)
@@ -185,28 +187,28 @@ def tinted(colour: Any, corners: Array, uvs: Array, triangle: Any, camera: Array
     b = dot(second, ray) / dot(total, ray)
     c = dot(third, ray) / dot(total, ray)
     for shift in range(0, 24, 8):
-        own = f32(i32(uv[6]) >> shift & 255), f32(i32(uv[7]) >> shift & 255), f32(i32(uv[8]) >> shift & 255)
-        tint = min(max(dot(own, (ONE - b - c, b, c)) / f32(255), ZERO), ONE)
+        levels = f32(i32(uv[6]) >> shift & 255), f32(i32(uv[7]) >> shift & 255), f32(i32(uv[8]) >> shift & 255)
+        tint = min(max(dot(levels, (ONE - b - c, b, c)) / f32(255), ZERO), ONE)
         product |= i32(f32(colour >> shift & 255) * tint + HALF) << shift
     return product
 
 
-@shared
+@device_function
 def cube_tap(packed: Any) -> Any:
     """A tap is the index of the upper-left source pixel above two 8-bit blend weights."""
     return packed >> 16, i32(packed >> 8 & 255), i32(packed & 255)
 
 
-@shared
-def skybox_tap(turn: Array, rays: Array, pixel: Any, size: Any) -> Any:
+@device_function
+def skybox_tap(rotation: Array, rays: Array, pixel: Any, size: Any) -> Any:
     """The same in a Matterport skybox, whose bordered faces are up, back, left, front, right and down.
 
-    `turn` takes a ray to the skybox's right, down and forward.
+    `rotation` takes a ray to the skybox's right, down and forward.
     """
     ray = three(rays, 3 * pixel)
-    x = dot(three(turn, 0), ray)
-    y = dot(three(turn, 3), ray)
-    z = dot(three(turn, 6), ray)
+    x = dot(three(rotation, 0), ray)
+    y = dot(three(rotation, 3), ray)
+    z = dot(three(rotation, 6), ray)
     if abs(y) >= max(abs(x), abs(z)):
         face = 0 if y < ZERO else 5
         s = -x
@@ -226,7 +228,7 @@ def skybox_tap(turn: Array, rays: Array, pixel: Any, size: Any) -> Any:
     return (face * size * size + first) << 16 | across << 8 | down
 
 
-@shared
+@device_function
 def put_rgb(rgb: Array, pixel: Any, channels: Any) -> None:
     rgb[index(3 * pixel)] = channels[0]
     rgb[index(3 * pixel + 1)] = channels[1]

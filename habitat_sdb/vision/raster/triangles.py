@@ -9,7 +9,7 @@ from habitat_sdb.vision.raster.kernels import (
     EDGE_SLACK_PIXELS,
     HALF,
     HUGE,
-    NEARNESS_SCALE,
+    INVERSE_DEPTH_SCALE,
     ONE,
     OPTIONS,
     ZERO,
@@ -17,29 +17,29 @@ from habitat_sdb.vision.raster.kernels import (
     Vector,
     corners_of,
     cross,
+    device_function,
     dot,
     f32,
     i64,
     index,
     minus,
     pixel_range,
-    shared,
     sides_outside,
 )
 from habitat_sdb.vision.raster.shading import CLEAR
 
 
-def keep_nearest(keys: Array, y: Any, x: Any, key: Any) -> None:
+def keep_nearest(zbuffer: Array, y: Any, x: Any, fragment: Any) -> None:
     """The one step that differs by device: CPU threads never share a frame, but gpu.py makes this atomic."""
-    keys[y, x] = max(keys[y, x], key)
+    zbuffer[y, x] = max(zbuffer[y, x], fragment)
 
 
 @overload(keep_nearest, target="cpu", jit_options={"forceinline": True, **OPTIONS}, strict=False)
-def _keep_nearest_on_cpu(keys: Array, y: Any, x: Any, key: Any) -> Any:
+def _keep_nearest_on_cpu(zbuffer: Array, y: Any, x: Any, fragment: Any) -> Any:
     return keep_nearest
 
 
-@shared
+@device_function
 def _edge_bound(edge: Vector) -> Vector:
     """An edge as a bound on x in each row: (1 for a left bound, else -1; slope in y; offset)."""
     size = abs(edge[0]) + abs(edge[1])
@@ -48,20 +48,20 @@ def _edge_bound(edge: Vector) -> Vector:
     return (ONE if along_x > ZERO else -ONE), edge[1] * scale, (edge[2] + EDGE_SLACK_PIXELS * size) * scale
 
 
-@shared
+@device_function
 def _narrow(left: Any, right: Any, bound: Vector, y: Any) -> tuple[Any, Any]:
     x = bound[1] * y + bound[2]
     return max(left, x if bound[0] > ZERO else -HUGE), min(right, HUGE if bound[0] > ZERO else x)
 
 
-@shared
-def draw_triangle(scene: Any, triangle: Any, camera: Array, keys: Array, lane: Any, limit: Any) -> bool:
+@device_function
+def draw_triangle(scene: Any, triangle: Any, camera: Array, zbuffer: Array, lane: Any, limit: Any) -> bool:
     """Fills this thread's share, `lane` = (first row, row step, first column, column step), of a triangle.
 
     Returns False, having drawn nothing, when its bounds hold more than `limit` pixels.
     """
     corners, uvs, texture_of, textures, texels, max_transparency = scene
-    height, width = keys.shape
+    height, width = zbuffer.shape
     a, b, c = corners_of(corners, triangle, camera)
     ab = minus(b, a)
     ac = minus(c, a)
@@ -93,8 +93,8 @@ def draw_triangle(scene: Any, triangle: Any, camera: Array, keys: Array, lane: A
     first = _edge_bound(cross(a, ab))
     second = _edge_bound(cross(ac, a))
     third = _edge_bound(cross(b, minus(c, b)))
-    scale = NEARNESS_SCALE / volume
-    nearness_per_x = normal[0] * scale
+    scale = INVERSE_DEPTH_SCALE / volume
+    inverse_depth_per_x = normal[0] * scale
     number = index(texture_of[index(triangle)])
     cutoff = max_transparency[0, number]
     for y in range(y0 + lane[0], y1, lane[1]):
@@ -103,21 +103,21 @@ def draw_triangle(scene: Any, triangle: Any, camera: Array, keys: Array, lane: A
         left, right = _narrow(left, right, third, f32(y))
         if left > right:
             continue
-        row_nearness = (normal[1] * f32(y) + normal[2]) * scale
+        row_inverse_depth = (normal[1] * f32(y) + normal[2]) * scale
         first_x = i64(left + ONE) + lane[2]
         end_x = i64(right + ONE)
-        # Opaque triangles have a loop of their own, which stays small enough to vectorise.
+        # Opaque triangles have a loop of their levels, which stays small enough to vectorise.
         if cutoff == CLEAR:
             for x in range(first_x, end_x, lane[3]):
-                nearness = row_nearness + nearness_per_x * f32(x)
-                if ONE <= nearness <= NEARNESS_SCALE:
-                    keep_nearest(keys, index(y), index(x), i64(nearness) << 32 | triangle)
+                inverse_depth = row_inverse_depth + inverse_depth_per_x * f32(x)
+                if ONE <= inverse_depth <= INVERSE_DEPTH_SCALE:
+                    keep_nearest(zbuffer, index(y), index(x), i64(inverse_depth) << 32 | triangle)
             continue
         planes = shading.texture_planes(corners, uvs, triangle, camera)
         for x in range(first_x, end_x, lane[3]):
-            nearness = row_nearness + nearness_per_x * f32(x)
-            if ONE <= nearness <= NEARNESS_SCALE and i64(nearness) >= keys[index(y), index(x)] >> 32:
+            inverse_depth = row_inverse_depth + inverse_depth_per_x * f32(x)
+            if ONE <= inverse_depth <= INVERSE_DEPTH_SCALE and i64(inverse_depth) >= zbuffer[index(y), index(x)] >> 32:
                 colour = shading.sample_texture(texels, textures[number], planes, x, y)
                 if colour >> 24 & 255 <= cutoff:
-                    keep_nearest(keys, index(y), index(x), i64(nearness) << 32 | triangle)
+                    keep_nearest(zbuffer, index(y), index(x), i64(inverse_depth) << 32 | triangle)
     return True

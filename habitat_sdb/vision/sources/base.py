@@ -1,4 +1,4 @@
-"""What every source of pictures offers. Shapes: N shots, H x W pixels."""
+"""What every source of pictures offers. Shapes: N poses, H x W pixels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class CameraPose(NamedTuple):
     house: House
     viewpoint: int
     offset_3: np.ndarray = np.zeros(3)  # metres from the viewpoint; a photograph cannot follow it
-    turn_33: np.ndarray = np.eye(3)  # a ray r, as a row, looks along r @ turn_33 in the world
+    rotation_33: np.ndarray = np.eye(3)  # a ray r, as a row, looks along r @ rotation_33 in the world
 
     @property
     def position_3(self) -> np.ndarray:
@@ -27,7 +27,7 @@ class CameraPose(NamedTuple):
 
 
 class Intrinsics(NamedTuple):
-    """A pinhole camera. With one, a shot's turn holds the camera's right, down and forward axes."""
+    """A pinhole camera. With one, a pose's turn holds the camera's right, down and forward axes."""
 
     width: int
     height: int
@@ -43,13 +43,13 @@ class PictureSource(ABC):
         """All that a house's pictures are made from. Raises UserError if one is missing."""
 
     @abstractmethod
-    def look(self, shots: Sequence[CameraPose], rays: Rays) -> Tensor:
-        """uint8 RGB, shaped (N, *rays.shape), on the rays' device. Shots may be in any mix of houses."""
+    def look(self, poses: Sequence[CameraPose], rays: Rays) -> Tensor:
+        """uint8 RGB, shaped (N, *rays.shape), on the rays' device. Poses may be in any mix of houses."""
 
     @abstractmethod
-    def picture(self, shot: CameraPose, lens: Intrinsics) -> Image.Image: ...
+    def picture(self, pose: CameraPose, intrinsics: Intrinsics) -> Image.Image: ...
 
-    def depth(self, shots: Sequence[CameraPose], lens: Intrinsics) -> Tensor:
+    def depth(self, poses: Sequence[CameraPose], intrinsics: Intrinsics) -> Tensor:
         """(N, H, W) metres along each camera's axis; 0 where there is nothing."""
         raise UserError("Photographs hold no depth. Use vision.source=mesh.")
 

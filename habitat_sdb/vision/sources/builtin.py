@@ -12,10 +12,10 @@ from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision import scene_cache, version
 from habitat_sdb.vision.cameras import pinhole
-from habitat_sdb.vision.detail import Camerawork
+from habitat_sdb.vision.detail import ViewingConditions
 from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.raster.factory import rasteriser_for
-from habitat_sdb.vision.raster.kernels import NEARNESS_SCALE
+from habitat_sdb.vision.raster.kernels import INVERSE_DEPTH_SCALE
 from habitat_sdb.vision.scene import Scene, build_scene
 from habitat_sdb.vision.sources.base import Intrinsics
 from habitat_sdb.vision.sources.mesh import MeshSource
@@ -25,36 +25,42 @@ _BANDS = 8
 
 class BuiltinRenderer(MeshSource):
     def prefetch(self, houses: Sequence[House]) -> None:
-        self.holding.prefetch({self._key(house): partial(self._load, house) for house in houses})
+        self.scene_lru.prefetch({self._key(house): partial(self._load, house) for house in houses})
 
     def _key_of(self, house: House) -> str:
-        camerawork = self._pixels_per_radian and (self._pixels_per_radian, house.position_N3.tolist())
-        return disk_cache.digest(disk_cache.content_digest(self.files(house)), camerawork, version.PICTURE_VERSION)
+        viewing = self._pixels_per_radian and (self._pixels_per_radian, house.position_N3.tolist())
+        return disk_cache.digest(disk_cache.content_digest(self.files(house)), viewing, version.PICTURE_VERSION)
 
     def _load(self, house: House) -> Scene:
         key = str(self._key(house))
         scene = scene_cache.read(key)
         if scene is None:
-            camerawork = Camerawork(house.position_N3, self._pixels_per_radian) if self._pixels_per_radian else None
-            scene = build_scene(read_mesh(self._locate(house.scan)), camerawork)
+            viewing = ViewingConditions(house.position_N3, self._pixels_per_radian) if self._pixels_per_radian else None
+            scene = build_scene(read_mesh(self._locate(house.scan)), viewing)
             scene_cache.write(key, scene)
         return scene.to(self._device)
 
-    def _draw(self, scenes: Sequence[Scene], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics) -> Tensor:
-        if len(scenes) > 1:
-            return self._rasterise(scenes, pinhole(position_F3, axes_F33, *lens), lens.height, lens.width)
-        # A lone picture is drawn as bands, since on a CPU each frame has one thread.
-        rows = -(-lens.height // _BANDS)
-        cameras_F12 = pinhole(position_F3, axes_F33, *lens).repeat(_BANDS, 0)
-        cameras_F12[:, 6:9] -= rows * np.arange(_BANDS)[:, None] * cameras_F12[:, 9:12]
-        bands = self._rasterise([scenes[0]] * _BANDS, cameras_F12, rows, lens.width)
-        return bands.view(1, -1, lens.width)[:, : lens.height]
-
-    def _measure(
-        self, scenes: Sequence[Scene], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics
+    def _draw(
+        self, scenes: Sequence[Scene], position_F3: np.ndarray, axes_F33: np.ndarray, intrinsics: Intrinsics
     ) -> Tensor:
-        nearness_FHW = self._rasterise(scenes, pinhole(position_F3, axes_F33, *lens), lens.height, lens.width, False)
-        return (lens.near_m * float(NEARNESS_SCALE) / nearness_FHW).nan_to_num_(posinf=0)
+        if len(scenes) > 1:
+            return self._rasterise(
+                scenes, pinhole(position_F3, axes_F33, *intrinsics), intrinsics.height, intrinsics.width
+            )
+        # A lone picture is drawn as bands, since on a CPU each frame has one thread.
+        rows = -(-intrinsics.height // _BANDS)
+        cameras_F12 = pinhole(position_F3, axes_F33, *intrinsics).repeat(_BANDS, 0)
+        cameras_F12[:, 6:9] -= rows * np.arange(_BANDS)[:, None] * cameras_F12[:, 9:12]
+        bands = self._rasterise([scenes[0]] * _BANDS, cameras_F12, rows, intrinsics.width)
+        return bands.view(1, -1, intrinsics.width)[:, : intrinsics.height]
+
+    def _draw_depth(
+        self, scenes: Sequence[Scene], position_F3: np.ndarray, axes_F33: np.ndarray, intrinsics: Intrinsics
+    ) -> Tensor:
+        inverse_depth_FHW = self._rasterise(
+            scenes, pinhole(position_F3, axes_F33, *intrinsics), intrinsics.height, intrinsics.width, False
+        )
+        return (intrinsics.near_m * float(INVERSE_DEPTH_SCALE) / inverse_depth_FHW).nan_to_num_(posinf=0)
 
     def _rasterise(
         self, scenes: Sequence[Scene], cameras_F12: np.ndarray, height: int, width: int, shaded: bool = True

@@ -61,7 +61,7 @@ def _without_harmless_errors() -> Iterator[None]:
 
 
 class _Simulator:
-    """One scene, with a sensor for each lens that it has been seen through."""
+    """One scene, with a sensor for each intrinsics that it has been seen through."""
 
     def __init__(self, scene: str, gpu: int) -> None:
         import habitat_sim
@@ -81,34 +81,36 @@ class _Simulator:
         self._sensors: dict[tuple, Any] = {}
         weakref.finalize(self, self._simulator.close, False)
 
-    def see(self, position_3: np.ndarray, axes_33: np.ndarray, lens: Intrinsics, kind: str, on_gpu: bool) -> Tensor:
+    def render(
+        self, position_3: np.ndarray, axes_33: np.ndarray, intrinsics: Intrinsics, kind: str, on_gpu: bool
+    ) -> Tensor:
         import magnum
 
         node = self._simulator.get_agent(0).scene_node
         *vector, scalar = Rotation.from_matrix(_TO_HABITAT @ axes_33.T @ _TO_OPENGL).as_quat()
         node.translation = magnum.Vector3(*_TO_HABITAT @ position_3)
         node.rotation = magnum.Quaternion(magnum.Vector3(*vector), scalar)
-        sensor = self._sensor(lens, kind, on_gpu)
+        sensor = self._sensor(intrinsics, kind, on_gpu)
         sensor.draw_observation()
         frame = sensor.get_observation()
         return frame if on_gpu else torch.from_numpy(np.ascontiguousarray(frame))
 
-    def _sensor(self, lens: Intrinsics, kind: str, on_gpu: bool) -> Any:
+    def _sensor(self, intrinsics: Intrinsics, kind: str, on_gpu: bool) -> Any:
         import habitat_sim
         import magnum
 
-        if (lens, kind, on_gpu) not in self._sensors:
+        if (intrinsics, kind, on_gpu) not in self._sensors:
             spec = habitat_sim.CameraSensorSpec()
             spec.uuid = uuid.uuid4().hex
             spec.sensor_type = getattr(habitat_sim.SensorType, kind)
-            spec.resolution = [lens.height, lens.width]
-            spec.near = lens.near_m
+            spec.resolution = [intrinsics.height, intrinsics.width]
+            spec.near = intrinsics.near_m
             spec.position = magnum.Vector3(0, 0, 0)
-            spec.hfov = math.degrees(2 * math.atan(lens.width / 2 / lens.focal))
+            spec.hfov = math.degrees(2 * math.atan(intrinsics.width / 2 / intrinsics.focal))
             spec.gpu2gpu_transfer = on_gpu
             self._simulator.add_sensor(spec)
-            self._sensors[lens, kind, on_gpu] = self._simulator._sensors[spec.uuid]
-        return self._sensors[lens, kind, on_gpu]
+            self._sensors[intrinsics, kind, on_gpu] = self._simulator.sensors[spec.uuid]
+        return self._sensors[intrinsics, kind, on_gpu]
 
 
 def _failure_of(probe: str, gpu: int) -> str | None:
@@ -155,7 +157,7 @@ def try_gpu_transfer(gpu: int) -> None:
     open_context(torch.device("cuda", gpu))
     simulator = _Simulator("NONE", gpu)
     for kind in ("COLOR", "DEPTH"):
-        simulator.see(np.zeros(3), np.eye(3), Intrinsics(8, 8, 4), kind, on_gpu=True).cpu()
+        simulator.render(np.zeros(3), np.eye(3), Intrinsics(8, 8, 4), kind, on_gpu=True).cpu()
 
 
 class _LoadedHouse(_Simulator):
@@ -182,22 +184,33 @@ class HabitatSimRenderer(MeshSource):
     def _load(self, house: House) -> _LoadedHouse:
         return _LoadedHouse(self._locate(house.scan), self._device)
 
-    def _draw(self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics) -> Tensor:
-        return self._seen(scenes, position_F3, axes_F33, lens, "COLOR").view(torch.int32)[..., 0] & 0xFFFFFF
-
-    def _measure(
-        self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics
+    def _draw(
+        self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, intrinsics: Intrinsics
     ) -> Tensor:
-        return self._seen(scenes, position_F3, axes_F33, lens, "DEPTH")
+        return (
+            self._render_frames(scenes, position_F3, axes_F33, intrinsics, "COLOR").view(torch.int32)[..., 0] & 0xFFFFFF
+        )
 
-    def _seen(
-        self, scenes: Sequence[_LoadedHouse], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics, kind: str
+    def _draw_depth(
+        self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, intrinsics: Intrinsics
+    ) -> Tensor:
+        return self._render_frames(scenes, position_F3, axes_F33, intrinsics, "DEPTH")
+
+    def _render_frames(
+        self,
+        scenes: Sequence[_LoadedHouse],
+        position_F3: np.ndarray,
+        axes_F33: np.ndarray,
+        intrinsics: Intrinsics,
+        kind: str,
     ) -> Tensor:
         def draw(on_gpu: bool) -> Tensor:
             # habitat-sim copies on CUDA's default stream, which PyTorch's other streams do not wait for.
             if on_gpu and torch.cuda.current_stream(self._device) != torch.cuda.default_stream(self._device):
                 raise RuntimeError("PyTorch is not on its default stream")
             poses = zip(scenes, position_F3, axes_F33, strict=True)
-            return torch.stack([scene.see(position, axes, lens, kind, on_gpu) for scene, position, axes in poses])
+            return torch.stack(
+                [scene.render(position, axes, intrinsics, kind, on_gpu) for scene, position, axes in poses]
+            )
 
         return gpu_transfer(self._device).frames(draw, kind)

@@ -1,4 +1,4 @@
-"""What both mesh renderers share: a panorama is six drawn faces, resampled. Shapes: N shots, C cameras, F frames."""
+"""What both mesh renderers share: a panorama is six drawn faces, resampled. Shapes: N poses, C cameras, F frames."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -23,7 +23,7 @@ from habitat_sdb.vision.sources.scene_lru import SceneLru, default_budget
 
 _STRAIGHT_AHEAD = np.eye(3)[None]
 # One for each renderer and device, so that a process holds one copy of a house.
-_holdings: WeakValueDictionary[tuple, SceneLru[Any]] = WeakValueDictionary()
+_scene_lrus: WeakValueDictionary[tuple, SceneLru[Any]] = WeakValueDictionary()
 
 
 class MeshSource(PictureSource):
@@ -41,7 +41,7 @@ class MeshSource(PictureSource):
         self._device = device
         self._pixels_per_radian = pixels_per_radian
         self._keys: dict[House, Hashable] = {}
-        self.holding = _holdings.setdefault((type(self), device, budget_gb), SceneLru(_budget(budget_gb, device)))
+        self.scene_lru = _scene_lrus.setdefault((type(self), device, budget_gb), SceneLru(_budget(budget_gb, device)))
 
     @abstractmethod
     def _key_of(self, house: House) -> Hashable: ...
@@ -50,37 +50,41 @@ class MeshSource(PictureSource):
     def _load(self, house: House) -> Any: ...
 
     @abstractmethod
-    def _draw(self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics) -> Tensor:
+    def _draw(
+        self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, intrinsics: Intrinsics
+    ) -> Tensor:
         """(F, H, W) int32 colours, 0x00BBGGRR."""
 
     @abstractmethod
-    def _measure(
-        self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, lens: Intrinsics
+    def _draw_depth(
+        self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, intrinsics: Intrinsics
     ) -> Tensor:
         """(F, H, W) depths."""
 
     def files(self, house: House) -> list[Path]:
         return scene_files(self._locate(house.scan))
 
-    def look(self, shots: Sequence[CameraPose], rays: Rays) -> Tensor:
+    def look(self, poses: Sequence[CameraPose], rays: Rays) -> Tensor:
         size = rays.face_size
-        faces_FSS = self._frames(self._draw, shots, Intrinsics(size, size, size / 2 - 1), CUBE_AXES)
+        faces_FSS = self._frames(self._draw, poses, Intrinsics(size, size, size / 2 - 1), CUBE_AXES)
         rgb_NP3 = rasteriser_for(self._device).resample(faces_FSS.view(-1, 6, size, size), rays.taps_P)
         return rgb_NP3.view(-1, *rays.shape)
 
-    def picture(self, shot: CameraPose, lens: Intrinsics) -> Image.Image:
-        colours_1HW = self._frames(self._draw, [shot], lens).cpu()
-        return Image.frombytes("RGB", (lens.width, lens.height), colours_1HW.numpy().tobytes(), "raw", "RGBX")
+    def picture(self, pose: CameraPose, intrinsics: Intrinsics) -> Image.Image:
+        colours_1HW = self._frames(self._draw, [pose], intrinsics).cpu()
+        return Image.frombytes(
+            "RGB", (intrinsics.width, intrinsics.height), colours_1HW.numpy().tobytes(), "raw", "RGBX"
+        )
 
-    def depth(self, shots: Sequence[CameraPose], lens: Intrinsics) -> Tensor:
-        return self._frames(self._measure, shots, lens)
+    def depth(self, poses: Sequence[CameraPose], intrinsics: Intrinsics) -> Tensor:
+        return self._frames(self._draw_depth, poses, intrinsics)
 
     @property
     def evicting(self) -> bool:
-        return self.holding.evicting
+        return self.scene_lru.evicting
 
     def release(self, house: House) -> None:
-        self.holding.drop(self._key(house))
+        self.scene_lru.drop(self._key(house))
 
     def _key(self, house: House) -> Hashable:
         if house not in self._keys:
@@ -90,37 +94,37 @@ class MeshSource(PictureSource):
     def _frames(
         self,
         draw: Callable[..., Tensor],
-        shots: Sequence[CameraPose],
-        lens: Intrinsics,
+        poses: Sequence[CameraPose],
+        intrinsics: Intrinsics,
         axes_C33: np.ndarray = _STRAIGHT_AHEAD,
     ) -> Tensor:
-        """Draws C frames for each shot, in as many houses at a time as the budget holds."""
-        houses = list(dict.fromkeys(shot.house for shot in shots))
+        """Draws C frames for each pose, in as many houses at a time as the budget holds."""
+        houses = list(dict.fromkeys(pose.house for pose in poses))
         order: list[int] = []
         drawn = []
         while houses:
-            group = houses[: self.holding.capacity]
+            group = houses[: self.scene_lru.capacity]
             houses = houses[len(group) :]
-            rows = [row for row, shot in enumerate(shots) if shot.house in group]
-            drawn.append(self._draw_group(draw, group, [shots[row] for row in rows], lens, axes_C33))
+            rows = [row for row, pose in enumerate(poses) if pose.house in group]
+            drawn.append(self._draw_group(draw, group, [poses[row] for row in rows], intrinsics, axes_C33))
             order += rows
         if len(drawn) == 1:
             return drawn[0]
-        frames_NCHW = torch.cat(drawn).unflatten(0, (len(shots), -1))
+        frames_NCHW = torch.cat(drawn).unflatten(0, (len(poses), -1))
         return frames_NCHW[upload(np.argsort(order), self._device)].flatten(0, 1)
 
     def _draw_group(
         self,
         draw: Callable[..., Tensor],
         group: list[House],
-        shots: list[CameraPose],
-        lens: Intrinsics,
+        poses: list[CameraPose],
+        intrinsics: Intrinsics,
         axes_C33: np.ndarray,
     ) -> Tensor:
-        scenes = {house: self.holding.get(self._key(house), partial(self._load, house)) for house in group}
-        position_F3 = np.array([shot.position_3 for shot in shots]).repeat(len(axes_C33), 0)
-        axes_F33 = (axes_C33 @ np.array([shot.turn_33 for shot in shots])[:, None]).reshape(-1, 3, 3)
-        return draw([scenes[shot.house] for shot in shots for _ in axes_C33], position_F3, axes_F33, lens)
+        scenes = {house: self.scene_lru.get(self._key(house), partial(self._load, house)) for house in group}
+        position_F3 = np.array([pose.position_3 for pose in poses]).repeat(len(axes_C33), 0)
+        axes_F33 = (axes_C33 @ np.array([pose.rotation_33 for pose in poses])[:, None]).reshape(-1, 3, 3)
+        return draw([scenes[pose.house] for pose in poses for _ in axes_C33], position_F3, axes_F33, intrinsics)
 
 
 def _budget(budget_gb: float | None, device: torch.device) -> float:

@@ -28,7 +28,7 @@ class SceneLru(Generic[T]):
     def __init__(self, budget: float) -> None:
         self.budget = budget
         self.evicting = False
-        self._held: OrderedDict[Hashable, Future[T]] = OrderedDict()
+        self._scenes: OrderedDict[Hashable, Future[T]] = OrderedDict()
         self._largest = 0
         self._loader = ThreadPoolExecutor(1, "habitat-sdb-loader")
 
@@ -39,17 +39,17 @@ class SceneLru(Generic[T]):
 
     @property
     def bytes(self) -> int:
-        return sum(map(self._size, self._held.values()))
+        return sum(map(self._size, self._scenes.values()))
 
     def get(self, key: Hashable, load: Callable[[], T]) -> T:
-        if key not in self._held or self._held[key].cancel():
-            self._held.pop(key, None)
+        if key not in self._scenes or self._scenes[key].cancel():
+            self._scenes.pop(key, None)
             self._make_room(spared={})
             loaded = Future[T]()
             loaded.set_result(load())
-            self._held[key] = loaded
-        self._held.move_to_end(key)
-        value = self._held[key].result()
+            self._scenes[key] = loaded
+        self._scenes.move_to_end(key)
+        value = self._scenes[key].result()
         self._largest = max(self._largest, value.bytes)
         return value
 
@@ -57,18 +57,18 @@ class SceneLru(Generic[T]):
         """Starts loading as many of these, in order, as fit together."""
         wanted = dict(list(loads.items())[: self.capacity])
         for key, load in wanted.items():
-            if key not in self._held and self._make_room(spared=wanted):
-                self._held[key] = self._loader.submit(load)
+            if key not in self._scenes and self._make_room(spared=wanted):
+                self._scenes[key] = self._loader.submit(load)
 
     def drop(self, key: Hashable) -> None:
-        if (future := self._held.pop(key, None)) and not future.cancel():
+        if (future := self._scenes.pop(key, None)) and not future.cancel():
             future.exception()  # a load under way holds memory until it ends
 
     def _size(self, future: Future[T]) -> int:
         return future.result().bytes if future.done() and not future.exception() else self._largest
 
     def _make_room(self, spared: Mapping[Hashable, object]) -> bool:
-        for key in [key for key in self._held if key not in spared]:
+        for key in [key for key in self._scenes if key not in spared]:
             if self.bytes + self._largest <= self.budget:
                 break
             self.evicting = True

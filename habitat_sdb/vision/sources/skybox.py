@@ -1,4 +1,4 @@
-"""Matterport3D's skybox photographs, as six faces or as the simulator's strip of them. Shapes: N shots, S pixels."""
+"""Matterport3D's skybox photographs, as six faces or as the simulator's strip of them. Shapes: N poses, S pixels."""
 
 import math
 import os
@@ -15,7 +15,7 @@ from torch import Tensor
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
-from habitat_sdb.vision.cameras import lens_rays
+from habitat_sdb.vision.cameras import pixel_rays
 from habitat_sdb.vision.raster.factory import rasteriser_for
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
@@ -32,25 +32,27 @@ class Skyboxes(PictureSource):
         self._device = device
         self._finest = finest
         self._paths: dict[House, list[list[Path]]] = {}
-        # A video asks for one viewpoint through one lens many times over.
+        # A video asks for one viewpoint through one intrinsics many times over.
         self._latest_faces = lru_cache(2)(self._faces)
-        self._lens_rays = lru_cache(2)(lambda lens: Rays(lens_rays(*lens[:3]), lens.focal, device))
+        self._pixel_rays = lru_cache(2)(lambda intrinsics: Rays(pixel_rays(*intrinsics[:3]), intrinsics.focal, device))
 
     def files(self, house: House) -> list[Path]:
         return [path for paths in self._photographs(house) for path in paths]
 
-    def look(self, shots: Sequence[CameraPose], rays: Rays) -> Tensor:
+    def look(self, poses: Sequence[CameraPose], rays: Rays) -> Tensor:
         # Finer faces than the rays can use would alias.
         size = min(2 ** math.ceil(math.log2(2 * rays.pixels_per_radian)), self._finest)
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            decoded = pool.map(lambda shot: self._latest_faces(shot.house, shot.viewpoint, size), shots)
+            decoded = pool.map(lambda pose: self._latest_faces(pose.house, pose.viewpoint, size), poses)
             faces = [upload(faces_6SS, self._device) for faces_6SS in decoded]
-        to_camera_N33 = np.array([shot.turn_33 @ shot.house.rotation_N33[shot.viewpoint] for shot in shots], np.float32)
-        turns_N9 = upload(to_camera_N33.swapaxes(1, 2).reshape(-1, 9), self._device)
-        return rasteriser_for(self._device).look_up(faces, turns_N9, rays.unit_P3).view(-1, *rays.shape)
+        to_camera_N33 = np.array(
+            [pose.rotation_33 @ pose.house.rotation_N33[pose.viewpoint] for pose in poses], np.float32
+        )
+        rotations_N9 = upload(to_camera_N33.swapaxes(1, 2).reshape(-1, 9), self._device)
+        return rasteriser_for(self._device).look_up(faces, rotations_N9, rays.unit_P3).view(-1, *rays.shape)
 
-    def picture(self, shot: CameraPose, lens: Intrinsics) -> Image.Image:
-        return Image.fromarray(self.look([shot], self._lens_rays(lens))[0].cpu().numpy())
+    def picture(self, pose: CameraPose, intrinsics: Intrinsics) -> Image.Image:
+        return Image.fromarray(self.look([pose], self._pixel_rays(intrinsics))[0].cpu().numpy())
 
     def _photographs(self, house: House) -> list[list[Path]]:
         """Each viewpoint's strip where the simulator's script has made one, and otherwise its six faces."""
