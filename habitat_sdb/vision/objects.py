@@ -20,7 +20,7 @@ from habitat_sdb.data.categories import Categories
 from habitat_sdb.data.episodes import PredictedObject, Target, is_inside
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
-from habitat_sdb.vision import feature_cache
+from habitat_sdb.vision import cache
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.feature_files import HDF5_ERRORS, open_hdf5, own_dataset
 from habitat_sdb.vision.panoramas import Panoramas
@@ -166,12 +166,12 @@ class CroppedObjects(Objects):
         found = list(self._boxes[node].values())
         key = self._panoramas.key(pose.house)
         name = digest(pose.viewpoint, found)
-        features_OD = feature_cache.read(key + "-objects", name, self._features.values_XD[: len(found)])
+        features_OD = cache.read_features(key + "-objects", name, self._features.values_XD[: len(found)])
         if features_OD is None:
             fraction = (np.arange(self._size) + 0.5) / self._size
             directions = np.stack([box.rays(fraction, fraction[:, None]) for box in found]).astype(np.float32)
             features_OD = self._panoramas.encode_along(pose, Rays(directions, self._pixels_per_radian, self._device))
-            feature_cache.write(key + "-objects", name, features_OD)
+            cache.write_features(key + "-objects", name, features_OD)
         return features_OD
 
 

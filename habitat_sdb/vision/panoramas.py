@@ -15,7 +15,7 @@ from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.angles import VIEW_ELEVATIONS, VIEW_HEADINGS, VIEWS, camera_axes
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
-from habitat_sdb.vision import feature_cache, version
+from habitat_sdb.vision import cache
 from habitat_sdb.vision.augmentation import AugmentationSeeds, camera_jitter, colour_jitter
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.encoders import ColourEncoder, build_encoder
@@ -111,7 +111,7 @@ class Panoramas(LazyFeatures):
                 self._config.blank,
                 self.checksum,
                 self._features.dtype,
-                version.PICTURE_VERSION,
+                cache.PICTURE_VERSION,
             )
         return self._keys[house]
 
@@ -144,7 +144,7 @@ class Panoramas(LazyFeatures):
         house = self._houses[house_index]
         if len(self._unknown_in(house_index)) < len(house):
             return False
-        return not feature_cache.has_any(self.key(house))
+        return not cache.has_features(self.key(house))
 
     def _fetch(self, nodes: np.ndarray) -> None:
         nodes = self._load_cached(nodes)
@@ -168,14 +168,14 @@ class Panoramas(LazyFeatures):
     def _save(self, nodes: list[int]) -> None:
         features_NVD = self._features[upload(np.array(nodes), self._device)].cpu()
         for node, features_VD in zip(nodes, features_NVD, strict=True):
-            feature_cache.write(*self._address(node), features_VD)
+            cache.write_features(*self._address(node), features_VD)
 
     def _address(self, node: int) -> tuple[str, str]:
         return self.key(self._houses[self._house_of[node]]), str(self._viewpoint_of[node])
 
     def _load_cached(self, nodes: np.ndarray) -> np.ndarray:
         """Stores the features that the cache holds, and returns the other nodes."""
-        found = [feature_cache.read(*self._address(node), self._features[:1]) for node in nodes.tolist()]
+        found = [cache.read_features(*self._address(node), self._features[:1]) for node in nodes.tolist()]
         cached_N = np.array([features is not None for features in found], bool)
         if cached_N.any():
             self._store(nodes[cached_N], torch.cat([features for features in found if features is not None]))

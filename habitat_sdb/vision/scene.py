@@ -1,8 +1,9 @@
 """A mesh in the layout that the rasteriser reads. Shapes: T triangles, M textures, X texels, C clusters.
 
-K is the number of passes that draw a scene. It is 1, or 2 where a texture is blended with what lies behind it.
+N counts viewpoints. K is the number of passes that draw a scene. It is 1, or 2 where a texture is blended with what lies behind it.
 """
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.data.mesh import GL_CLAMP_TO_EDGE, GL_MIRRORED_REPEAT, Mesh, Surface, Texture
-from habitat_sdb.vision.detail import ViewingConditions, unused_mip_levels
 from habitat_sdb.vision.raster.kernels import CLUSTER
 from habitat_sdb.vision.raster.shading import CLAMP, CLEAR, MIRROR, REPEAT
 
@@ -22,6 +22,19 @@ _WRAP_MODES = {GL_CLAMP_TO_EDGE: CLAMP, GL_MIRRORED_REPEAT: MIRROR}
 # The most transparency that is drawn in each pass. The second finds what lies behind translucent surfaces.
 _MAX_TRANSPARENCY = {"opaque": (CLEAR, CLEAR), "mask": (127, 127), "blend": (252, 8)}
 _DECODING_THREADS = 8
+_SAMPLED_TRIANGLES = 4096
+_JITTER_ALLOWANCE_M = 0.2
+# In a cube face's corner a pixel covers 3^-1.5 of the solid angle that it covers in the middle.
+_CORNER_GAIN = 3**0.75
+# Slivers with next to no texture would otherwise keep every texture whole.
+_IGNORED_AREA = 0.001
+
+
+class ViewingConditions(NamedTuple):
+    """Says from where, and how finely, a scene will be seen."""
+
+    position_N3: np.ndarray
+    pixels_per_radian: float
 
 
 class Scene(NamedTuple):
@@ -58,7 +71,7 @@ def build_scene(mesh: Mesh, viewing: ViewingConditions | None = None) -> Scene:
     vertices = corners_T33.reshape(-1, 3)
     starts = np.arange(0, 3 * len(order), 3 * CLUSTER)
     boxes_C6 = np.hstack([np.minimum.reduceat(vertices, starts), np.maximum.reduceat(vertices, starts)])
-    skipped = [unused_mip_levels(surfaces, viewing) if viewing else 0 for surfaces in by_texture.values()]
+    skipped = [_unused_mip_levels(surfaces, viewing) if viewing else 0 for surfaces in by_texture.values()]
     mipmaps = _mipmaps([surfaces[0].texture for surfaces in by_texture.values()], skipped)
     arrays = corners_T33.reshape(-1, 9), uvs_T6[order], texture_of_T[order], *mipmaps, boxes_C6
     return Scene(*(torch.from_numpy(array).contiguous() for array in arrays))
@@ -88,6 +101,26 @@ def _spatial_order(corners_T33: np.ndarray) -> np.ndarray:
     spread = sum((np.arange(4096, dtype=np.int64) >> bit & 1) << 3 * bit for bit in range(12))
     code_T3 = np.take(spread, cell_T3)
     return np.argsort(code_T3[:, 0] | code_T3[:, 1] << 1 | code_T3[:, 2] << 2, kind="stable")
+
+
+def _unused_mip_levels(surfaces: Sequence[Surface], viewing: ViewingConditions) -> int:
+    """How many of their texture's finest mip levels no pixel would sample, from any of the positions."""
+    from scipy.spatial import KDTree
+
+    stride = sum(len(surface.uv_T32) for surface in surfaces) // _SAMPLED_TRIANGLES + 1
+    corners_T33 = np.concatenate([surface.corners_T33[::stride] for surface in surfaces], dtype=float)
+    texel_T32 = np.concatenate([surface.uv_T32[::stride] for surface in surfaces]) * surfaces[0].texture.image.size
+    area_T = np.linalg.norm(np.cross(*(corners_T33[:, 1:] - corners_T33[:, :1]).swapaxes(0, 1)), axis=1)
+    if not area_T.any():
+        return 0
+    texels_per_m_T = np.sqrt(np.abs(np.linalg.det(texel_T32[:, 1:] - texel_T32[:, :1])) / area_T.clip(1e-30))
+    centre_T3 = corners_T33.mean(1)
+    reach_T = np.linalg.norm(corners_T33 - centre_T3[:, None], axis=2).max(1) + _JITTER_ALLOWANCE_M
+    nearest_T = KDTree(viewing.position_N3).query(centre_T3)[0] - reach_T
+    texels_per_pixel_T = texels_per_m_T * nearest_T / (_CORNER_GAIN * viewing.pixels_per_radian)
+    order = texels_per_pixel_T.argsort()
+    finest = texels_per_pixel_T[order[np.searchsorted(area_T[order].cumsum(), _IGNORED_AREA * area_T.sum())]]
+    return min(int(np.log2(max(finest, 1))), max(surfaces[0].texture.image.size).bit_length() - 1)
 
 
 def _halved(image: Image.Image) -> Image.Image:

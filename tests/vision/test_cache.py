@@ -15,7 +15,7 @@ from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import unconnected_house
-from habitat_sdb.vision import version
+from habitat_sdb.vision import cache as picture_cache
 from habitat_sdb.vision.encoders import ColourEncoder, TimmEncoder
 from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.panoramas import Panoramas
@@ -28,7 +28,7 @@ from habitat_sdb.vision.sources.base import CameraPose
 from tests.helpers import CPU, psnr, save_tiny_encoder
 from tests.vision.labelled import HOUSE, write_room
 
-GOLDEN = Path(__file__).parents[1] / "assets" / f"pictures_version_{version.PICTURE_VERSION}.safetensors"
+GOLDEN = Path(__file__).parents[1] / "assets" / f"pictures_version_{picture_cache.PICTURE_VERSION}.safetensors"
 NEW_VERSION = "Pictures have changed. Raise PICTURE_VERSION, and write its golden file with `write_golden`."
 
 
@@ -90,7 +90,7 @@ def test_another_viewpoints_features_are_not_served(cache, tmp_path):
 
 def test_a_new_version_of_the_pictures_shares_no_entry(cache, tmp_path, monkeypatch):
     room_features(write_room(tmp_path, "glb"))
-    monkeypatch.setattr(version, "PICTURE_VERSION", version.PICTURE_VERSION + 1)
+    monkeypatch.setattr(picture_cache, "PICTURE_VERSION", picture_cache.PICTURE_VERSION + 1)
     room_features(tmp_path)
     assert [len(list((cache / kind).iterdir())) for kind in ("scenes", "features")] == [2, 2]
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from habitat_sdb.vision.sources.gpu_transfer import GpuTransfer
+from habitat_sdb.vision.sources.habitat_sim import GpuTransfer
 from tests.helpers import CPU
 
 FRAMES = torch.arange(48, dtype=torch.uint8).view(1, 4, 3, 4)

@@ -10,13 +10,12 @@ from torch import Tensor
 from habitat_sdb.common import disk_cache
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
-from habitat_sdb.vision import scene_cache, version
+from habitat_sdb.vision import cache
 from habitat_sdb.vision.cameras import pinhole
-from habitat_sdb.vision.detail import ViewingConditions
 from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.raster.factory import rasteriser_for
 from habitat_sdb.vision.raster.kernels import INVERSE_DEPTH_SCALE
-from habitat_sdb.vision.scene import Scene, build_scene
+from habitat_sdb.vision.scene import Scene, ViewingConditions, build_scene
 from habitat_sdb.vision.sources.base import Intrinsics
 from habitat_sdb.vision.sources.mesh import MeshSource
 
@@ -29,15 +28,15 @@ class BuiltinRenderer(MeshSource):
 
     def _key_of(self, house: House) -> str:
         viewing = self._pixels_per_radian and (self._pixels_per_radian, house.position_N3.tolist())
-        return disk_cache.digest(disk_cache.content_digest(self.files(house)), viewing, version.PICTURE_VERSION)
+        return disk_cache.digest(disk_cache.content_digest(self.files(house)), viewing, cache.PICTURE_VERSION)
 
     def _load(self, house: House) -> Scene:
         key = str(self._key(house))
-        scene = scene_cache.read(key)
+        scene = cache.read_scene(key)
         if scene is None:
             viewing = ViewingConditions(house.position_N3, self._pixels_per_radian) if self._pixels_per_radian else None
             scene = build_scene(read_mesh(self._locate(house.scan)), viewing)
-            scene_cache.write(key, scene)
+            cache.write_scene(key, scene)
         return scene.to(self._device)
 
     def _draw(

@@ -4,9 +4,10 @@ import math
 import os
 import subprocess
 import sys
+import textwrap
 import uuid
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
@@ -22,10 +23,10 @@ from torch import Tensor
 from habitat_sdb.common.disk_cache import content_digest
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.habitat_import import load_libraries_privately
+from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.sources.base import Intrinsics
-from habitat_sdb.vision.sources.gpu_transfer import GpuTransfer
 from habitat_sdb.vision.sources.mesh import MeshSource
 
 _REMEDY = "Use vision.renderer=builtin, or see docs/pictures.md."
@@ -139,6 +140,40 @@ def open_context(device: torch.device) -> tuple[int, Any]:
         if reason is None:
             return gpu, _Simulator("NONE", gpu)
     raise UserError(f"habitat-sim cannot get an OpenGL context for {device} ({reason}). {_REMEDY}")
+
+
+class GpuTransfer:
+    """Takes frames without a trip through the host, once that has been seen to give the same frames."""
+
+    def __init__(self, device: torch.device, enabled: bool) -> None:
+        self.enabled = enabled
+        self._device = device
+        self._checked_kinds: set[str] = set()
+
+    def frames(self, draw: Callable[[bool], Tensor], kind: str) -> Tensor:
+        """Returns the frames on the device. `draw(True)` leaves them there, and `draw(False)` reads them back."""
+        if self.enabled:
+            try:
+                return self._checked(draw, kind)
+            except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+                self.disable(str(error) or repr(error))
+        return upload(draw(False), self._device)
+
+    def disable(self, reason: str) -> None:
+        self.enabled = False
+        reason = textwrap.shorten(reason, 160)
+        print(f"habitat-sim's pictures go through the host, which is slower ({reason}).", file=sys.stderr)
+
+    def _checked(self, draw: Callable[[bool], Tensor], kind: str) -> Tensor:
+        frames = draw(True)
+        if kind not in self._checked_kinds:
+            expected = draw(False)
+            if not torch.equal(frames.cpu(), expected):
+                raise ValueError("those handed over on the GPU differ")
+            # Blank frames would agree even upside down.
+            if not torch.equal(expected, expected.flip(1)):
+                self._checked_kinds.add(kind)
+        return frames
 
 
 @cache
