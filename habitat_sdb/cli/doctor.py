@@ -81,7 +81,7 @@ def _check_gpu(device: torch.device) -> None:
 
 
 def _print_findings(findings: Iterable[tuple[bool, str]]) -> int:
-    """Returns how many failed."""
+    """Prints each finding, and returns how many failed."""
     failures = 0
     for passed, text in findings:
         print(f"{'ok  ' if passed else 'FAIL'}  {text}", flush=True)
@@ -97,6 +97,7 @@ def _write_sheet(path: Path, views: Mapping[str, torch.Tensor], viewpoints: Sequ
             ImageDraw.Draw(row).text((4, 4), f"{name}  {viewpoint}", font_size=14, stroke_width=2, stroke_fill="black")
             rows.append(np.asarray(row))
     sheet = Image.fromarray(np.vstack(rows))
-    (exif := sheet.getexif())[_SOFTWARE] = "habitat-sdb"
+    exif = sheet.getexif()
+    exif[_SOFTWARE] = "habitat-sdb"
     with atomic_path(path) as scratch:
         sheet.save(scratch, Image.registered_extensions().get(path.suffix.lower(), "PNG"), exif=exif)

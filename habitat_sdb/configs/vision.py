@@ -57,7 +57,7 @@ class VisionConfig(Section):
 
     @property
     def gives_pixels(self) -> bool:
-        """Whether the policy holds the image encoder."""
+        """Returns whether the policy is given pixels, since it holds the image encoder."""
         return self.pixels or bool(self.tune)
 
     @property
@@ -70,18 +70,18 @@ class VisionConfig(Section):
 
     @property
     def camera(self) -> tuple[int, int, float]:
-        """Photographs default to the published camera, and meshes to the size that most encoders take."""
+        """Returns the width, height and field of view. Photographs default to the published camera, meshes to 224."""
         width, height = (224, 224) if self.source == "mesh" else (640, 480)
         return self.width or width, self.height or height, self.vfov_deg
 
     @property
     def centre_crop(self) -> float | None:
-        """A square view is encoded whole."""
+        """Returns the fraction of a view that is encoded, or None for all of it, as with any square view."""
         return None if self.camera[0] == self.camera[1] else self.crop
 
     @property
     def identity(self) -> dict[str, Any]:
-        """The settings that decide what a policy sees. A file or folder counts by its name, so that it may move."""
+        """Returns the settings that decide what a policy sees. A file or folder counts by its name, so it may move."""
         identity: dict[str, Any] = {"houses": self.houses, "source": PurePath(self.source).name}
         identity["objects"] = self.objects and PurePath(self.objects).name
         if self.source == "mesh":

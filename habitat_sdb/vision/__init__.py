@@ -1,1 +1,1 @@
-"""From scenes to cube faces to 36 views to features."""
+"""Turns scenes and skyboxes into each viewpoint's 36 views, and those into features."""

@@ -1,6 +1,6 @@
-"""Camera jitter, lighting and colour changes. Shapes: N seeds, P pixels.
+"""Jitters the camera, the lighting and the colours. Shapes: N panoramas, P pixels.
 
-An episode draws its look once, and each viewpoint that it reaches varies that a little and shakes the camera anew.
+An episode draws its lighting and colours once. Each viewpoint varies those a little, and jitters the camera anew.
 """
 
 import math
@@ -27,7 +27,7 @@ class AugmentationSeeds(NamedTuple):
     hops_N: Tensor  # how many edges it has crossed
 
     def draws(self, stream: int, count: int, per_step: bool = True) -> np.ndarray:
-        """(N, count) numbers between -1 and 1."""
+        """Returns (N, count) random numbers from -1 to 1. Unless `per_step`, they last a whole episode."""
         return 2 * uniform(self.seed_N.cpu(), self.hops_N.cpu() + 1 if per_step else 0, stream, (count,)).numpy() - 1.0
 
 
@@ -39,7 +39,10 @@ def camera_jitter(seeds: AugmentationSeeds, config: VisionConfig) -> tuple[np.nd
 
 
 def colour_jitter(views: Tensor, unit_rays_P3: Tensor, seeds: AugmentationSeeds, config: VisionConfig) -> None:
-    """In place, on uint8 RGB shaped (N, ..., 3). The light has a direction, so overlapping views agree."""
+    """Changes the lighting and colours of uint8 RGB views, shaped (N, ..., 3), in place.
+
+    The light has a direction, so overlapping views agree.
+    """
     maps_N44 = upload(_colour_and_light(seeds, config), views.device)
     mixing_N33 = maps_N44[:, :3, :3].contiguous()
     offset_N11 = maps_N44[:, 3:, :1]

@@ -19,26 +19,26 @@ def focal_length(height: int, vfov_deg: float) -> float:
 def pinhole(
     position: np.ndarray, axes: np.ndarray, width: int, height: int, focal: float, near_m: float = NEAR_M
 ) -> np.ndarray:
-    """The rasteriser's 12 numbers for each camera; positions (..., 3) and axes (..., 3, 3) broadcast."""
+    """Returns the rasteriser's 12 numbers for each camera. Positions (..., 3) and axes (..., 3, 3) broadcast."""
     intrinsics = np.array([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]])
     rows = np.broadcast_arrays(position, *np.moveaxis(intrinsics @ axes / near_m, -2, 0))
     return np.concatenate(rows, -1, dtype=np.float32).reshape(-1, 12)
 
 
 def pixel_rays(width: int, height: int, focal: float) -> np.ndarray:
-    """Each pixel's direction as right, down and forward, shaped (height, width, 3)."""
+    """Returns each pixel's direction as right, down and forward, shaped (height, width, 3)."""
     x, y = np.meshgrid(np.arange(width) - (width - 1) / 2, np.arange(height) - (height - 1) / 2)
     return np.stack([x, y, np.full_like(x, focal)], -1).astype(np.float32)
 
 
 def view_rays(width: int, height: int, vfov_deg: float) -> np.ndarray:
-    """The direction of each pixel of the 36 views, shaped (36, height, width, 3)."""
+    """Returns the direction of each pixel of the 36 views, shaped (36, height, width, 3)."""
     axes_V133 = camera_axes(VIEW_HEADINGS, VIEW_ELEVATIONS)[:, None].astype(np.float32)
     return pixel_rays(width, height, focal_length(height, vfov_deg)) @ axes_V133
 
 
 def cube_taps(rays_P3: np.ndarray, face_size: int) -> np.ndarray:
-    """Where each ray meets the cube. Faces reach one pixel past 90 degrees, so that no tap crosses an edge."""
+    """Returns where each ray meets the cube. Faces reach one pixel past 90 degrees, so that no tap crosses an edge."""
     axes = CUBE_AXES.astype(np.float32)
     face_P = (rays_P3 @ axes[:, 2].T).argmax(1)
     right, down, forward = np.einsum("pij,pj->ip", np.take(axes, face_P, axis=0), rays_P3)

@@ -1,4 +1,4 @@
-"""Checks on one house's pictures, for data that only its user can see. Shapes: N viewpoints, V views (36)."""
+"""Checks one house's pictures, for data that only its user can see. Shapes: N viewpoints, V views (36)."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -79,7 +79,7 @@ class PictureCheck:
         return sources
 
     def _edges_are_clear(self, source: PictureSource) -> Finding:
-        """Needs no second source: in a turned or shifted mesh, the graph's edges run into walls."""
+        """Checks that few of the graph's edges run into walls, as many do in a turned or shifted mesh."""
         house = self._house
         edges = self._house.edges
         axes_E33 = camera_axes(edges.heading_E, edges.elevation_E)
@@ -126,13 +126,13 @@ def _not_blank(name: str, views_NVHW3: Tensor) -> Finding:
 
 
 def _thumbnails(views_NVHW3: Tensor) -> Tensor:
-    """(N, 3 rows, 12 headings, RGB, 16, 16)."""
+    """Returns the views shrunk to (N, 3 rows, 12 headings, RGB, 16, 16)."""
     small = F.adaptive_avg_pool2d(views_NVHW3.flatten(0, 1).permute(0, 3, 1, 2).float(), 16)
     return small.unflatten(0, (-1, 3, HEADINGS))
 
 
 def _aligned(title: str, ours: Tensor, theirs: Tensor, pictures: bool = False) -> Finding:
-    """Both are (N, 3 rows, 12 headings, ...). They must agree best as they are, not turned, mirrored or inverted."""
+    """Checks that two arrays of (N, 3 rows, 12 headings, ...) agree best when not turned, mirrored or inverted."""
     # What all headings share, such as a bright ceiling, would agree under any turn.
     ours, theirs = (values - values.mean(2, keepdim=True) for values in (ours, theirs))
     forms = {"": theirs, "mirrored and ": theirs.flip([2, 5] if pictures else [2]).roll(1, 2)}

@@ -1,4 +1,4 @@
-"""A frozen image network under `torch.compile`, which is trusted only once it has matched the eager one."""
+"""Runs a frozen image network under `torch.compile`, and trusts it only once it has matched the eager one."""
 
 import sys
 import textwrap

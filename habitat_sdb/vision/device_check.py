@@ -1,4 +1,4 @@
-"""Checks of a device's pictures against the CPU's, with their rates. They need no data and no download."""
+"""Compares a device's pictures with the CPU's, and measures their rates. It needs no data and no download."""
 
 import copy
 import io
@@ -85,7 +85,8 @@ class _Checks:
         self._poses = [CameraPose(self._houses[viewpoint % 2], viewpoint) for viewpoint in range(count)]
 
     def rasteriser(self) -> tuple[bool, str]:
-        if isinstance(driver := rasteriser_for(self._device), CpuFallback):
+        driver = rasteriser_for(self._device)
+        if isinstance(driver, CpuFallback):
             return False, f"it runs only on the CPU ({driver.failure})"
         psnr = self._psnr(self._renderer, _BuiltScenes(self._scenes, _CPU))
         rate = self._rate(lambda: len(self._renderer.look(self._poses, self._rays)))
@@ -163,7 +164,7 @@ class _Checks:
         return 10 * math.log10(255**2 / squared_error) if squared_error else math.inf
 
     def _rate(self, work: Callable[[], float]) -> float:
-        """`work` returns how much it did. It has already run once, so nothing compiles here."""
+        """Returns how much `work` does in a second, by the amount that it returns. It must already be compiled."""
         synchronize(self._device)
         start = time.perf_counter()
         amount = 0.0

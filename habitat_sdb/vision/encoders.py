@@ -1,4 +1,4 @@
-"""Image encoders: (N, H, W, 3) uint8 RGB in, (N, D) features out."""
+"""Image encoders turn (N, H, W, 3) uint8 RGB pictures into (N, D) features."""
 
 import math
 from pathlib import Path
@@ -25,7 +25,7 @@ class Encoder(nn.Module):
     dtype = torch.float32  # of its features
 
     def classify(self, features: Tensor) -> Tensor:
-        """Class logits from features. Without a classifier, the features' own dimensions serve as classes."""
+        """Returns the features' class logits. Without a classifier, the features' own dimensions serve as classes."""
         return features
 
 
@@ -48,7 +48,7 @@ class ColourEncoder(Encoder):
 
 
 class TimmEncoder(Encoder):
-    """In float32 on the CPU, in evaluation mode, with no weight trainable."""
+    """A timm network without its classifier. It starts frozen, in float32 on the CPU."""
 
     def __init__(self, config: VisionConfig, pretrained: bool = True) -> None:
         import timm
@@ -122,7 +122,7 @@ def feature_dtype(device: torch.device) -> torch.dtype:
 
 
 def build_encoder(config: VisionConfig, device: torch.device) -> Encoder:
-    """Frozen, and as fast as the device allows."""
+    """Returns the configured encoder, frozen and as fast as the device allows."""
     if config.encoder == "colours":
         return ColourEncoder()
     return for_inference(

@@ -1,4 +1,4 @@
-"""Writing a feature file from any source, so that an interrupted job carries on where it stopped."""
+"""Writes a feature file from any source, so that an interrupted job carries on where it stopped."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -25,7 +25,7 @@ _VIEWPOINTS_PER_STEP = 16
 def extract(
     path: Path, vision: VisionConfig, houses: Sequence[House], source: FeatureSource, device: torch.device
 ) -> bool:
-    """Finished houses wait in a folder beside the file. Returns False if the file was already complete."""
+    """Writes the file, or returns False if it was already complete. Finished houses wait in a folder beside it."""
     keys = [source.key(h) if isinstance(source, Panoramas) else digest(source.checksum, h.scan) for h in houses]
     provenance = vision.identity | {"checksum": source.checksum, "contents": digest(keys)}
     if path.exists():

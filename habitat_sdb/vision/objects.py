@@ -42,7 +42,7 @@ def _categories(vision: VisionConfig, data: DataFolder, names: Iterable[str]) ->
 
 
 class _ObjectTable:
-    """A row for each object, fetched a node at a time and then kept on the device. Row 0 is the padding."""
+    """Holds a row for each object, fetched a node at a time and then kept on the device. Row 0 is the padding."""
 
     def __init__(self, count_N: np.ndarray, width: int, fetch: Callable[[int], Tensor], device: torch.device) -> None:
         self.first_N = 1 + np.cumsum(count_N) - count_N
@@ -60,7 +60,7 @@ class _ObjectTable:
 
 
 class Objects(ABC):
-    """An object is known by its node and its place among that node's objects."""
+    """Gives each node's objects. An object is identified by its node and its index among that node's objects."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class Objects(ABC):
         self.slots = max(int(self._count_N.max()), 1)
         self._features = _ObjectTable(self._count_N, width, self._fetch, device)
         slot_O = np.arange(self.slots)
-        row_NO = (self._features.first_N[:, None] + slot_O) * (slot_O < self._count_N[:, None])
+        row_NO = np.where(slot_O < self._count_N[:, None], self._features.first_N[:, None] + slot_O, 0)
         self._row_NO = torch.from_numpy(row_NO).to(device)
         places = [(*(o.direction or ()), *(o.size or ())) for objects in listed for o in objects]
         self._boxes_X4 = torch.tensor([(0.0,) * 4, *places], device=device)
@@ -90,11 +90,11 @@ class Objects(ABC):
 
     @abstractmethod
     def _fetch(self, node: int) -> Tensor:
-        """(that node's objects, D)."""
+        """Returns the features of a node's objects, a row for each."""
 
     @abstractmethod
     def class_logits(self, node_B: Tensor, preloaded: bool = False) -> Tensor:
-        """(B, O, classes), for pretraining."""
+        """Returns the objects' class logits, (B, O, classes), which pretraining predicts."""
 
     def preload(self, scans: Sequence[str]) -> None:
         """Puts every object of these scans on the device. It costs next to nothing once they are there."""
@@ -104,7 +104,7 @@ class Objects(ABC):
             self._preloaded.update(scans)
 
     def observe(self, node_B: Tensor, preloaded: bool = False) -> tuple[Tensor, Tensor]:
-        """Features (B, O, D), and boxes (B, O, 4): heading, elevation, height and width. Padding is all zeros.
+        """Returns features (B, O, D), and boxes (B, O, 4) of heading, elevation, height and width. Padding is zeros.
 
         `preloaded` promises that `preload` has had these nodes' scans, so the host need not read the nodes.
         """
@@ -116,7 +116,7 @@ class Objects(ABC):
         return F.embedding(self._row_NO[node_B], table.values_XD)
 
     def target_object(self, node: int, target: Target, goal: int) -> int:
-        """Which of a node's objects is the target, as seen from its goal viewpoint of that number."""
+        """Returns the target's index among a node's objects. The node is its goal viewpoint of that number."""
         ids = [found.object_id for found in self.listed[node]]
         if self._is_labelled(target) and target.object_ids[goal] in ids:
             return ids.index(target.object_ids[goal])
@@ -133,7 +133,7 @@ class Objects(ABC):
 
 
 class CroppedObjects(Objects):
-    """Each object's best box, drawn straight at the encoder's size."""
+    """Draws each object's best box at the encoder's size, and encodes it."""
 
     def __init__(
         self,
@@ -158,7 +158,7 @@ class CroppedObjects(Objects):
         return self._panoramas.classify(self.observe(node_B, preloaded)[0])
 
     def _is_labelled(self, target: Target) -> bool:
-        """SOON's pseudo-labels belong to the published detections, not to these."""
+        """Returns whether the target's object ids apply here. SOON's belong to the published detections only."""
         return not target.outlines
 
     def _fetch(self, node: int) -> Tensor:
@@ -197,7 +197,7 @@ class StoredObjects(Objects):
 
     @cached_property
     def _logits(self) -> _ObjectTable:
-        """The file's last columns have a table of their own, since only pretraining reads them."""
+        """Returns the file's last columns, which have a table of their own since only pretraining reads them."""
         classes = self._columns - self.width or self.width
         return _ObjectTable(self._count_N, classes, lambda node: self._read(node)[:, -classes:], self._device)
 
@@ -229,7 +229,8 @@ class StoredObjects(Objects):
             raise UserError(f"{self._path}: cannot use the objects of {key}: {error}.") from error
 
     def _names(self, key: str) -> list[str]:
-        if len(names := self._file[key].attrs.get("names", ())) != len(self._file[key]):
+        names = self._file[key].attrs.get("names", ())
+        if len(names) != len(self._file[key]):
             raise UserError(f"{self._path} does not name the objects of {key}. Set vision.object_names=null.")
         return [name.decode() if isinstance(name, bytes) else str(name) for name in names]
 
@@ -240,4 +241,5 @@ class StoredObjects(Objects):
         return values
 
     def _fetch(self, node: int) -> Tensor:
-        return self._read(node)[:, : self.width] * (not self._blank)
+        features_OD = self._read(node)[:, : self.width]
+        return torch.zeros_like(features_OD) if self._blank else features_OD

@@ -1,4 +1,4 @@
-"""Rendering one batch of panoramas while the GPU encodes the batch before it."""
+"""Renders one batch of panoramas while the GPU encodes the batch before it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -39,5 +39,5 @@ def render_and_encode(
 
 @cache
 def _encoder_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for each device, since PyTorch keeps a pool of memory for every stream."""
+    """Returns the device's one extra stream. More would waste memory, since PyTorch keeps a pool for each."""
     return torch.cuda.Stream(device)

@@ -1,4 +1,4 @@
-"""Live features: each viewpoint's 36 views, drawn or looked up, then encoded. Shapes: B episodes, N nodes."""
+"""Draws or looks up each viewpoint's 36 views, and encodes them. Shapes: B episodes, N nodes."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -49,7 +49,7 @@ class Panoramas(LazyFeatures):
             super().preload(scans)
 
     def features(self, node_B: Tensor, seeds: AugmentationSeeds | None = None, preloaded: bool = False) -> Tensor:
-        """Pixels, if the policy holds the encoder."""
+        """Returns the nodes' features, or their pixels if the policy holds the encoder."""
         seeds = seeds if self._config.augment else None
         if not (seeds or self._config.gives_pixels):
             return super().features(node_B, preloaded=preloaded)
@@ -68,7 +68,7 @@ class Panoramas(LazyFeatures):
             self.source.prefetch([self._houses[index] for index in indices if always or self._will_be_drawn(index)])
 
     def pixels(self, nodes: np.ndarray, seeds: AugmentationSeeds | None = None) -> Tensor:
-        """The 36 views, (N, 36, H, W, 3) uint8 RGB."""
+        """Returns the 36 views of each node, as (N, 36, H, W, 3) uint8 RGB."""
         if self._config.blank:
             return torch.zeros((len(nodes), *self._rays.shape), dtype=torch.uint8, device=self._device)
         with stopwatch.section("render"):
@@ -78,7 +78,7 @@ class Panoramas(LazyFeatures):
         return views
 
     def depth(self, nodes: np.ndarray, seeds: AugmentationSeeds | None = None) -> Tensor:
-        """(N, 36, H, W) metres along each view's axis; 0 where there is nothing."""
+        """Returns (N, 36, H, W) metres along each view's axis, with 0 where there is nothing."""
         width, height, vfov_deg = self._config.camera
         axes_V33 = camera_axes(VIEW_HEADINGS, VIEW_ELEVATIONS)
         views = [
@@ -91,16 +91,18 @@ class Panoramas(LazyFeatures):
         )
 
     def encode_along(self, pose: CameraPose, rays: Rays) -> Tensor:
-        """Features of the pictures that `rays`, shaped (N, H, W, 3), see from one place."""
+        """Returns the features of the pictures that `rays`, shaped (N, H, W, 3), see from one pose."""
         with stopwatch.section("render"):
-            pictures = self.source.look([pose], rays) * (not self._config.blank)
+            pictures = self.source.look([pose], rays)
+        if self._config.blank:
+            pictures = torch.zeros_like(pictures)
         return self._encode_views(pictures)[0].float()
 
     def classify(self, features: Tensor) -> Tensor:
         return self._encoder.classify(features)
 
     def key(self, house: House) -> str:
-        """Changes with anything that would change the house's features."""
+        """Returns the house's cache key, which changes with anything that would change its features."""
         if house not in self._keys:
             self._keys[house] = disk_cache.digest(
                 disk_cache.content_digest(self.source.files(house)),
@@ -140,7 +142,7 @@ class Panoramas(LazyFeatures):
         return features.unflatten(0, views_NVHW3.shape[:2]).to(self._features.dtype)
 
     def _will_be_drawn(self, house_index: int) -> bool:
-        """A house that has any features already may well have all that this run needs."""
+        """Guesses whether a house's scene will be needed. One that has any features may well have all it needs."""
         house = self._houses[house_index]
         if len(self._unknown_in(house_index)) < len(house):
             return False

@@ -14,7 +14,7 @@ from habitat_sdb.vision.cameras import cube_taps, focal_length, view_rays
 
 class Rays:
     def __init__(self, directions: np.ndarray, pixels_per_radian: float, device: torch.device) -> None:
-        """`directions` is shaped (..., 3), which is also the shape of the RGB picture."""
+        """Takes directions shaped (..., 3), which is also the shape of the RGB picture."""
         self.shape = directions.shape
         self.pixels_per_radian = pixels_per_radian
         self.device = device
@@ -27,13 +27,13 @@ class Rays:
 
     @classmethod
     def of_strip(cls, width: int, height: int, device: torch.device) -> "Rays":
-        """All round the horizon, with heading 0 in the middle."""
+        """Returns the rays of a strip all round the horizon, with heading 0 in the middle."""
         across, down = ((np.arange(count) - (count - 1) / 2) * math.tau / width for count in (width, height))
         return cls(camera_axes(across, -down[:, None])[..., 2, :], width / math.tau, device)
 
     @cached_property
     def taps_P(self) -> Tensor:
-        """Where each ray meets a cube of rendered faces."""
+        """Returns where each ray meets a cube of rendered faces."""
         return upload(cube_taps(self._directions_P3, self.face_size), self.device)
 
     @cached_property

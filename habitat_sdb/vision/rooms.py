@@ -1,4 +1,4 @@
-"""A generated scene with the weight of a real scan: small, uneven triangles and large textures."""
+"""Generates a scene as heavy as a real scan, with small, uneven triangles and large textures."""
 
 from itertools import product
 
@@ -23,7 +23,7 @@ _SIDES = np.array(
 
 
 def rooms_mesh(triangles: int, texture_size: int, seed: int) -> Mesh:
-    """32 rooms with a texture each and a doorway in every wall."""
+    """Returns 32 rooms, with a texture each and a doorway in every wall."""
     rng = np.random.default_rng(seed)
     # Doorways remove a ninth of the triangles.
     cells = round((triangles / (np.prod(_GRID) * 12 * 8 / 9)) ** 0.5)

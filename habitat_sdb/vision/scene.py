@@ -1,6 +1,6 @@
-"""A mesh in the layout that the rasteriser reads. Shapes: T triangles, M textures, X texels, C clusters.
+"""Puts a mesh in the layout that the rasteriser reads. Shapes: T triangles, M textures, X texels, C clusters.
 
-N counts viewpoints. K is the number of passes that draw a scene. It is 1, or 2 where a texture is blended with what lies behind it.
+N counts viewpoints, and K the passes that draw a scene: 1, or 2 where a texture is blended with what lies behind it.
 """
 
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ class Scene(NamedTuple):
 
 
 def build_scene(mesh: Mesh, viewing: ViewingConditions | None = None) -> Scene:
-    """On the CPU. With `viewing`, mip levels too fine for it are left out."""
+    """Returns the scene on the CPU. With `viewing`, mip levels that are too fine to be seen are left out."""
     mesh = Mesh([side for surface in mesh.surfaces for side in _sides(surface)])
     by_texture: dict[int, list[Surface]] = {}
     for surface in mesh.surfaces:
@@ -94,7 +94,7 @@ def _attributes(surface: Surface, coloured: bool) -> np.ndarray:
 
 
 def _spatial_order(corners_T33: np.ndarray) -> np.ndarray:
-    """Morton order, so that consecutive triangles make compact clusters."""
+    """Returns the triangles' Morton order, in which consecutive ones make compact clusters."""
     centre_T3 = corners_T33[:, 0] + corners_T33[:, 1] + corners_T33[:, 2]
     centre_T3 -= centre_T3.min(0)
     cell_T3 = (centre_T3 * (4095 / max(centre_T3.max(), 1e-9))).astype(np.int32)
@@ -104,7 +104,7 @@ def _spatial_order(corners_T33: np.ndarray) -> np.ndarray:
 
 
 def _unused_mip_levels(surfaces: Sequence[Surface], viewing: ViewingConditions) -> int:
-    """How many of their texture's finest mip levels no pixel would sample, from any of the positions."""
+    """Returns how many of their texture's finest mip levels no pixel would sample, from any of the positions."""
     from scipy.spatial import KDTree
 
     stride = sum(len(surface.uv_T32) for surface in surfaces) // _SAMPLED_TRIANGLES + 1

@@ -1,1 +1,1 @@
-"""The compute rasteriser: one source, compiled for CPU threads and for CUDA."""
+"""The rasteriser has one source, which numba compiles for CPU threads and for CUDA."""

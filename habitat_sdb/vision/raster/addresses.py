@@ -1,4 +1,4 @@
-"""Arrays that a CUDA kernel finds by their address, so that one launch can read any number of scenes in place.
+"""Lets a CUDA kernel find arrays by their address, so that one launch can read any number of scenes in place.
 
 A table holds one int64 row for each frame. Each array takes three of its columns: address, rows and columns.
 """

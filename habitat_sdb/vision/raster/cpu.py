@@ -28,7 +28,7 @@ def _jit(function: Callable[..., int]) -> Any:
 
 
 def _compile(checksum: int) -> tuple[Any, ...]:
-    """Numba's disk cache watches only this file and the closure, so the checksum stands in for the others."""
+    """Returns the compiled loops. Numba's disk cache watches only this file, so the checksum stands in for the rest."""
 
     @_jit
     def draw_frame(scene: Any, boxes: Array, camera: Array, zbuffer: Array, tiles: Array) -> int:
@@ -82,7 +82,7 @@ def _on_threads(work: Callable[[int], object], count: int) -> None:
 
 
 def draw(scenes: Sequence[Scene], cameras_F12: Tensor, height: int, width: int, shaded: bool = True) -> Tensor:
-    """(F, H, W) int32: colours or, if not `shaded`, inverse_depth."""
+    """Returns (F, H, W) int32 colours or, if not `shaded`, scaled inverse depths."""
     # NumPy asks the kernel for huge pages, which makes fresh memory several times quicker to fill than PyTorch's.
     cameras = cameras_F12.numpy()
     colours = np.empty((len(scenes), height, width), np.int32)
@@ -122,13 +122,12 @@ def resample(faces_N6SS: Tensor, taps_P: Tensor) -> Tensor:
 
 
 def look_up(skyboxes: Sequence[Tensor], rotations_N9: Tensor, rays_P3: Tensor) -> Tensor:
-    """Each skybox is (6, S, S), with a border."""
+    """Returns the (N, P, 3) RGB that the rays see in each skybox, which is (6, S, S) with a border."""
 
     def taps_of(cube: int, span: slice) -> Array:
         rays = rays_P3.numpy()[span]
-        _find_skybox_taps(
-            rotations_N9.numpy()[cube], rays.ravel(), skyboxes[cube].size(-1), taps := np.empty(len(rays), np.int64)
-        )
+        taps = np.empty(len(rays), np.int64)
+        _find_skybox_taps(rotations_N9.numpy()[cube], rays.ravel(), skyboxes[cube].size(-1), taps)
         return taps
 
     return _resample(skyboxes, len(rays_P3), taps_of)

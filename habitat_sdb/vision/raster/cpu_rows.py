@@ -1,4 +1,4 @@
-"""Shading's steps over a row of pixels at a time. Shapes: all scratch arrays are flat, a field after a field.
+"""Runs shading's steps over a row of pixels at a time. The scratch arrays are flat, with one field after another.
 
 With fields at constant offsets, the compiler can prove that a loop's reads and writes never overlap, and vectorises it.
 """
@@ -49,7 +49,10 @@ def _blended(ints: Array, level: Any, place: Any) -> Any:
 
 @device_function
 def _fill_uv(scene: Any, camera: Array, zbuffer: Array, y: Any, left: Any, floats: Array, ints: Array) -> None:
-    """Each run of one triangle is filled in whole vectors; the next run overwrites what spills over."""
+    """Fills in each pixel's texture and coordinates.
+
+    Each run of one triangle is filled in whole vectors, and the next run overwrites what spills over.
+    """
     corners, uvs, texture_of, textures, _, _ = scene
     start = 0
     while start < len(zbuffer):
@@ -104,7 +107,7 @@ def _fetch_level(scene: Any, ints: Array, field: Any, place: Any) -> None:
 def shade(
     scene: Any, camera: Array, zbuffer: Array, colours: Array, y: Any, left: Any, floats: Array, ints: Array
 ) -> None:
-    """`zbuffer` and `colours` are at most ROW pixels of row y, from column `left`."""
+    """Colours at most ROW pixels of row y. `zbuffer` and `colours` start at column `left`."""
     count = min(len(zbuffer), ROW)
     _fill_uv(scene, camera, zbuffer, y, left, floats, ints)
     for place in range(count):
@@ -130,7 +133,7 @@ def shade(
 
 @device_function
 def resample(faces: Array, face_size: Any, taps: Array, rgb: Array, ints: Array) -> None:
-    """At most ROW taps."""
+    """Writes the RGB of the first ROW taps, or of all if there are fewer."""
     count = min(len(taps), ROW)
     for place in range(count):
         _fetch(ints, 0, place, faces, shading.cube_tap(taps[index(place)])[0], face_size)

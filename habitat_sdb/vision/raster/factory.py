@@ -1,4 +1,4 @@
-"""The rasteriser's driver for a device, imported on first use since numba is slow to load."""
+"""Chooses the rasteriser's driver for a device. It is imported on first use, since numba is slow to load."""
 
 import importlib
 from functools import cache
@@ -8,7 +8,7 @@ import torch
 
 
 def rasteriser_for(device: torch.device) -> Any:
-    """Returns something with `draw`, `resample` and `look_up`."""
+    """Returns the device's driver, which has `draw`, `resample` and `look_up`."""
     return _cuda_driver(device) if device.type == "cuda" else importlib.import_module("habitat_sdb.vision.raster.cpu")
 
 

@@ -1,4 +1,4 @@
-"""Comparing a device's rasteriser with the CPU's before it draws anything that counts."""
+"""Compares a device's rasteriser with the CPU's before it draws anything that counts."""
 
 import importlib
 import sys

@@ -1,6 +1,6 @@
 """Runs the rasteriser's kernels on CUDA, in PyTorch's memory and on its current stream. Shapes: F frames.
 
-One set of launches draws a batch in any mix of scenes, since each frame finds its levels in a table of addresses.
+One set of launches draws a batch in any mix of scenes, since each frame finds its own in a table of addresses.
 The lists that pass between kernels keep their lengths on the device, so the host never waits.
 """
 
@@ -83,7 +83,7 @@ def draw_small(
     queue: Array,
     num_queued: Array,
 ) -> None:
-    """A block takes a visible cluster, and each of its threads draws or queues one triangle."""
+    """Draws small triangles and queues large ones. A block takes a visible cluster, and a thread one triangle."""
     for listed in range(cuda.blockIdx.x, num_visible[shell], cuda.gridDim.x):
         frame = visible[listed, 0]
         triangle = i64(visible[listed, 1]) * CLUSTER + cuda.threadIdx.x
@@ -175,13 +175,13 @@ def _grid_over(images: Array) -> tuple[int, int, int]:
 
 
 def _launch_over(count: int, rows: int, stream: Any) -> tuple[tuple[int, int], int, Any]:
-    """The launch that gives a thread to each of `count` items in each of `rows` rows."""
+    """Returns the launch settings that give a thread to each of `count` items in each of `rows` rows."""
     threads = BLOCK[0] * BLOCK[1]
     return (-(-count // threads), rows), threads, stream
 
 
 def draw(scenes: Sequence[Scene], cameras_F12: Tensor, height: int, width: int, shaded: bool = True) -> Tensor:
-    """(F, H, W) int32: colours or, if not `shaded`, inverse_depth."""
+    """Returns (F, H, W) int32 colours or, if not `shaded`, scaled inverse depths."""
     device = cameras_F12.device
     num_clusters = [len(scene.boxes_C6) for scene in scenes]
     num_shells = len(SHELLS) - 1
@@ -221,7 +221,7 @@ def resample(faces_N6SS: Tensor, taps_P: Tensor) -> Tensor:
 
 
 def look_up(skyboxes: Sequence[Tensor], rotations_N9: Tensor, rays_P3: Tensor) -> Tensor:
-    """Each skybox is (6, S, S), with a border. They may differ in size."""
+    """Returns the (N, P, 3) RGB that the rays see in each skybox, which is (6, S, S) with a border, for any S."""
     device = rays_P3.device
     rgb_NP3 = torch.empty(len(skyboxes), *rays_P3.shape, dtype=torch.uint8, device=device)
     with _torch_stream(device) as stream:

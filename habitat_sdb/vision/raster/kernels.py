@@ -4,7 +4,7 @@ These are plain functions, which numba compiles into the CPU's and CUDA's driver
 floats: its position, then a matrix that takes a world offset to (x z, y z, z), where x and y are in pixels and
 z is in units of the near distance. With corners a, b, c in those coordinates and a pixel's ray d = (x, y, 1),
 d.(b x c), d.(c x a) and d.(a x b) are both the inside test and the perspective-correct weights, so nothing is
-clipped. Each pixel keeps one 64-bit fragment: its inverse_depth (1 / z) above its triangle's index; 0 is empty.
+clipped. Each pixel keeps one 64-bit fragment: its 1 / z above its triangle's index; 0 is empty.
 """
 
 import math
@@ -66,7 +66,7 @@ def _project(camera: Array, point: Vector) -> Vector:
 
 @device_function
 def corners_of(corners: Array, triangle: Any, camera: Array) -> tuple[Vector, Vector, Vector]:
-    """Reversed, so that a front face's a.(b x c) is positive."""
+    """Returns a triangle's projected corners, reversed so that a front face's a.(b x c) is positive."""
     row = corners[index(triangle)]
     return (
         _project(camera, three(row, 0)),
@@ -84,7 +84,7 @@ def sides_outside(point: Vector, width: Any, height: Any) -> Any:
 
 @device_function
 def pixel_range(low: Any, high: Any, size: Any) -> tuple[Any, Any]:
-    """The pixels whose centres lie between two coordinates, as a half-open range."""
+    """Returns the pixels whose centres lie between two coordinates, as a half-open range."""
     low = min(max(low - EDGE_SLACK_PIXELS, -HALF), f32(size))
     high = min(max(high + EDGE_SLACK_PIXELS, -HALF), f32(size) - HALF)
     return i64(low + ONE), i64(high + ONE)
@@ -92,7 +92,7 @@ def pixel_range(low: Any, high: Any, size: Any) -> tuple[Any, Any]:
 
 @device_function
 def cluster_is_visible(box: Array, camera: Array, tiles: Array, shell: Any, width: Any, height: Any) -> bool:
-    """Whether a box lies in this shell, in the frustum, and not behind what is already drawn."""
+    """Returns whether a box lies in this shell, in the frustum, and not behind what is already drawn."""
     squared = ZERO
     for axis in range(3):
         gap = max(box[axis] - camera[axis], camera[axis] - box[axis + 3], ZERO)

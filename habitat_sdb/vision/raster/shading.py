@@ -1,4 +1,4 @@
-"""From a pixel's triangle to its colour, and from cube faces to views.
+"""Finds a pixel's colour from its triangle, and resamples cube faces into views.
 
 Each step is a small function of one pixel, with no branch and in 32 bits. CUDA chains them in a thread. A CPU runs each
 over a row of pixels before the next, which lets the compiler use vector instructions.
@@ -50,7 +50,7 @@ def _mix(a: Vector, weight_a: Any, b: Vector, weight_b: Any) -> Vector:
 
 @device_function
 def _weight_planes(corners: Array, triangle: Any, camera: Array) -> tuple[Vector, Vector, Vector]:
-    """A ray dotted with each gives 1 / z, and the second and third corners' weights over z."""
+    """Returns three planes. A ray dotted with them gives 1 / z, and the second and third corners' weights over z."""
     a, b, c = corners_of(corners, triangle, camera)
     ab = minus(b, a)
     ac = minus(c, a)
@@ -61,7 +61,7 @@ def _weight_planes(corners: Array, triangle: Any, camera: Array) -> tuple[Vector
 
 @device_function
 def texture_planes(corners: Array, uvs: Array, triangle: Any, camera: Array) -> Any:
-    """Planes for 1 / z and for the change in u and v over z, and the first corner's u and v."""
+    """Returns planes for 1 / z and for the change in u and v over z, and then the first corner's u and v."""
     total, second, third = _weight_planes(corners, triangle, camera)
     uv = uvs[index(triangle)]
     return (
@@ -75,7 +75,7 @@ def texture_planes(corners: Array, uvs: Array, triangle: Any, camera: Array) -> 
 
 @device_function
 def _floor(value: Any) -> Any:
-    """numba has np.floor only for a CPU, where math.floor goes through 64 bits and stops vectorising."""
+    """Rounds down. Numba has np.floor only for a CPU, where math.floor goes through 64 bits and stops vectorising."""
     truncated = f32(i32(value))
     return truncated - ONE if truncated > value else truncated
 
@@ -88,7 +88,7 @@ def _wrapped(coordinate: Any, mode: Any) -> Any:
 
 @device_function
 def pixel_uv(planes: Any, size: Any, wraps: Any, x: Any, y: Any) -> Any:
-    """A pixel's u and v, and how many texels it spans, squared."""
+    """Returns a pixel's u and v, and the square of how many texels it spans."""
     total, u_plane, v_plane, first_u, first_v = planes
     ray = x, y, ONE
     z = ONE / dot(total, ray)
@@ -106,20 +106,20 @@ def pixel_uv(planes: Any, size: Any, wraps: Any, x: Any, y: Any) -> Any:
 
 @device_function
 def mip_levels(footprint: Any, last: Any) -> Any:
-    """The two levels to blend, and the coarser one's coarse_weight in 256ths. A float's bits are a piecewise-linear log2."""
+    """Returns the two levels to blend, and the coarser one's weight in 256ths. A float's bits serve as its log2."""
     level = min(max(i32(i32(f32(footprint).view(np.int32) - 0x3F800000) >> 16), i32(0)), i32(last << 8))
     return i32(level >> 8), min(i32((level >> 8) + 1), i32(last)), i32(level & 255)
 
 
 @device_function
 def _fixed_point(coordinate: Any, size: Any) -> Any:
-    """In 256ths of a texel from the border's centre. The integer clamp keeps even a NaN inside the texture."""
+    """Returns a coordinate in 256ths of a texel from the border's centre. Even a NaN is clamped into the texture."""
     return min(max(i32(coordinate * f32(i32(size << 8)) + f32(128)), i32(128)), i32((size << 8) + 128))
 
 
 @device_function
 def tap(u: Any, v: Any, width: Any, height: Any, level: Any) -> Any:
-    """Within a level: the upper-left texel, the length of a row, and the weights across and down."""
+    """Returns the upper-left texel within a level, the length of a row, and the weights across and down."""
     width = max(i32(u32(width) >> u32(level & 31)), i32(1))
     height = max(i32(u32(height) >> u32(level & 31)), i32(1))
     x = _fixed_point(u, width)
@@ -136,7 +136,7 @@ def four_texels(texels: Array, first: Any, stride: Any) -> Any:
 
 @device_function
 def _lerp(a: Any, b: Any, weight: Any) -> Any:
-    """Two channels at once, 16 bits apart."""
+    """Interpolates two channels at once, which lie 16 bits apart."""
     return u32(u32(u32(a * u32(256 - weight)) + u32(b * u32(weight)) + _ROUNDING) >> u32(8) & _TWO_CHANNELS)
 
 
@@ -151,7 +151,7 @@ def _bilinear_channels(four: Any, shift: Any, across: Any, down: Any) -> Any:
 
 @device_function
 def bilinear(four: Any, across: Any, down: Any) -> Any:
-    """Red with blue, and green."""
+    """Blends four texels. Returns red packed with blue, and green packed with transparency."""
     return _bilinear_channels(four, u32(0), across, down), _bilinear_channels(four, u32(8), across, down)
 
 
@@ -179,7 +179,7 @@ def sample_texture(texels: Array, texture: Array, planes: Any, x: Any, y: Any) -
 
 @device_function
 def apply_vertex_colours(colour: Any, corners: Array, uvs: Array, triangle: Any, camera: Array, x: Any, y: Any) -> Any:
-    """Times the corners' colours, which follow their texture coordinates."""
+    """Returns a pixel's colour times its corners' colours, which are stored after their texture coordinates."""
     total, second, third = _weight_planes(corners, triangle, camera)
     ray = (f32(x), f32(y), ONE)
     uv = uvs[index(triangle)]
@@ -195,13 +195,13 @@ def apply_vertex_colours(colour: Any, corners: Array, uvs: Array, triangle: Any,
 
 @device_function
 def cube_tap(packed: Any) -> Any:
-    """A tap is the index of the upper-left source pixel above two 8-bit blend weights."""
+    """Unpacks a tap into the index of its upper-left source pixel and two 8-bit blend weights."""
     return packed >> 16, i32(packed >> 8 & 255), i32(packed & 255)
 
 
 @device_function
 def skybox_tap(rotation: Array, rays: Array, pixel: Any, size: Any) -> Any:
-    """The same in a Matterport skybox, whose bordered faces are up, back, left, front, right and down.
+    """Returns a ray's tap in a Matterport skybox, whose bordered faces are up, back, left, front, right and down.
 
     `rotation` takes a ray to the skybox's right, down and forward.
     """

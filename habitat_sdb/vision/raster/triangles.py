@@ -30,7 +30,7 @@ from habitat_sdb.vision.raster.shading import CLEAR
 
 
 def keep_nearest(zbuffer: Array, y: Any, x: Any, fragment: Any) -> None:
-    """The one step that differs by device: CPU threads never share a frame, but gpu.py makes this atomic."""
+    """Keeps the nearer fragment. CPU threads never share a frame, but gpu.py swaps in an atomic version."""
     zbuffer[y, x] = max(zbuffer[y, x], fragment)
 
 
@@ -41,7 +41,7 @@ def _keep_nearest_on_cpu(zbuffer: Array, y: Any, x: Any, fragment: Any) -> Any:
 
 @device_function
 def _edge_bound(edge: Vector) -> Vector:
-    """An edge as a bound on x in each row: (1 for a left bound, else -1; slope in y; offset)."""
+    """Returns an edge as a bound on x in each row: 1 for a left bound or else -1, its slope in y, and its offset."""
     size = abs(edge[0]) + abs(edge[1])
     along_x = edge[0] if abs(edge[0]) > f32(1e-7) * size else f32(1e-7) * size + f32(1e-20)
     scale = -ONE / along_x
@@ -56,7 +56,7 @@ def _narrow(left: Any, right: Any, bound: Vector, y: Any) -> tuple[Any, Any]:
 
 @device_function
 def draw_triangle(scene: Any, triangle: Any, camera: Array, zbuffer: Array, lane: Any, limit: Any) -> bool:
-    """Fills this thread's share, `lane` = (first row, row step, first column, column step), of a triangle.
+    """Fills this thread's pixels of a triangle. `lane` is their first row, row step, first column and column step.
 
     Returns False, having drawn nothing, when its bounds hold more than `limit` pixels.
     """
@@ -106,7 +106,7 @@ def draw_triangle(scene: Any, triangle: Any, camera: Array, zbuffer: Array, lane
         row_inverse_depth = (normal[1] * f32(y) + normal[2]) * scale
         first_x = i64(left + ONE) + lane[2]
         end_x = i64(right + ONE)
-        # Opaque triangles have a loop of their levels, which stays small enough to vectorise.
+        # Opaque triangles have a loop of their own, which stays small enough to vectorise.
         if cutoff == CLEAR:
             for x in range(first_x, end_x, lane[3]):
                 inverse_depth = row_inverse_depth + inverse_depth_per_x * f32(x)

@@ -1,1 +1,1 @@
-"""Where pixels come from: meshes, by either renderer, or skybox photographs."""
+"""Pictures come from meshes, by either renderer, or from skybox photographs."""

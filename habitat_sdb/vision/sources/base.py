@@ -1,4 +1,4 @@
-"""What every source of pictures offers. Shapes: N poses, H x W pixels."""
+"""The interface of every source of pictures. Shapes: N poses, H x W pixels."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class CameraPose(NamedTuple):
 
 
 class Intrinsics(NamedTuple):
-    """A pinhole camera. With one, a pose's turn holds the camera's right, down and forward axes."""
+    """A pinhole camera. When one is given, a pose's rotation holds the camera's right, down and forward axes."""
 
     width: int
     height: int
@@ -40,26 +40,26 @@ class PictureSource(ABC):
 
     @abstractmethod
     def files(self, house: House) -> list[Path]:
-        """All that a house's pictures are made from. Raises UserError if one is missing."""
+        """Returns every file that a house's pictures are made from. Raises UserError if one is missing."""
 
     @abstractmethod
     def look(self, poses: Sequence[CameraPose], rays: Rays) -> Tensor:
-        """uint8 RGB, shaped (N, *rays.shape), on the rays' device. Poses may be in any mix of houses."""
+        """Renders the rays from each pose, in any mix of houses, as (N, *rays.shape) uint8 RGB on the rays' device."""
 
     @abstractmethod
     def picture(self, pose: CameraPose, intrinsics: Intrinsics) -> Image.Image: ...
 
     def depth(self, poses: Sequence[CameraPose], intrinsics: Intrinsics) -> Tensor:
-        """(N, H, W) metres along each camera's axis; 0 where there is nothing."""
+        """Returns (N, H, W) metres along each camera's axis, with 0 where there is nothing."""
         raise UserError("Photographs hold no depth. Use vision.source=mesh.")
 
     @property
     def evicting(self) -> bool:
-        """Whether houses are being dropped from memory to make room for others."""
+        """Returns whether houses are being dropped from memory to make room for others."""
         return False
 
     def prefetch(self, houses: Sequence[House]) -> None:  # noqa: B027
-        """These houses will be looked at next, in this order, and may start loading."""
+        """May start loading these houses, which will be drawn next, in this order."""
 
     def release(self, house: House) -> None:  # noqa: B027
-        """This house will not be looked at again."""
+        """May free a house that will not be drawn again."""

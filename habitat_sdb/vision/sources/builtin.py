@@ -1,4 +1,4 @@
-"""Meshes drawn by our own rasteriser. Shapes: F frames."""
+"""Draws meshes with our own rasteriser. Shapes: F frames."""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""From the vision settings to a source of pictures."""
+"""Opens the source of pictures that the vision settings name."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -35,7 +35,7 @@ def finds(locate: Callable[[str], Path], names: Iterable[str]) -> bool:
 
 
 def resolve_source(vision: VisionConfig, data: DataFolder, scans: Iterable[str]) -> VisionConfig:
-    """With nothing left to choose. `auto` takes the papers' pictures where they are to be had."""
+    """Returns the settings with every choice made. `auto` takes the papers' pictures where they are to be had."""
     source = vision.source
     published = PUBLISHED_FEATURES.get(vision.encoder)
     if source == "auto":
@@ -72,7 +72,7 @@ def open_renderer(
 
 
 def open_source(vision: VisionConfig, data: DataFolder, device: torch.device, finest: bool = False) -> PictureSource:
-    """Holds only the detail that the configured views can use, unless `finest`."""
+    """Opens the configured source. It holds only the detail that the configured views can use, unless `finest`."""
     if vision.source == "skybox":
         from habitat_sdb.vision.sources.skybox import SIMULATOR_FACE, Skyboxes
 
@@ -83,7 +83,7 @@ def open_source(vision: VisionConfig, data: DataFolder, device: torch.device, fi
 
 
 def for_filming(vision: VisionConfig, data: DataFolder, scan: str, asked: str | None = None) -> VisionConfig:
-    """The run's own pictures; for stored features, meshes if they are there, since only they let the camera glide."""
+    """Returns the settings for a video: the run's own pictures or, for stored features, meshes if there are any."""
     if not asked and vision.source in ("mesh", "skybox"):
         return vision
     only_skyboxes = not finds(partial(data.scene, vision.houses), [scan]) and finds(data.skyboxes, [scan])

@@ -1,4 +1,4 @@
-"""Meshes drawn by habitat-sim. Shapes: F frames."""
+"""Draws meshes with habitat-sim. Shapes: F frames."""
 
 import math
 import os
@@ -62,7 +62,7 @@ def _without_harmless_errors() -> Iterator[None]:
 
 
 class _Simulator:
-    """One scene, with a sensor for each intrinsics that it has been seen through."""
+    """Holds one scene, with a sensor for each camera that has drawn it."""
 
     def __init__(self, scene: str, gpu: int) -> None:
         import habitat_sim
@@ -122,7 +122,7 @@ def _failure_of(probe: str, gpu: int) -> str | None:
 
 @cache
 def open_context(device: torch.device) -> tuple[int, Any]:
-    """The GPU that habitat-sim uses, and an empty simulator whose OpenGL context every house's then shares.
+    """Returns the GPU that habitat-sim uses, and an empty simulator whose OpenGL context all houses then share.
 
     habitat-sim ends the process when it gets no context, so another process tries first.
     """
@@ -178,12 +178,13 @@ class GpuTransfer:
 
 @cache
 def gpu_transfer(device: torch.device) -> GpuTransfer:
-    """habitat-sim ends the process on any CUDA error, so another process tries its transfers first."""
+    """Returns the device's transfer. Another process tries it first, since habitat-sim aborts on any CUDA error."""
     gpu, _ = open_context(device)
     import habitat_sim
 
     transfer = GpuTransfer(device, device.type == "cuda" and habitat_sim.cuda_enabled)
-    if transfer.enabled and (reason := _failure_of(_TRANSFER_PROBE, gpu)):
+    reason = _failure_of(_TRANSFER_PROBE, gpu) if transfer.enabled else None
+    if reason:
         transfer.disable(reason)
     return transfer
 
@@ -207,7 +208,7 @@ class _LoadedHouse(_Simulator):
 
 
 class HabitatSimRenderer(MeshSource):
-    """Houses load when first drawn, since the OpenGL context belongs to one thread."""
+    """Loads each house when it is first drawn, since the OpenGL context belongs to one thread."""
 
     def files(self, house: House) -> list[Path]:
         open_context(self._device)

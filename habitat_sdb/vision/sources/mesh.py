@@ -1,4 +1,4 @@
-"""What both mesh renderers share: a panorama is six drawn faces, resampled. Shapes: N poses, C cameras, F frames."""
+"""Both mesh renderers draw a panorama as six cube faces, and resample those. Shapes: N poses, C cameras, F frames."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -53,13 +53,13 @@ class MeshSource(PictureSource):
     def _draw(
         self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, intrinsics: Intrinsics
     ) -> Tensor:
-        """(F, H, W) int32 colours, 0x00BBGGRR."""
+        """Returns (F, H, W) int32 colours, with red, green and blue in the low three bytes."""
 
     @abstractmethod
     def _draw_depth(
         self, scenes: Sequence[Any], position_F3: np.ndarray, axes_F33: np.ndarray, intrinsics: Intrinsics
     ) -> Tensor:
-        """(F, H, W) depths."""
+        """Returns (F, H, W) depths in metres."""
 
     def files(self, house: House) -> list[Path]:
         return scene_files(self._locate(house.scan))

@@ -1,4 +1,4 @@
-"""Keeping loaded houses within a memory budget, and loading the next ones in the background."""
+"""Keeps loaded scenes within a memory budget, and loads the next ones in the background."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
@@ -18,12 +18,12 @@ T = TypeVar("T", bound=Sized)
 
 
 def default_budget(device: torch.device) -> float:
-    """A third of what is free, which leaves the rest to the encoder and the policy."""
+    """Returns a third of the free memory, which leaves the rest to the encoder and the policy."""
     return (torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available) / 3
 
 
 class SceneLru(Generic[T]):
-    """A house's size is known only once it has loaded, so room is made for the largest so far."""
+    """Evicts the least recently used scenes. A size is known only on loading, so room is made for the largest yet."""
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
@@ -34,7 +34,7 @@ class SceneLru(Generic[T]):
 
     @property
     def capacity(self) -> int:
-        """How many houses can surely be held at once."""
+        """Returns how many scenes can surely be held at once."""
         return max(int(self.budget // self._largest), 1) if self._largest else 1
 
     @property
@@ -61,7 +61,8 @@ class SceneLru(Generic[T]):
                 self._scenes[key] = self._loader.submit(load)
 
     def drop(self, key: Hashable) -> None:
-        if (future := self._scenes.pop(key, None)) and not future.cancel():
+        future = self._scenes.pop(key, None)
+        if future and not future.cancel():
             future.exception()  # a load under way holds memory until it ends
 
     def _size(self, future: Future[T]) -> int:

@@ -1,4 +1,4 @@
-"""Matterport3D's skybox photographs, as six faces or as the simulator's strip of them. Shapes: N poses, S pixels."""
+"""Reads Matterport3D's skybox photographs, as six faces or the simulator's strip. Shapes: N poses, S pixels."""
 
 import math
 import os
@@ -32,7 +32,7 @@ class Skyboxes(PictureSource):
         self._device = device
         self._finest = finest
         self._paths: dict[House, list[list[Path]]] = {}
-        # A video asks for one viewpoint through one intrinsics many times over.
+        # A video asks for one viewpoint through one camera many times over.
         self._latest_faces = lru_cache(2)(self._faces)
         self._pixel_rays = lru_cache(2)(lambda intrinsics: Rays(pixel_rays(*intrinsics[:3]), intrinsics.focal, device))
 
@@ -55,7 +55,7 @@ class Skyboxes(PictureSource):
         return Image.fromarray(self.look([pose], self._pixel_rays(intrinsics))[0].cpu().numpy())
 
     def _photographs(self, house: House) -> list[list[Path]]:
-        """Each viewpoint's strip where the simulator's script has made one, and otherwise its six faces."""
+        """Returns each viewpoint's strip where the simulator's script has made one, and otherwise its six faces."""
         if house not in self._paths:
             folder = self._locate(house.scan)
             present = set(os.listdir(folder))
