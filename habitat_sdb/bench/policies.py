@@ -50,10 +50,7 @@ def _setting(
 
 
 def _experiment(config: Config, name: str, overrides: Sequence[str]) -> Config:
-    experiment = load_config(name, overrides)
-    experiment.data = config.data
-    experiment.compile = config.compile
-    return experiment
+    return load_config(name, overrides).with_changes({"data": config.data, "compile": config.compile})
 
 
 class Workload(NamedTuple):

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from habitat_sdb.bench import commands, growth, launches, pictures, policies
+from habitat_sdb.bench import commands, growth, launches, pictures, policies, scale
 from habitat_sdb.bench.measuring import Result
 from habitat_sdb.configs.schema import Config
 
@@ -61,6 +61,7 @@ SERIES: dict[str, Callable[[Config], Iterator[tuple[str, Result]]]] = {
     "launches": partial(launches.count_launches, workloads=WORKLOADS),
     **{f"commands_{size}": partial(commands.time_commands, size=size) for size in commands.SIZES},
     **{f"growth_{kind}": partial(growth.time_growth, kind=kind) for kind in growth.KINDS},
+    "scale": scale.time_scale,
 }
 _DEFAULT = (
     *("render", "live", "duet_teacher", "duet_dagger", "duet_sdb_dagger", "duet_eval"),

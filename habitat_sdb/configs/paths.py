@@ -13,7 +13,7 @@ from habitat_sdb.configs.schema import Config
 from habitat_sdb.configs.vision import FEATURE_SUFFIXES
 
 _BUILT_IN = ("demo", "colours")
-_WEIGHT_SUFFIXES = (".pth", ".ckpt")
+WEIGHT_SUFFIXES = (".pth", ".ckpt")
 
 
 def absolute(path: str) -> str:
@@ -52,7 +52,7 @@ def pin_paths(config: Config) -> Config:
             if value and value not in _BUILT_IN:
                 pinned[key] = _absolute_if(exists, value)
     for key in config.keys_of("file_keys"):
-        if str(pinned.get(key)).endswith(_WEIGHT_SUFFIXES):
+        if str(pinned.get(key)).endswith(WEIGHT_SUFFIXES):
             pinned[key] = _among_pretrained(pinned[key], pinned["data.roots"])
     return config.with_changes(pinned)
 

@@ -80,7 +80,9 @@ class House:
         length = np.linalg.norm(self.position_N3[source] - self.position_N3[target], axis=1)
         graph = csr_matrix((length, (source, target)), shape=self.joined_NN.shape)
         distance_NN, before_NN = dijkstra(graph, return_predecessors=True)
-        return distance_NN, np.where(before_NN.T < 0, np.arange(len(self))[:, None], before_NN.T)
+        first_hop_NN = np.where(before_NN.T < 0, np.arange(len(self))[:, None], before_NN.T)
+        # A run may hold this table for a thousand houses.
+        return distance_NN, first_hop_NN.astype(np.int16)
 
     def shortest_route(self, start: int, goal: int) -> list[int]:
         route = [start]

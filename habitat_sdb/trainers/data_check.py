@@ -8,7 +8,9 @@ import torch
 from tqdm import tqdm
 
 from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.hub import weights_file
 from habitat_sdb.configs.data import TrainingSet
+from habitat_sdb.configs.paths import WEIGHT_SUFFIXES
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.benchmarks.splits import load_split, read_split_records
@@ -60,6 +62,10 @@ class DataCheck:
             own_data = data_of_set(training_set, config, data)
             scans[key] = self._count(episodes, own_data, training_set.dataset or benchmark.name, training_set.split)
         self.vision = resolve_source(config.vision, data, set().union(*scans.values()))
+
+        for name in config.policy.pretrained_models:
+            if name.endswith(WEIGHT_SUFFIXES) and not config.train.init:
+                self._try(weights_file, name)
 
         # Sets that have the same pictures are checked together.
         groups: dict[str, tuple[VisionConfig, DataFolder, set[str]]] = {}

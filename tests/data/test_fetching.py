@@ -19,11 +19,16 @@ CONTENT = bytes(range(256)) * 400
 class Publisher(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.asked.append((self.path, self.headers["Range"]))
+        if self.server.refusals:
+            self.send_response(self.server.refusals.pop(0))
+            self.send_header("Retry-After", "0")
+            self.end_headers()
+            return
         start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and self.server.ranges else 0
         self.send_response(206 if start else 200)
         self.send_header("Content-Length", str(len(self.server.content) - start))
         self.end_headers()
-        self.wfile.write(self.server.content[start : self.server.cut])
+        self.wfile.write(self.server.content[start : self.server.cut][: self.server.most])
 
     def log_message(self, *_):
         pass
@@ -34,6 +39,8 @@ def publisher(monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with HTTPServer(("127.0.0.1", 0), Publisher) as server:
         server.asked, server.content, server.cut, server.ranges = [], CONTENT, None, True
+        server.refusals = []
+        server.most = None
         server.url = f"http://127.0.0.1:{server.server_port}"
         checksum = "git:" + hashlib.sha1(b"blob 102400\0" + CONTENT).hexdigest()
         files = [Download("connectivity/a.json", f"{server.url}/a.json", checksum)]
@@ -54,8 +61,19 @@ def test_terms_come_first_and_a_broken_download_carries_on(publisher, cli, tmp_p
     publisher.cut = None
     status, out, _ = cli(*command, "--accept-terms", "--mirror", publisher.url)
     assert status == 0 and file.read_bytes() == CONTENT and f"Put it in {tmp_path}." in out
-    assert publisher.asked[1] == (f"/127.0.0.1:{publisher.server_port}/a.json", "bytes=32768-")
-    assert cli(*command, "--accept-terms")[0] == 0 and len(publisher.asked) == 2
+    assert publisher.asked[-1] == (f"/127.0.0.1:{publisher.server_port}/a.json", "bytes=32768-")
+    publisher.asked.clear()
+    assert cli(*command, "--accept-terms")[0] == 0 and not publisher.asked
+
+
+def test_a_busy_server_is_asked_again_and_one_lost_file_does_not_stop_the_rest(publisher, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetching, "_RETRY", fetching._RETRY.new(backoff_factor=0))
+    fetching.catalogue()["graphs"].files.insert(0, Download("connectivity/lost.json", f"{publisher.url}/lost.json"))
+    publisher.refusals = [404, 429, 503]
+    publisher.most = 40_000
+    status, _, err = cli("data", "fetch", "soon", "--accept-terms", "--data", tmp_path)
+    assert status == 1 and "lost.json (404)" in err
+    assert (tmp_path / "connectivity" / "a.json").read_bytes() == CONTENT
 
 
 def test_a_wrong_file_is_never_kept_and_the_users_own_never_replaced(publisher, cli, tmp_path):

@@ -31,7 +31,8 @@ def add_commands(commands: Commands) -> None:
         required=True, metavar="TASK", dest="task"
     )
     sub = tasks.add_parser("fetch", help="download public graphs and annotations, and an experiment's models")
-    about = "r2r (the default), reverie, rxr, r4r, soon, envdrop, labels, pictures, or an experiment and its settings"
+    about = "r2r (the default), reverie, rxr, r4r, soon, envdrop, labels, pictures, pretraining, scalevln, "
+    about += "or an experiment and its settings"
     sub.add_argument("overrides", nargs="*", metavar="NAME", help=about)
     add_data(sub)
     sub.add_argument("--accept-terms", action="store_true", help="do not ask")

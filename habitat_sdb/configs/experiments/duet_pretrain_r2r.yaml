@@ -1,10 +1,15 @@
-# DUET's pretraining on R2R at the paper's size.
+# DUET's pretraining on R2R at the paper's size, from LXMERT and with PREVALENT's generated episodes.
 defaults:
   - duet_r2r
   - _self_
 
 trainer: pretrain
+benchmark:
+  mix:
+    generated:
+      split: R2R_prevalent_aug_train_enc.jsonl
 policy:
+  bert: model_LXRT.pth
   feature_dropout: 0.0
 train:
   iterations: 100000

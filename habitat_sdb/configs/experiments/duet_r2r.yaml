@@ -1,4 +1,5 @@
 # DUET on R2R at the paper's size.
+# The paper starts from its pretraining: give train.init=.
 defaults:
   - habitat_sdb_schema
   - benchmark: r2r

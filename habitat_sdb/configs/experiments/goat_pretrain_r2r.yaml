@@ -1,4 +1,4 @@
-# GOAT's pretraining on R2R at the paper's size.
+# GOAT's pretraining on R2R at the paper's size, from METER and with PREVALENT's generated episodes.
 defaults:
   - goat_r2r
   - _self_
@@ -6,7 +6,12 @@ defaults:
 trainer: pretrain
 pretrain:
   tasks: [mlm, sap, cfp, og]
+benchmark:
+  mix:
+    generated:
+      split: R2R_prevalent_aug_train_roberta_enc.jsonl
 policy:
+  bert: meter_clip16_224_roberta_pretrain.ckpt
   feature_dropout: 0.0
 train:
   iterations: 200000

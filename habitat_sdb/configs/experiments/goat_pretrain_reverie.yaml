@@ -1,4 +1,4 @@
-# GOAT's pretraining on REVERIE at the paper's size.
+# GOAT's pretraining on REVERIE at the paper's size, from METER and with its generated episodes.
 defaults:
   - goat_reverie
   - _self_
@@ -6,7 +6,12 @@ defaults:
 trainer: pretrain
 pretrain:
   tasks: [mlm, sap, cfp, og]
+benchmark:
+  mix:
+    generated:
+      split: REVERIE_train_aug_roberta_enc.jsonl
 policy:
+  bert: meter_clip16_224_roberta_pretrain.ckpt
   feature_dropout: 0.0
 train:
   iterations: 200000

@@ -1,4 +1,5 @@
 # GOAT on REVERIE at the paper's size.
+# The paper also has train.init= its pretraining, and benchmark.augmented=REVERIE_aug_train_enc.json.
 defaults:
   - duet_r2r
   - override benchmark: reverie
