@@ -22,7 +22,7 @@ class Size(NamedTuple):
     iterations: int
     triangles: int
     video: str
-    homes: int
+    clients: int
 
 
 SIZES = {
@@ -32,14 +32,14 @@ SIZES = {
         iterations=100,
         triangles=1_000_000,
         video="1920x1080",
-        homes=1000,
+        clients=1000,
     ),
 }
 
 
 def command_lines(size: Size) -> dict[str, str]:
     length = f"train.iterations={size.iterations}"
-    homes = " ".join(f"home{n}" for n in range(size.homes))
+    clients = " ".join(f"home{n}" for n in range(size.clients))
     lines = {
         "help": "--help",
         **({"stand_ins": "data stand-ins"} if size.scale == "stand_ins" else {}),
@@ -58,7 +58,7 @@ def command_lines(size: Size) -> dict[str, str]:
         "federated.local_epochs=0.2 --out federated",
         "export": f"export federated --house {size.scan} --out home",
         "study": f"study sdb_table2 {length} --scale {size.scale} --seeds 1",
-        "federation_init": f"federation init keys --address 127.0.0.1:9443 --house {homes}",
+        "federation_init": f"federation init keys --address 127.0.0.1:9443 --house {clients}",
     }
     return {name: f"habitat_sdb {line}" for name, line in lines.items()} | {
         "baselines": f"habitat_sdb.run --config-name={size.central} {length} habitat_baselines.checkpoint_folder=hb"

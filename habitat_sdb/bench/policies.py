@@ -18,7 +18,7 @@ from habitat_sdb.policies.model import Model, build_model
 from habitat_sdb.runs.clients import NEW_CLIENT
 from habitat_sdb.trainers.evaluation import evaluate
 from habitat_sdb.trainers.federated.client import client_update
-from habitat_sdb.trainers.federated.methods import plan_for
+from habitat_sdb.trainers.federated.factory import STRATEGIES
 from habitat_sdb.trainers.federated.server import Message, aggregate
 from habitat_sdb.trainers.feedback import teacher
 from habitat_sdb.trainers.learner import EpisodeSampler, Learner
@@ -103,10 +103,10 @@ def decision_rate(config: Config, device: torch.device, workload: Callable[[Conf
 
 
 def federated_round(config: Config, device: torch.device, method: str) -> Result:
-    """A steady round of 12 training houses: each already has a model, W and optimiser state, as on a third visit."""
+    """A steady round of 12 training houses: each already has a model, W and optimiser state, as on a third round."""
     model, env, episodes = _setting(_experiment(config, "pfednavi_r2r", []), device, 2048, "train")
     learner = Learner(model, env)
-    plan = plan_for(method, model.policy)
+    strategy = STRATEGIES[method](model.config.federated, model.policy)
     settings = model.config.federated
     global_weights = {name: tensor.clone() for name, tensor in model.policy.state_dict().items()}
     by_house = sorted(([e for e in episodes if e.scan == house.scan] for house in env.graphs.houses), key=len)
@@ -115,13 +115,13 @@ def federated_round(config: Config, device: torch.device, method: str) -> Result
     state = NEW_CLIENT
     for round in range(2):
         state = client_update(
-            learner, plan, global_weights, state._replace(participations=2), clients[0], round, 1e-6
+            learner, strategy, global_weights, state._replace(participations=2), clients[0], round, 1e-6
         ).state
     iterations = []
 
     def messages() -> Iterator[Message]:
         for own in clients:
-            update = client_update(learner, plan, global_weights, state, own, 2, _LOCAL_EPOCHS)
+            update = client_update(learner, strategy, global_weights, state, own, 2, _LOCAL_EPOCHS)
             iterations.append(update.report["iterations"])
             yield from [update.message] if update.message else []
 

@@ -20,6 +20,7 @@ from habitat_sdb.data.folder import open_data
 from habitat_sdb.data.houses import read_house
 from habitat_sdb.data.predictions import Predictions, read_predictions, write_predictions
 from habitat_sdb.runs.checkpoint import Checkpoint, save_checkpoint
+from habitat_sdb.runs.progress import Progress
 from habitat_sdb.vision.feature_files import open_feature_file, write_feature_file
 from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.sources.skybox import check_photograph
@@ -96,7 +97,7 @@ def samples(tmp_path_factory):
         add(name, decoded_mesh)
     Image.new("RGB", (8, 8)).save(folder / "face.jpg")
     add("face.jpg", lambda p: check_photograph(p, False))
-    save_checkpoint(folder / "run.safetensors", tiny_model("sdb.hypotheses=0"), {})
+    save_checkpoint(folder / "run.safetensors", tiny_model("sdb.hypotheses=0"), Progress("central"))
     add("run.safetensors", lambda p: Checkpoint.open(p).tensors(""))
     return found
 

@@ -1,5 +1,6 @@
 """The arguments of `score` and `data`."""
 
+from habitat_sdb.cli.parsers.scans import add_scan_task
 from habitat_sdb.cli.parsers.shared import (
     Commands,
     add_command,
@@ -45,3 +46,4 @@ def add_commands(commands: Commands) -> None:
     sub.add_argument(
         "--out", type=user_path, metavar="DIR", help="the data folder to write to (default: the last --data)"
     )
+    add_scan_task(tasks)
