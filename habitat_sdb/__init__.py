@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from habitat_sdb.common import habitat_import
 
 if TYPE_CHECKING:
+    from habitat_sdb.api.scans import add_scan as add_scan
+    from habitat_sdb.api.adapting import adapt as adapt
     from habitat_sdb.api.evaluation import evaluate as evaluate
     from habitat_sdb.api.exporting import export as export
     from habitat_sdb.api.navigation import navigate as navigate
@@ -56,6 +58,8 @@ _EXPORTS = {
     "Trainer": "configs.trainers",
     "TrainingTask": "trainers.task",
     "UserError": "common.errors",
+    "adapt": "api.adapting",
+    "add_scan": "api.scans",
     "evaluate": "api.evaluation",
     "export": "api.exporting",
     "habitat_config": "envs.habitat.schemas",

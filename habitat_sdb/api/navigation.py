@@ -24,7 +24,7 @@ from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.houses import House
 from habitat_sdb.policies.model import Model
-from habitat_sdb.reports.recording import clip_of_model, write_video
+from habitat_sdb.reports.recording import DEFAULT_FPS, DEFAULT_SIZE, clip_of_model, write_video
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.origin import Origin
 from habitat_sdb.scans.plans import draw_floor_plans, labels_of
@@ -48,6 +48,8 @@ def navigate(
     heading_deg: float = 0,
     checkpoint: PathLike = "best",
     video: bool = True,
+    size: tuple[int, int] = DEFAULT_SIZE,
+    fps: int = DEFAULT_FPS,
     out: PathLike | None = None,
     data: DataFolders = None,
 ) -> Route:
@@ -88,7 +90,7 @@ def navigate(
     film = None
     if video:
         try:
-            film = Video(write_video([clip], config, data_folder, folder))
+            film = Video(write_video([clip], config, data_folder, folder, size, fps))
         except UserError as error:
             if not config.vision.stored:
                 raise

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from habitat_sdb import __version__
-from habitat_sdb.cli.parsers import data, evaluation, federation, pictures, training
+from habitat_sdb.cli.parsers import data, evaluation, federation, pictures, scans, training
 from habitat_sdb.common import preemption
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.process import tune_process
@@ -25,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"habitat-sdb {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    for group in (training, evaluation, data, pictures, federation):
+    for group in (training, evaluation, data, scans, pictures, federation):
         group.add_commands(commands)
     return parser
 

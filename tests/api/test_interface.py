@@ -83,6 +83,7 @@ def test_a_panorama_is_the_scene_rendered_at_that_viewpoint(small_run):
 def test_the_notebook_runs_and_shows_pictures_and_video(tmp_path):
     notebook = nbformat.read(Path(__file__).parents[2] / "examples" / "tour.ipynb", 4)
     notebook.cells[1].source += f"\noverrides = {[*BRIEF, 'eval.episodes=4', 'policy.max_steps=2']}"
+    notebook.cells[1].source += "\nvideo_format = dict(size=(320, 180), fps=1)"
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     shown = [output.data for cell in notebook.cells for output in cell.get("outputs", []) if "data" in output]
     assert sum("image/png" in data for data in shown) == 2
