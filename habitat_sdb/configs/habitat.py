@@ -8,11 +8,12 @@ from omegaconf import OmegaConf
 from habitat_sdb.configs.loading import to_settings
 from habitat_sdb.configs.schema import Config
 
+# The task comes first. After Habitat's base config, its sensors and measures could have no setting but `type`.
 GROUPS = {
+    "habitat/task": "graph_vln",
     "habitat": "habitat_config_base",
     "habitat/dataset": "graph_vln",
     "habitat/simulator": "graph",
-    "habitat/task": "graph_vln",
 }
 
 
@@ -44,21 +45,7 @@ def habitat_settings(config: Config, split: str | None = None) -> dict[str, Any]
             "lab_sensors": {uuid: {"type": "GraphObjectSensor"} for uuid in ("object_features", "object_boxes")},
             "measurements": {key: {"type": "GraphScore"} for key in ("rgs", "rgspl")},
         }
-    settings = cast(dict, OmegaConf.to_container(OmegaConf.merge(node, config.habitat)))
-    _move_untyped_entries(settings["task"])
-    return settings
-
-
-def _move_untyped_entries(task: dict[str, Any]) -> None:
-    """Habitat's schema allows an entry only a `type`, so any other is kept under `entries` and referred to."""
-    for group in ("lab_sensors", "measurements"):
-        entries = task.get(group)
-        if not isinstance(entries, dict):
-            continue
-        for name, entry in entries.items():
-            if isinstance(entry, dict) and set(entry) != {"type"}:
-                task.setdefault("entries", {}).setdefault(group, {})[name] = entry
-                entries[name] = f"${{habitat.task.entries.{group}.{name}}}"
+    return cast(dict, OmegaConf.to_container(OmegaConf.merge(node, config.habitat)))
 
 
 def habitat_yaml(config: Config, split: str | None = None) -> str:

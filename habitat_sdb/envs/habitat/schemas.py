@@ -61,11 +61,10 @@ class GraphTaskConfig(stock.TaskConfig):
     count_turns: bool = False
     soon_as_published: bool = False
     features_on_demand: bool = False  # Whether features are left out of the keys, so that no encoder is opened.
+    # The entries are untyped, so that a sensor or measure can bring any settings.
     actions: dict[str, Any] = field(default_factory=lambda: {"move": {"type": "GraphMoveAction"}})
     lab_sensors: dict[str, Any] = field(default_factory=_sensors)
     measurements: dict[str, Any] = field(default_factory=_measures)
-    # This is untyped, so that a sensor or measure can bring any settings.
-    entries: dict[str, Any] = field(default_factory=dict)
 
 
 for _group, _name, _schema in (

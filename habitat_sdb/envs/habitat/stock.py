@@ -99,6 +99,10 @@ def _entries(
         elif part.__module__.startswith("habitat."):
             remedy = f"Those of Habitat's that can are {', '.join(supported)}." if supported else "Leave it out."
             raise UserError(f"{name} ({kind}) cannot work on a navigation graph. {remedy}")
+        elif part.__module__.startswith("habitat_sdb.") and len(entry) > 1:
+            key = next(key for key in entry if key != "type")
+            remedy = "vision.width and vision.height set its size." if "Panorama" in kind else "Check its type."
+            raise UserError(f"{name} ({kind}) has no setting {key}. {remedy}")
         else:
             own[name] = entry
     return own | stock_parts

@@ -1,10 +1,10 @@
 # @package _global_
 # Adds Habitat's own nodes to an experiment, for `python -m habitat_sdb.run`.
 defaults:
+  - /habitat/task: graph_vln
   - /habitat: habitat_config_base
   - /habitat/dataset: graph_vln
   - /habitat/simulator: graph
-  - /habitat/task: graph_vln
   - /habitat_baselines: habitat_baselines_il_config_base
   - _self_
 
@@ -23,6 +23,9 @@ habitat_baselines:
   num_updates: -1
   num_environments: -1
   log_interval: -1
+  # These leave videos in the run's own folder, at two hops a second.
+  video_dir: ""
+  video_fps: -1
 
 hydra:
   output_subdir: null

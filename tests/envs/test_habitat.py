@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from importlib.util import find_spec
+from multiprocessing import forkserver
 
 import habitat
 import numpy as np
@@ -42,7 +43,8 @@ def test_env_scores_the_reference_path_as_perfect():
 
 def test_gym_rewards_progress_and_success():
     env = make_gym_from_config(habitat_config("demo"))
-    reading, total = env.reset(), 0
+    reading = env.reset()
+    total = 0
     path = env.current_episode(all_info=True).graph.path
     for viewpoint in path[1:]:
         reading, reward, done, _ = env.step(action_toward(reading, viewpoint))
@@ -52,15 +54,18 @@ def test_gym_rewards_progress_and_success():
     assert done and total + reward == pytest.approx(info["tl"] + 2.5 - 0.01 * len(path))
 
 
-def test_vector_env_workers_agree_with_this_process():
+def test_vector_env_workers_agree_with_this_process(monkeypatch):
+    monkeypatch.setattr(forkserver._forkserver, "_preload_modules", ["json"])
     config = habitat_config("demo")
     local = make_gym_from_config(config)
     local.reset()
     with habitat.VectorEnv(make_gym_from_config, [(config,), (config,)]) as envs:
         envs.reset()
+        assert envs.render("rgb_array").tobytes() == np.concatenate([local.render("rgb_array")] * 2).tobytes()
         moved, stopped = envs.step([1, 0])
     np.testing.assert_allclose(moved[0]["features"], local.step(1)[0]["features"], atol=1e-5)
     assert (moved[2], stopped[2]) == (False, True)
+    assert forkserver._forkserver._preload_modules == ["json"]
 
 
 def test_stock_benchmark_runs_from_the_runs_own_file(trained_run):
@@ -95,7 +100,8 @@ def test_habitat_imports_where_opencv_cannot(tmp_path):
     (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object file')")
     code = f"""
 import sys; sys.path.insert(0, {str(tmp_path)!r})
-import habitat_sdb, habitat
+import multiprocessing.forkserver, habitat_sdb, habitat
+assert multiprocessing.forkserver._forkserver._preload_modules == ["__main__"]
 from habitat_baselines.common.baseline_registry import baseline_registry
 print(baseline_registry.get_trainer("vln_federated").__name__, len(habitat.Env(habitat_sdb.habitat_config()).reset()))
 """
