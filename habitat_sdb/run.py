@@ -60,7 +60,7 @@ def _sweep_suffix() -> str:
 
 
 def _add_own_overrides(words: list[str]) -> None:
-    """Hydra's name for a job is left with the swept settings alone, so that the others may change on resuming."""
+    """Adds Habitat's nodes, and names a job by its swept settings alone, so that others may change on resuming."""
     places = [place for place, word in enumerate(words) if "=" in word and word[0] != "-"]
     own = ["+integration=habitat_baselines"]
     overrides = OverridesParser.create().parse_overrides([*own, *(words[place] for place in places)])

@@ -1,16 +1,20 @@
 """Our trainers in habitat-baselines' registry."""
 
+import re
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
 from habitat_baselines.common.base_trainer import BaseTrainer
 from habitat_baselines.common.baseline_registry import baseline_registry
 from habitat_baselines.config.default_structured_configs import HabitatBaselinesILConfig
+from habitat_baselines.utils.common import generate_video
 from hydra import compose, initialize
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from habitat_sdb.common.errors import UserError
+from habitat_sdb.common import distributed
+from habitat_sdb.common.errors import UserError, counted
+from habitat_sdb.common.outputs import check_writable, tag_of
 from habitat_sdb.configs.habitat import GROUPS
 from habitat_sdb.configs.idle import asked_for, idle_in_training, refuse_idle
 from habitat_sdb.configs.loading import (
@@ -25,10 +29,12 @@ from habitat_sdb.configs.loading import (
 from habitat_sdb.configs.paths import pin_paths
 from habitat_sdb.configs.policies import trainer_names
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.envs.habitat.videos import replay_frames
 from habitat_sdb.runs.changes import evaluation_keys, resume_keys
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.locating import locate
 from habitat_sdb.runs.origin import titled
+from habitat_sdb.trainers.evaluation import Evaluation
 from habitat_sdb.trainers.results import EvaluationJob
 from habitat_sdb.trainers.training import train
 
@@ -37,15 +43,13 @@ _TRANSLATED = ("seed", "dataset.split", "simulator.seed", "simulator.agents_orde
 # The keys of habitat_baselines that we or its own `execute_exp` read, and one that asks for nothing.
 _HEEDED = (
     *("trainer_name", "evaluate", "checkpoint_folder", "eval_ckpt_path_dir", "eval.split", "test_episode_count"),
-    *(
-        "num_updates",
-        "num_environments",
-        "checkpoint_interval",
-        "log_interval",
-        "force_torch_single_threaded",
-        "verbose",
-    ),
+    *("num_updates", "num_environments", "checkpoint_interval", "log_interval"),
+    *("force_torch_single_threaded", "verbose"),
 )
+# These are read only when an evaluation is asked for videos.
+_VIDEO_KEYS = ("eval.video_option", "video_dir", "video_fps", "eval_keys_to_include_in_name")
+# A frame is a whole hop, so Habitat's default of 10 a second would be too fast to follow.
+_VIDEO_FPS = 2
 
 
 class VlnTrainer(BaseTrainer):
@@ -81,11 +85,40 @@ class VlnTrainer(BaseTrainer):
         run = RunFolder.to_evaluate(self._out if apart else path)
         plain = cast(dict, OmegaConf.to_container(changes))
         job = EvaluationJob(run, baselines.eval.split, str(path) if apart else "best", "habitat", plain)
-        for key, value in job.run()[1].scores.items():
+        _, evaluation = job.run()
+        for key, value in evaluation.scores.items():
             print(f"Average episode {key}: {value:.4f}")
         print(f"Wrote {titled(str(job.slot.path), job.origin.caveats)}")
+        if baselines.eval.video_option and distributed.is_main():
+            self._write_videos(job, evaluation, run)
+
+    def _write_videos(self, job: EvaluationJob, evaluation: Evaluation, run: RunFolder) -> None:
+        """Films every evaluated episode, under the names that habitat-baselines gives its videos."""
+        baselines = self.config.habitat_baselines
+        folder = Path(baselines.video_dir).expanduser() if baselines.video_dir else run.videos
+        check_writable("habitat_baselines.video_dir", [folder])
+        # The tag keeps the videos of other weights or settings in the same folder from being replaced.
+        checkpoint = f"{job.origin.step}.{tag_of(job.provenance.source, job.origin.request)}"
+        episodes = evaluation.episodes
+        replays = replay_frames(job.config, evaluation.data, episodes, evaluation.predictions.trajectories)
+        for episode, frames in zip(episodes, replays, strict=True):
+            scores = evaluation.episode_scores.get(episode.instr_id, {})
+            generate_video(
+                video_option=["disk"],
+                video_dir=str(folder),
+                images=frames,
+                episode_id=re.sub(r"[^\w-]", "_", episode.instr_id),
+                checkpoint_idx=checkpoint,
+                metrics=scores,
+                tb_writer=None,
+                fps=baselines.video_fps if baselines.video_fps > 0 else _VIDEO_FPS,
+                verbose=False,
+                keys_to_include_in_name=list(baselines.eval_keys_to_include_in_name),
+            )
+        print(f"Wrote {counted(len(episodes), 'video')} in {folder}")
 
     def _own_config(self) -> Config:
+        """Returns our config, with Habitat's keys translated and its other changes kept under `habitat`."""
         tree = cast(dict[str, Any], OmegaConf.to_container(self.config, resolve=True))
         habitat = tree.pop("habitat")
         baselines = tree.pop("habitat_baselines")
@@ -94,11 +127,12 @@ class VlnTrainer(BaseTrainer):
         tree["seed"] = habitat["seed"]
         tree["benchmark"]["train_split"] = habitat["dataset"]["split"]
         tree["trainer"] = baselines["trainer_name"].removeprefix("vln_")
-        loop, length = ("federated", "rounds") if tree["trainer"] == "federated" else ("train", "iterations")
+        federated = tree["trainer"] == "federated"
+        loop = "federated" if federated else "train"
         for theirs, section, ours in (
-            ("num_updates", loop, length),
+            ("num_updates", loop, "rounds" if federated else "iterations"),
             ("num_environments", "train", "batch_size"),
-            ("checkpoint_interval", loop, "checkpoint_every" if loop == "federated" else "validate_every"),
+            ("checkpoint_interval", loop, "checkpoint_every" if federated else "validate_every"),
             ("log_interval", "train", "log_every"),
             ("test_episode_count", "eval", "episodes"),
         ):
@@ -115,18 +149,23 @@ class VlnTrainer(BaseTrainer):
 
 
 def _overridden(config: Config) -> dict[str, Any]:
-    """Our settings on Hydra's command line. The tree alone does not tell them from the experiment's own values."""
+    """Returns our settings on Hydra's command line, which the tree alone cannot tell from the experiment's."""
     words = HydraConfig.get().overrides.task if HydraConfig.initialized() else []
     keys = {word.partition("=")[0].lstrip("+") for word in words}
     return {key: value for key, value in flatten(to_settings(config)).items() if key in keys}
 
 
 def _refuse_unheeded(baselines: dict[str, Any]) -> None:
-    """In Habitat, -1 switches a count off."""
+    """Refuses the keys that would have no effect. Those that are -1 or empty ask for nothing, and pass."""
+    video_option = baselines["eval"]["video_option"]
+    if set(video_option) - {"disk"}:
+        raise UserError(f"habitat_baselines.eval.video_option must be [disk] or [], not {video_option}.")
+    if video_option and not baselines["evaluate"]:
+        raise UserError("habitat_baselines.eval.video_option has no effect without habitat_baselines.evaluate=True.")
     stock = cast(dict, OmegaConf.to_container(OmegaConf.structured(HabitatBaselinesILConfig)))
     given = flatten(baselines)
-    for key in changed_keys(stock, baselines, _HEEDED):
-        if given.get(key) not in (None, -1):
+    for key in changed_keys(stock, baselines, (*_HEEDED, *_VIDEO_KEYS) if video_option else _HEEDED):
+        if given.get(key) not in (None, -1, ""):
             raise UserError(
                 f"habitat_baselines.{key} has no effect here. Leave it out; docs/habitat.md lists those that do."
             )

@@ -5,6 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import imageio_ffmpeg
 import pytest
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
@@ -51,3 +52,12 @@ def test_evaluation_heeds_our_settings(baselines, small_run):
     assert not baselines(*evaluate, "vision.blank=true")
     assert len(json.loads((small_run / "predictions" / "val_unseen.blank.json").read_text())) == 3
     assert "cannot change after training" in baselines(*evaluate, "sdb.hypotheses=2")
+
+
+def test_video_option_films_each_episode_with_a_frame_for_each_viewpoint(baselines, small_run):
+    evaluate = ["habitat_baselines.checkpoint_folder=run", "habitat_baselines.evaluate=True"]
+    assert "must be [disk]" in baselines(*evaluate, "habitat_baselines.eval.video_option=[tensorboard]")
+    assert not baselines(*evaluate, "habitat_baselines.eval.video_option=[disk]")
+    for prediction in json.loads((small_run / "predictions" / "val_unseen.json").read_text()):
+        (video,) = (small_run / "videos").glob(f"episode={prediction['instr_id']}-*spl=*.mp4")
+        assert imageio_ffmpeg.count_frames_and_secs(video)[0] == len(prediction["trajectory"])
