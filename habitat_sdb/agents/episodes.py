@@ -1,7 +1,7 @@
 """Running an agent through episodes in a stock Habitat environment."""
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -61,7 +61,7 @@ class EpisodeRunner:
         self._jobs = jobs
         self._digests = digests
 
-    def run(self, episode: Episode) -> EpisodeRecord:
+    def run(self, episode: Episode, after_step: Callable[[], None]) -> EpisodeRecord:
         """Returns what the agent did. An error of the agent's is recorded, and one of the environment's is raised."""
         self._decisions: list[Decision] = []
         self._thoughts: list[str] = []
@@ -74,6 +74,7 @@ class EpisodeRunner:
             while not self._env.episode_over:
                 action = self.agent.act(observations)
                 observations = self._jobs.call(partial(self._step, action))
+                after_step()
         except Exception as error:
             failure = error
         # An agent that caught the environment's error, such as a missing scene, would be scored as if it had seen.

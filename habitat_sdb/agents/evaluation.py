@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +17,7 @@ from tqdm import tqdm
 from habitat_sdb.agents.episodes import FEATURES, PICTURES, EpisodeRunner, InputDigests
 from habitat_sdb.agents.folder import AgentFolder, EpisodeRecord, Journal
 from habitat_sdb.agents.loading import AgentSource, build_agent, identify, import_named, is_agent
-from habitat_sdb.agents.settings import STEP_LIMIT_KEY, deciding_settings, for_agent
+from habitat_sdb.agents.settings import STEP_LIMIT_KEY, added_sensors, deciding_settings, for_agent
 from habitat_sdb.agents.threads import Jobs
 from habitat_sdb.common import preemption
 from habitat_sdb.common.errors import UserError, counted, name_a_few
@@ -115,6 +116,9 @@ class AgentResult:
             amount = f"A sample of {len(self.episodes):,} of the {amount}"
         seen = f"in {picture_label(self.config.vision)}" if self.details["pictures"] else "which read no pictures"
         notes = [f"{self.name}, {seen}; protocol={self.config.protocol}", f"{amount} of {self.details['annotations']}"]
+        departures = [*_controls(self.config), *added_sensors(self.config)]
+        if departures:
+            notes[0] += f"; {', '.join(departures)}"
         if self.resumed:
             notes.append(f"{self.resumed:,} of them were already in {self.folder.path}, and were not run again.")
         if self.cut_off:
@@ -227,6 +231,11 @@ def _run(runners: Sequence[EpisodeRunner], threads: Jobs, pending: list[Episode]
     # Episodes of one house follow each other, so that few scenes are in memory.
     queue = deque(sorted(pending, key=lambda episode: episode.scan))
     failed: list[str] = []
+    announced = threading.Lock()
+
+    def announce_stop() -> None:
+        if preemption.requested() and announced.acquire(blocking=False):
+            bar.write("Stopping once the episodes under way have ended. A second Ctrl-C loses them.", sys.stderr)
 
     def take() -> Episode | None:
         return queue.popleft() if queue and not (threads.errors or preemption.requested()) else None
@@ -244,7 +253,7 @@ def _run(runners: Sequence[EpisodeRunner], threads: Jobs, pending: list[Episode]
 
     def work(runner: EpisodeRunner) -> None:
         for episode in iter(partial(threads.call, take), None):
-            threads.call(partial(keep, runner.run(episode)))
+            threads.call(partial(keep, runner.run(episode, announce_stop)))
 
     jobs: list[Callable[[], None]] = [partial(work, runner) for runner in runners]
     bar = tqdm(desc="Evaluating", total=total, initial=total - len(pending), unit="episode", leave=False, disable=None)
@@ -304,7 +313,7 @@ def _provenance(
         pictures = {
             key: value for key, value in config.vision.identity.items() if key not in ("encoder", "crop", "projected")
         }
-    caveats = _controls(config)
+    caveats = [*_controls(config), *added_sensors(config)]
     if not pictures:
         caveats.append("read no pictures")
     if failures:

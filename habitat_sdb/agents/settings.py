@@ -50,6 +50,12 @@ def for_agent(config: Config) -> Config:
     return config.with_changes({"habitat": OmegaConf.to_container(settings), "vision.augment": False})
 
 
+def added_sensors(config: Config) -> list[str]:
+    """Returns the types of the sensors that a user added, since some of Habitat's tell an agent where the goal is."""
+    settings = flatten(config.habitat)
+    return [str(value) for key, value in settings.items() if key.endswith(".type") and "_sensors." in key]
+
+
 def deciding_settings(config: Config) -> dict[str, Any]:
     """Returns the settings that all results in one folder must share, with a digest of each plug-in."""
     settings = {key: value for key, value in flatten(to_settings(config)).items() if is_under(key, _DECIDING)}
