@@ -176,3 +176,19 @@ def test_training_benchmark_and_video_go_through_habitat_sim(tmp_path):
     run("habitat_sdb", "video", tmp_path / "run", "--size", "320x180", "--fps", 2)
     assert list(tmp_path.glob("run/videos/*.mp4"))
     run("habitat_sdb.run", *settings, f"habitat_baselines.checkpoint_folder={tmp_path / 'baselines'}")
+
+
+def test_an_added_house_is_recorded_and_drawn_from_its_mesh(tmp_path):
+    from habitat_sdb.vision.sources.factory import for_filming, resolve_source
+
+    labelled.write_skyboxes(tmp_path)
+    (tmp_path / "scene_datasets" / "added" / "flat").mkdir(parents=True)
+    (tmp_path / "scene_datasets" / "added" / "flat" / "flat.glb").touch()
+    data = DataFolder(DataConfig([str(tmp_path)]))
+    both = resolve_source(VisionConfig(source="auto"), data, [SCAN, "flat"])
+    assert (both.houses, both.added, both.source) == ("matterport3d", ["flat"], "mesh")
+    for alone in (resolve_source(both, data, ["flat"]), for_filming(VisionConfig(source="skybox"), data, "flat")):
+        assert (alone.houses, alone.added, alone.source) == ("added", [], "mesh")
+    assert for_filming(both, data, SCAN).added == []
+    with pytest.raises(UserError, match="flat is an added house"):
+        resolve_source(VisionConfig(source="skybox"), data, [SCAN, "flat"])

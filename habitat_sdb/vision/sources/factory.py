@@ -36,11 +36,13 @@ def finds(locate: Callable[[str], Path], names: Iterable[str]) -> bool:
 
 def resolve_source(vision: VisionConfig, data: DataFolder, scans: Iterable[str]) -> VisionConfig:
     """Returns the settings with every choice made. `auto` takes the papers' pictures where they are to be had."""
+    scans = list(scans)
+    vision = _with_added_houses(vision, data, scans)
     source = vision.source
     published = PUBLISHED_FEATURES.get(vision.encoder)
     if source == "auto":
         source = "mesh"
-        if vision.houses == "matterport3d" and vision.renderer == "builtin":
+        if vision.houses == "matterport3d" and vision.renderer == "builtin" and not vision.added:
             if finds(data.skyboxes, scans):
                 source = "skybox"
             elif published and not (vision.augment or vision.gives_pixels) and finds(data.features, [published]):
@@ -53,6 +55,16 @@ def resolve_source(vision: VisionConfig, data: DataFolder, scans: Iterable[str])
         if vision.stored or (suits and finds(data.features, [objects])):
             vision = dataclasses.replace(vision, objects=objects)
     return dataclasses.replace(vision, width=vision.camera[0], height=vision.camera[1])
+
+
+def _with_added_houses(vision: VisionConfig, data: DataFolder, scans: list[str]) -> VisionConfig:
+    """Records which of the houses came from `data add-scan`, so that results say so."""
+    added = sorted({scan for scan in scans if data.added(scan)})
+    if added and vision.source == "skybox":
+        raise UserError(f"{added[0]} is an added house, which has only a mesh. Set vision.source=mesh.")
+    if added and len(added) == len(set(scans)):
+        return dataclasses.replace(vision, houses="added", added=[])
+    return dataclasses.replace(vision, added=added)
 
 
 def open_renderer(
@@ -84,6 +96,9 @@ def open_source(vision: VisionConfig, data: DataFolder, device: torch.device, fi
 
 def for_filming(vision: VisionConfig, data: DataFolder, scan: str, asked: str | None = None) -> VisionConfig:
     """Returns the settings for a video: the run's own pictures or, for stored features, meshes if there are any."""
+    if data.added(scan):
+        return _with_added_houses(dataclasses.replace(vision, source=asked or "mesh"), data, [scan])
+    vision = dataclasses.replace(vision, added=[])
     if not asked and vision.source in ("mesh", "skybox"):
         return vision
     only_skyboxes = not finds(partial(data.scene, vision.houses), [scan]) and finds(data.skyboxes, [scan])
