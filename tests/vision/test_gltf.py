@@ -213,6 +213,15 @@ def test_each_way_to_store_the_room_gives_the_same_views(glb, rewrite):
     assert np.abs(views(room.save(glb)) - expected).mean() < 0.5
 
 
+def test_habitat_sim_is_not_given_a_compression_that_it_lacks(glb):
+    from habitat_sdb.vision.sources.habitat_sim import _LoadedHouse
+
+    room = gltf_room()
+    webp(room)
+    with pytest.raises(UserError, match="needs EXT_texture_webp"):
+        _LoadedHouse(room.save(glb), None)
+
+
 def test_a_plain_file_loads_no_decoder_and_filters_no_warning(glb):
     code = f"""
 import sys, warnings, pathlib, numpy

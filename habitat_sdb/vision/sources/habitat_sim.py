@@ -26,6 +26,7 @@ from habitat_sdb.common.habitat_import import load_libraries_privately
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.meshes.formats import read_mesh
+from habitat_sdb.vision.meshes.gltf_data import DRACO, MESHOPT, read_json
 from habitat_sdb.vision.sources.base import Intrinsics
 from habitat_sdb.vision.sources.mesh import MeshSource
 
@@ -43,6 +44,7 @@ _HARMLESS_ERRORS = "/dev/null/unlit", "SSD Load Failure"
 # Z-up to Habitat's Y-up, and a camera's right, down and forward to OpenGL's right, up and back.
 _TO_HABITAT = np.array([[1, 0, 0], [0, 0, 1], [0, -1, 0]])
 _TO_OPENGL = np.diag([1, -1, -1])
+_UNREADABLE_EXTENSIONS = {DRACO, *MESHOPT, "EXT_texture_webp"}
 _BYTES_PER_TRIANGLE = 100
 _BYTES_PER_TEXEL = 4 * 4 / 3
 
@@ -199,9 +201,13 @@ def try_gpu_transfer(gpu: int) -> None:
 class _LoadedHouse(_Simulator):
     def __init__(self, path: Path, device: torch.device) -> None:
         if path.suffix.lower() != ".glb":
-            raise UserError(f"habitat-sim takes only .glb files as Z-up, not {path.name}. {_REMEDY}")
+            raise UserError(f"habitat-sim takes only .glb files, not {path.name}. {_REMEDY}")
         # Reading it ourselves names what is wrong with a file, and tells how much memory it will take.
         surfaces = read_mesh(path).surfaces
+        with path.open("rb") as file:
+            unreadable = _UNREADABLE_EXTENSIONS.intersection(read_json(file).get("extensionsRequired", []))
+        if unreadable:
+            raise UserError(f"habitat-sim cannot read {path}, which needs {min(unreadable)}. {_REMEDY}")
         texels = sum(map(math.prod, {id(s.texture): s.texture.image.size for s in surfaces}.values()))
         self.bytes = int(_BYTES_PER_TEXEL * texels + _BYTES_PER_TRIANGLE * sum(len(s.uv_T32) for s in surfaces))
         super().__init__(str(path.resolve()), open_context(device)[0])
