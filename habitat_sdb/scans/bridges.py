@@ -14,6 +14,8 @@ from habitat_sdb.scans.voxels import CELL_M, is_free, keys_at
 
 # More than the top of a bed or a table.
 _ROOM_M2 = 4.0
+_RAISED_ROOM_M2 = 8.0
+_BESIDE_M = 2.5
 _NOOK_M2 = 1.0
 # Lower than a window's sill.
 CLUTTER_M = 0.55
@@ -38,8 +40,9 @@ class Bridge(NamedTuple):
 
 def find_bridges(floor: Floor) -> tuple[list[Bridge], np.ndarray]:
     """Returns the fewest bridges that join the rooms, and which regions are floor rather than furniture."""
-    area_R = np.bincount(floor.region_C) * CELL_M2
+    area_R = np.bincount(floor.region_C, ~floor.patched_C) * CELL_M2
     pairs_L2 = _candidates(floor, area_R)
+    is_room_R = _rooms(floor, pairs_L2, area_R)
     joined = DisjointSet(range(len(area_R)))
     bridges = []
     while len(pairs_L2):
@@ -50,8 +53,8 @@ def find_bridges(floor: Floor) -> tuple[list[Bridge], np.ndarray]:
             bridges += new
             group_R = np.array([joined[region] for region in range(len(area_R))])
             pairs_L2 = pairs_L2[np.not_equal(*group_R[floor.region_C[pairs_L2.T]])]
-    kept_L2 = _without_furniture(floor, np.array(bridges, int).reshape(-1, 2), area_R)
-    is_floor_R = _is_room(area_R)
+    kept_L2 = _without_furniture(floor, np.array(bridges, int).reshape(-1, 2), area_R, is_room_R)
+    is_floor_R = is_room_R.copy()
     is_floor_R[floor.region_C[kept_L2]] = True
     return [Bridge(*pair) for pair in kept_L2.tolist()], is_floor_R
 
@@ -98,14 +101,14 @@ def _fits(floor: Floor, start_L3: np.ndarray, end_L3: np.ndarray, over_m: float,
     return np.all([is_free(obstacle_V, keys_at(bottom_LS3 + s), keys_at(top_LS3 + s)) for s in shifts], axis=(0, 2))
 
 
-def _without_furniture(floor: Floor, pairs_L2: np.ndarray, area_R: np.ndarray) -> np.ndarray:
+def _without_furniture(floor: Floor, pairs_L2: np.ndarray, area_R: np.ndarray, is_room_R: np.ndarray) -> np.ndarray:
     """Drops each bridge that leads only to a small region, unless that is a piece of a room's own floor."""
     region_L2 = floor.region_C[pairs_L2]
     level = DisjointSet(range(len(area_R)))
     for regions in region_L2[np.abs(np.subtract(*floor.position_C3[pairs_L2.T, 2])) <= STEP_M].tolist():
         level.merge(*regions)
     level_R = np.array([level[region] for region in range(len(area_R))])
-    is_floor_R = np.isin(level_R, level_R[_is_room(area_R)]) & (_is_room(area_R) | (area_R >= _NOOK_M2))
+    is_floor_R = np.isin(level_R, level_R[is_room_R]) & (is_room_R | (area_R >= _NOOK_M2))
     while True:
         is_leaf_R = np.bincount(region_L2.ravel(), minlength=len(area_R)) == 1
         kept_L = ~(is_leaf_R & ~is_floor_R)[region_L2].any(1)
@@ -115,5 +118,17 @@ def _without_furniture(floor: Floor, pairs_L2: np.ndarray, area_R: np.ndarray) -
         region_L2 = region_L2[kept_L]
 
 
-def _is_room(area_R: np.ndarray) -> np.ndarray:
-    return area_R >= min(_ROOM_M2, area_R.max())
+def _rooms(floor: Floor, pairs_L2: np.ndarray, area_R: np.ndarray) -> np.ndarray:
+    """Returns which regions are surely floor. In a scan of one cramped room, that is the largest that is not raised."""
+    pairs_L2 = np.take_along_axis(pairs_L2, floor.position_C3[pairs_L2, 2].argsort(1), 1)
+    lower_L3, upper_L3 = floor.position_C3[pairs_L2.T]
+    lower_top_L, upper_top_L = floor.position_C3[pairs_L2.T, 2] + floor.room_height(floor.keys_C[pairs_L2.T])
+    lower_L, upper_L = floor.region_C[pairs_L2.T]
+    # Furniture stands above a floor nearby, under the same ceiling.
+    above_L = (upper_L3 - lower_L3)[:, 2] > STEP_M
+    beside_L = (np.linalg.norm(upper_L3 - lower_L3, axis=1) < _BESIDE_M) & (area_R[lower_L] >= _NOOK_M2 / 2)
+    is_raised_R = np.zeros(len(area_R), bool)
+    is_raised_R[upper_L[above_L & beside_L & np.isclose(lower_top_L, upper_top_L, rtol=0, atol=0.15)]] = True
+    is_room_R = area_R >= np.where(is_raised_R, _RAISED_ROOM_M2, _ROOM_M2)
+    is_room_R[np.where(is_raised_R, 0, area_R).argmax()] = True
+    return is_room_R

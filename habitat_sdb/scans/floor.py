@@ -39,6 +39,7 @@ class Floor:
         # A straight edge may shave a corner that a route of cells goes round.
         self._passable = keys[clearance > 0]
         self.keys_C = keys[kept]
+        self.patched_C = np.isin(self.keys_C, patches)
         self.position_C3 = centres(self.keys_C)
         self.clearance_C = clearance[kept] + CELL_M
         self.steps_CC = steps[kept][:, kept]

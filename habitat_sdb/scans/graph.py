@@ -16,12 +16,13 @@ from habitat_sdb.scans.voxels import keys_at
 _SPACING_M = 1.9
 _ELBOW_ROOM_M = 0.35
 # A room too small for this many viewpoints gets them closer together.
-_FEWEST_VIEWPOINTS = 3
-_MIN_EDGE_M = 1.0
+FEWEST_VIEWPOINTS = 3
+_CLOSER_SPACINGS_M = (1.0, 0.6)
 MAX_EDGE_M = 3.6
 _STOREY_M = 2.7
 # Two neighbours need no edge of their own while the graph's route between them is at most this much longer.
 _DETOUR_M = 3.0
+_CLOSE_SHARE = 0.53
 _STRETCH = 1.2
 
 
@@ -39,12 +40,13 @@ def lay_out(floor: Floor) -> Layout:
     bridges, is_floor_R = find_bridges(floor)
     bridges += find_stairwells(floor, bridges, is_floor_R)
     ends = list(dict.fromkeys(cell for bridge in bridges for cell in (bridge.start, bridge.end)))
-    cells = _spread(floor, ends, is_floor_R[floor.region_C], _SPACING_M)
-    if len(cells) < _FEWEST_VIEWPOINTS:
-        cells = _spread(floor, ends, is_floor_R[floor.region_C], _MIN_EDGE_M)
+    for spacing_m in (_SPACING_M, *_CLOSER_SPACINGS_M):
+        cells = _spread(floor, ends, is_floor_R[floor.region_C], spacing_m)
+        if len(cells) >= FEWEST_VIEWPOINTS:
+            break
     graph = _Graph(floor, cells)
     graph.join_neighbours()
-    graph.merge_close(keep=set(ends))
+    graph.merge_close(_CLOSE_SHARE * spacing_m, keep=set(ends))
     graph.add_shortcuts()
     return graph.layout(bridges)
 
@@ -101,11 +103,11 @@ class _Graph:
             if not self._is_within(route[0], route[-1], length + _DETOUR_M):
                 self._join_along(np.array(route))
 
-    def merge_close(self, keep: set[int]) -> None:
+    def merge_close(self, close_m: float, keep: set[int]) -> None:
         """Drops a viewpoint that is close to another, if that one can take over its edges."""
         for cell in [cell for cell in reversed(self._neighbours) if cell not in keep]:
             own = self._neighbours[cell]
-            for heir in [other for other, length in own.items() if length < _MIN_EDGE_M]:
+            for heir in [other for other, length in own.items() if length < close_m]:
                 others = [other for other in own if other != heir]
                 if self._can_join(np.array([heir]), np.array(others, int)).all():
                     for other in self._neighbours.pop(cell):

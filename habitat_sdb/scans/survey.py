@@ -14,7 +14,7 @@ from habitat_sdb.common.errors import UserError, counted, name_a_few
 from habitat_sdb.data.houses import MAX_VIEWPOINTS, House
 from habitat_sdb.scans.edits import Edits
 from habitat_sdb.scans.floor import TO_CAMERA_3, Floor
-from habitat_sdb.scans.graph import MAX_EDGE_M, lay_out
+from habitat_sdb.scans.graph import FEWEST_VIEWPOINTS, MAX_EDGE_M, lay_out
 from habitat_sdb.scans.plans import Marks, storey_levels
 from habitat_sdb.scans.voxels import centres, voxelise
 
@@ -111,6 +111,8 @@ class Survey:
         """Returns what the user should check on the plans."""
         marks = self.marks()
         remarks = list(self.notes)
+        if len(self.house()) < FEWEST_VIEWPOINTS:
+            remarks.append("That is too few viewpoints to adapt in. Scan more of the floor, or add viewpoints.")
         if marks.guessed:
             pairs = name_a_few(sorted("-".join(sorted(edge)) for edge in marks.guessed), 6)
             remarks.append(f"Orange edges ({pairs}) cross clutter, a ledge or missing floor. Check them.")
