@@ -32,7 +32,9 @@ from habitat_sdb.trainers.evaluation import evaluate, open_env
 from habitat_sdb.trainers.pretrained import open_trained, starting_model
 from habitat_sdb.trainers.setup import read_splits
 
+# With two rollouts an iteration, and half the iterations on earlier data, this is one pass over a house's 800 paths.
 _ITERATIONS = 100
+_MAX_BATCH_SIZE = 8
 _WARMUP = 10
 _MAX_LR = 2e-4
 _SET_BY_ADAPT = ("trainer", "train.init", "train.validate_every", "benchmark", "adapted_to", "federated", "privacy")
@@ -181,6 +183,7 @@ def _short_run(trained: Config, source: str, changes: Mapping[str, Any], roots: 
         "eval.episodes": None,
         "train.init": source,
         "train.iterations": _ITERATIONS,
+        "train.batch_size": min(trained.train.batch_size, _MAX_BATCH_SIZE),
         "train.warmup": _WARMUP,
         "train.lr": min(trained.train.lr, _MAX_LR),
         "train.schedule": "linear",
