@@ -34,7 +34,14 @@ from habitat_sdb.data.predictions import Predictions, write_predictions
 from habitat_sdb.envs.habitat.dataset import GraphDataset
 from habitat_sdb.envs.habitat.runner import quiet_env
 from habitat_sdb.envs.habitat.schemas import habitat_config
-from habitat_sdb.envs.metrics import Scores, mean_scores, score_predictions, summarise_by_house
+from habitat_sdb.envs.metrics import (
+    OBJECT_SCORE_KEYS,
+    SCORE_KEYS,
+    Scores,
+    mean_scores,
+    score_predictions,
+    summarise_by_house,
+)
 from habitat_sdb.policies.runtime.decisions import Decision
 from habitat_sdb.reports.tables import picture_label
 from habitat_sdb.runs.inputs import episodes_digest
@@ -73,7 +80,13 @@ class AgentResult:
 
     @property
     def by_house(self) -> dict[str, Any]:
-        return summarise_by_house(self.episodes, self.episode_scores) if self.episode_scores else {}
+        """The benchmark's own scores by house. A user's measures are left out, since a house may have none."""
+        keys = {*SCORE_KEYS, *OBJECT_SCORE_KEYS}
+        rows = {
+            instr_id: {key: value for key, value in row.items() if key in keys}
+            for instr_id, row in self.episode_scores.items()
+        }
+        return summarise_by_house(self.episodes, rows) if rows else {}
 
     @property
     def traces(self) -> dict[str, list[Decision]]:

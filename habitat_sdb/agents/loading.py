@@ -15,9 +15,10 @@ import msgspec
 
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError, did_you_mean
+from habitat_sdb.configs.loading import flatten
 
-_SECRET = re.compile(r"(key|token|secret|password)$", re.IGNORECASE)
-_PLAIN = (str, int, float, bool, type(None), Path, tuple)
+_SECRET = re.compile(r"(key|token|secret|password|authorization)$", re.IGNORECASE)
+_PLAIN = (str, int, float, bool, type(None), Path)
 
 
 class Agent(Protocol):
@@ -81,14 +82,18 @@ def identify(agent: Agent, source: Any) -> dict[str, Any]:
     if inspect.isfunction(factory):
         makers.append(factory)
     identity = {"class": kind.__qualname__, "code": digest(*sorted({_code_digest(maker) for maker in makers}))}
+    names = inspect.signature(kind.__init__).parameters
+    arguments = {name: getattr(agent, name, getattr(agent, f"_{name}", ...)) for name in names}
+    if isinstance(source, partial):
+        arguments |= {str(place): value for place, value in enumerate(source.args, 1)} | source.keywords
     # Only digests are kept of the arguments, since any of them may be private.
-    for name in inspect.signature(kind.__init__).parameters:
-        value = getattr(agent, name, getattr(agent, f"_{name}", ...))
+    for name, value in arguments.items():
         if isinstance(value, _PLAIN) and not _SECRET.search(name):
             identity[f"argument {name}"] = digest(value)
     settings = getattr(agent, "settings", None)
     if isinstance(settings, dict):
-        identity["settings"] = msgspec.json.decode(msgspec.json.encode(settings, enc_hook=str))
+        public = {key: value for key, value in flatten(settings).items() if not _SECRET.search(key)}
+        identity["settings"] = msgspec.json.decode(msgspec.json.encode(public, enc_hook=str))
     return identity
 
 

@@ -109,7 +109,7 @@ class VlnTrainer(BaseTrainer):
                 images=frames,
                 episode_id=re.sub(r"[^\w-]", "_", episode.instr_id),
                 checkpoint_idx=checkpoint,
-                metrics=scores,
+                metrics={key.replace("/", "."): value for key, value in scores.items()},
                 tb_writer=None,
                 fps=baselines.video_fps if baselines.video_fps > 0 else _VIDEO_FPS,
                 verbose=False,

@@ -69,13 +69,14 @@ def test_a_random_agent_makes_a_valid_r2r_submission_without_scenes(real_root, c
     report = json.loads(out)
     assert status == 0 and (report["episodes"], report["failed"], report["pictures"]) == (40, 0, None)
     scored = cli("score", report["predictions"], "--dataset=r2r", "--split=test", "--partial", "--data", real_root)
-    assert "40 predictions are valid" in scored[1]
+    assert scored[0] == 0 and "40 of 4,173" in scored[1]
 
 
 def test_jobs_run_at_once_and_an_error_loses_only_its_episode(config):
     together = threading.Barrier(4, timeout=60)
     begun = []
     broken = {"24000_0"}
+    config = config.with_changes({"habitat": {"task": {"measurements": {"steps": {"type": "NumStepsMeasure"}}}}})
 
     def before_episode(observations):
         begun.append(observations["episode_id"])
@@ -88,7 +89,8 @@ def test_jobs_run_at_once_and_an_error_loses_only_its_episode(config):
     result = evaluate_agent(oracle(config, before_episode), config, "out", jobs=4)
     assert result.failures == {"24000_0": "TimeoutError: no answer"} and "failed in 1 episode" in result.notes[-1]
     assert result.scores["spl"] == pytest.approx(7 / 8) and result.episode_scores["24000_0"]["tl"] == 0
-    assert len(json.loads(result.predictions.read_text())) == 8
+    assert len(json.loads(result.predictions.read_text())) == 8 and result.by_house["per_house"][0]["tl"] == 0
+    assert result.scores["num_steps"] == pytest.approx(np.mean([len(e.path) for e in result.episodes[1:]]))
     assert [decision.thought for decision in result.traces[result.episodes[1].instr_id]][:2] == ["hop 1", "hop 2"]
 
     broken.clear()
@@ -121,6 +123,7 @@ def test_results_of_other_agents_settings_or_data_are_never_mixed(config, tmp_pa
         def __init__(self, action=0, api_key="first"):
             self.action = action
             self.api_key = api_key
+            self.settings = {"headers": {"Authorization": api_key}}
 
         def reset(self):
             pass

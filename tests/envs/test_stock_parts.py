@@ -185,6 +185,27 @@ def test_episodes_have_habitats_fields_and_changes_to_them_count(configured):
         env.reset()
 
 
+def test_the_other_stock_sensors_and_measures_follow_the_agent(configured):
+    sensors = ("CompassSensor", "HeadingSensor", "ImageGoalSensor", "PointGoalSensor", "PointGoalWithGPSCompassSensor")
+    env = habitat.Env(
+        configured(
+            {"eye": stock.HabitatSimRGBSensorConfig(width=16, height=16)},
+            {kind: {"type": kind} for kind in sensors},
+            {kind: {"type": kind} for kind in ("SoftSPL", "DistanceToGoalReward")},
+        )
+    )
+    first = env.reset()
+    seen = env.step(ShortestPathFollower(env.sim, 0, False).get_next_action(env.current_episode.goals[0].position))
+    metrics = env.get_metrics()
+    assert env.observation_space.contains(seen) and seen["imagegoal"].std() > 0
+    assert first["pointgoal"][0] == pytest.approx(first["pointgoal_with_gps_compass"][0])
+    assert np.exp(-1j * seen["heading"][0]) == pytest.approx(np.exp(1j * seen["view"] * math.pi / 6), abs=1e-5)
+    turned = env.current_episode.graph.heading - seen["view"] * math.pi / 6
+    assert np.exp(1j * seen["compass"][0]) == pytest.approx(np.exp(1j * turned), abs=1e-5)
+    assert metrics["distance_to_goal_reward"] == pytest.approx(metrics["progress"])
+    assert metrics["soft_spl"] == pytest.approx(metrics["tl"] / (metrics["tl"] + metrics["ne"]))
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import cast
 from weakref import WeakValueDictionary
 
@@ -19,7 +20,7 @@ from habitat_sdb.vision.features import FeatureSource
 from habitat_sdb.vision.objects import StoredObjects
 from habitat_sdb.vision.panoramas import Panoramas
 from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
-from habitat_sdb.vision.sources.factory import for_filming, open_source, resolve_source
+from habitat_sdb.vision.sources.factory import PUBLISHED_OBJECTS, for_filming, open_source, resolve_source
 
 
 class Houses:
@@ -86,10 +87,12 @@ class Houses:
 
     def object_names(self, scan: str, viewpoint: int) -> dict[str, str]:
         """Returns the names that the box file gives a viewpoint's objects, by their ids."""
-        if not self.vision.objects:
-            return {}
-        layout = "reverie" if self.vision.stored_objects else self.vision.objects
-        if self.vision.stored_objects and not self.data.has_boxes(layout):
+        layout = self.vision.objects
+        if self.vision.stored_objects:
+            # Only REVERIE's published features share their ids with a box file.
+            named = Path(str(layout)).name == PUBLISHED_OBJECTS["reverie"] and self.data.has_boxes("reverie")
+            layout = "reverie" if named else None
+        if not layout:
             return {}
         return {object_id: box.name for object_id, box in self.data.boxes(layout, scan)[viewpoint].items()}
 

@@ -20,7 +20,7 @@ from habitat_sdb.envs.habitat.on_demand import GraphObservations
 
 def pictures_among(observations: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns the observations to draw. Habitat would take our tables, such as `features`, for pictures too."""
-    if "candidate_viewpoint" not in observations:
+    if not (isinstance(observations, GraphObservations) or "candidate_viewpoint" in observations):
         return observations
     pictures = {}
     for uuid, value in observations.items():

@@ -7,6 +7,7 @@ import habitat
 from omegaconf import DictConfig
 from torch import Tensor
 
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.batched_env import BatchedEnv
@@ -27,6 +28,8 @@ class HabitatEnvs(BatchedEnv):
     def __init__(self, assets: SceneAssets, config: Config, episodes: Sequence[Episode]) -> None:
         super().__init__(assets)
         self._config = habitat_config(config)
+        if self._config.habitat.task.features_on_demand:
+            raise UserError("A policy reads features at every step. Leave habitat.task.features_on_demand out.")
         self._envs = list[habitat.Env]()
         self._dataset = GraphDataset.standing_for(episodes, assets.data)
 
