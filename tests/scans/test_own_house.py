@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import habitat_sdb
 from habitat_sdb.configs.data import DataConfig
@@ -17,7 +18,6 @@ from habitat_sdb.scans.episodes import ends_of, sample_episodes
 from habitat_sdb.scans.plans import draw_floor_plans, labels_of
 from habitat_sdb.scans.templates import describe_path
 from habitat_sdb.vision.meshes.formats import read_mesh
-from tests.helpers import stored_weights
 from tests.scans.scanned import Y_UP, box, write_ply
 from tests.small_runs import BRIEF, contents
 
@@ -182,7 +182,7 @@ def test_adapting_trains_a_new_run_and_says_that_it_has_seen_the_house(add, smal
     result = json.loads(out)
     assert status == 0 and contents(small_run) == before
     assert (result["adapted_to"], result["houses"], result["mixed_with"]) == (["home"], "added", ["train"])
-    old, new = stored_weights(small_run), stored_weights(small_run.with_name("adapted"))
+    old, new = (load_file(f"{run}/checkpoints/best.safetensors") for run in (small_run, "adapted"))
     assert any(not torch.equal(old[name], new[name]) for name in old)
 
     unadapted = habitat_sdb.evaluate(small_run, split="home_val", data="mine", out="elsewhere")
