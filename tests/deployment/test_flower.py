@@ -49,12 +49,14 @@ def start(tmp_path):
 def test_a_federation_survives_kills_refuses_strangers_and_gives_the_in_process_weights(start, cli, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    keys, run = tmp_path / "keys", tmp_path / "run"
+    keys = tmp_path / "keys"
+    run = tmp_path / "run"
     cli("federation", "init", keys, "--address", address, "--house", *HOUSES, "stranger")
     (keys / "server" / "homes" / "stranger.pub").unlink()
     serve = ["serve", keys / "server", *SETTINGS, "--out", run]
     stranger = start("join", keys / "homes" / "stranger")
-    server, clients = start(*serve), {house: start("join", keys / "homes" / house) for house in HOUSES}
+    server = start(*serve)
+    clients = {house: start("join", keys / "homes" / house) for house in HOUSES}
 
     wait_until(lambda: "Serving" in (tmp_path / "server.log").read_text())
     for path in ("/v1/control/list-nodes", "/v1/runtime/acquire-task", "/v1/fleet/%2e%2e/control/list-nodes"):
@@ -80,7 +82,8 @@ def test_a_federation_survives_kills_refuses_strangers_and_gives_the_in_process_
         process.kill()
         process.wait()
     assert Checkpoint.open(run / "checkpoints" / "latest.safetensors").progress.step >= 1
-    server, clients["demo01"] = start(*serve), start("join", keys / "homes" / "demo01")
+    server = start(*serve)
+    clients["demo01"] = start("join", keys / "homes" / "demo01")
     wait_until(lambda: "does not know this client's key" in (tmp_path / "stranger.log").read_text())
     stranger.kill()
     assert not (keys / "homes" / "stranger" / "runs").exists()

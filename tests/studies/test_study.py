@@ -42,8 +42,11 @@ def test_every_arm_has_a_config_of_its_own_at_every_scale(name):
 
 
 def test_the_interval_is_scipys_over_paths_or_seeds_alone_and_a_paths_instructions_count_once():
-    rng, paths, ones = np.random.default_rng(0), list(map(str, range(300))), np.ones(300)
-    by_path, by_seed = rng.normal(1, 5, 300), rng.normal(1, 5, 3)
+    rng = np.random.default_rng(0)
+    paths = list(map(str, range(300)))
+    ones = np.ones(300)
+    by_path = rng.normal(1, 5, 300)
+    by_seed = rng.normal(1, 5, 3)
     over_paths = paired_interval(np.tile(by_path, (2, 1)), paths, ones)
     assert over_paths == pytest.approx(tuple(stats.ttest_1samp(by_path, 0).confidence_interval()))
     over_seeds = paired_interval(np.outer(by_seed, ones), paths, ones)
@@ -54,7 +57,9 @@ def test_the_interval_is_scipys_over_paths_or_seeds_alone_and_a_paths_instructio
 
 def coverage(seeds, seed_sd, path_sd, repeats):
     """The share of intervals that hold the true difference, for successes on 100 paths of three instructions each."""
-    rng, paths, covered = np.random.default_rng(0), np.repeat(np.arange(100), 3), 0
+    rng = np.random.default_rng(0)
+    paths = np.repeat(np.arange(100), 3)
+    covered = 0
     for _ in range(repeats):
         ease = rng.normal(0, 1, 100)[paths]
         ours, theirs = (
@@ -150,7 +155,8 @@ def test_trials_on_other_data_are_other_trials_and_no_table_is_lost(study, tmp_p
 
 
 def test_a_trial_on_meshes_is_not_taken_for_one_on_the_features_that_came_later(cli, tmp_path):
-    demo, root = open_data(DataConfig(), "demo"), write_data(tmp_path / "data", 0)
+    demo = open_data(DataConfig(), "demo")
+    root = write_data(tmp_path / "data", 0)
     (root / "connectivity").symlink_to(demo.roots[0] / "connectivity")
     (root / "datasets" / "r2r").mkdir()
     for split in ("train", "val_unseen"):

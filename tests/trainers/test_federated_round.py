@@ -74,7 +74,8 @@ def test_p1_a_client_equal_to_the_global_model_fuses_only_the_projection():
 @pytest.mark.parametrize(("w", "expected"), [(1.0, 3.0), (0.0, 7.0), (0.25, 6.0)])
 def test_p2_w_is_the_share_of_the_global_model(w, expected):
     parameters, loss = quadratic({"a": 0.0})
-    global_weights, own = {"a": torch.full((4,), 3.0)}, {"a": torch.full((4,), 7.0)}
+    global_weights = {"a": torch.full((4,), 3.0)}
+    own = {"a": torch.full((4,), 7.0)}
     fit_fusion(parameters, ["a"], global_weights, own, {}, loss, FederatedConfig(w_init=w, w_steps=0), False)
     assert parameters["a"].tolist() == [expected] * 4
     personalise.mix_into(parameters, global_weights, own, {"a": torch.tensor(1.0)})
@@ -83,14 +84,10 @@ def test_p2_w_is_the_share_of_the_global_model(w, expected):
 
 def test_p2_the_chain_rule_gives_autograds_gradients(monkeypatch):
     torch.manual_seed(0)
-    network, inputs = (
-        torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1)),
-        torch.randn(5, 3),
-    )
-    parameters, groups = (
-        dict(network.named_parameters()),
-        {layer: [f"{layer}.weight", f"{layer}.bias"] for layer in "02"},
-    )
+    network = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1))
+    inputs = torch.randn(5, 3)
+    parameters = dict(network.named_parameters())
+    groups = {layer: [f"{layer}.weight", f"{layer}.bias"] for layer in "02"}
     global_weights, own = ({name: torch.randn_like(p) for name, p in parameters.items()} for _ in range(2))
     seen = []
     monkeypatch.setattr(
@@ -118,7 +115,8 @@ def test_p2_the_chain_rule_gives_autograds_gradients(monkeypatch):
 
 def test_p2_w_moves_stays_in_range_and_survives_a_restart(tmp_path):
     federation = Federation()
-    federation.round(), federation.round()
+    federation.round()
+    federation.round()
     w = federation.states[1].fusion["projection.weight"]
     assert (w - 0.5).abs().mean() > 0.1 and 0 <= w.min() <= w.max() <= 1
     store = ClientStore(tmp_path, {}, 1e9)
@@ -162,7 +160,8 @@ def test_p4_the_critic_that_trains_is_the_clients_own():
 
 def test_p5_groups_and_roles():
     policy = tiny_model("policy=envdrop", "sdb.hypotheses=0").policy
-    strategy, everything = strategy_for("pfednavi", policy), strategy_for("pfednavi_all_layers", policy)
+    strategy = strategy_for("pfednavi", policy)
+    everything = strategy_for("pfednavi_all_layers", policy)
     assert (tuple(strategy.selectable), list(strategy.always_fused)) == (DECODER_GROUPS, ["projection"])
     assert not everything.selectable and everything.private == strategy.private
     assert {n for names in everything.always_fused.values() for n in names} == set(
@@ -174,12 +173,14 @@ def test_p5_groups_and_roles():
 
 
 def test_p5_with_fusion_off_and_the_critic_shared_it_is_fedvln():
-    fedvln, stripped = Federation(method="fedvln"), Federation()
+    fedvln = Federation(method="fedvln")
+    stripped = Federation()
     stripped.strategy.private = frozenset()
     stripped.strategy.selectable = {}
     stripped.strategy.always_fused = {}
     for _ in range(3):
-        fedvln.round(), stripped.round()
+        fedvln.round()
+        stripped.round()
     torch.testing.assert_close(stripped.weights, fedvln.weights, **EXACT)
 
 
@@ -191,7 +192,8 @@ def test_p6_the_server_takes_a_size_weighted_step(rate, expected):
 
 @pytest.mark.parametrize("policy", [["policy=envdrop", "sdb.hypotheses=0"], ["policy=envdrop"], ["policy.dropout=0.1"]])
 def test_p10_the_order_of_clients_changes_nothing(policy):
-    forward, backward = Federation(*policy), Federation(*policy)
+    forward = Federation(*policy)
+    backward = Federation(*policy)
     for _ in range(3):
         reports = forward.round([0, 1, 2])[2].report, backward.round([2, 0, 1])[2].report
     torch.testing.assert_close((forward.weights, forward.states), (backward.weights, backward.states), **EXACT)
@@ -199,7 +201,8 @@ def test_p10_the_order_of_clients_changes_nothing(policy):
 
 
 def test_a_diverged_client_spoils_nothing():
-    clean, poisoned = Federation(), Federation()
+    clean = Federation()
+    poisoned = Federation()
     poisoned.learner.env.assets.panoramas._features[24:48] = torch.nan
     assert poisoned.round()[1].message is None and poisoned.states[1] is NEW_CLIENT
     clean.round([0, 2])
@@ -217,6 +220,7 @@ def test_a_house_alone_sends_nothing_and_continues_its_own_model():
 
 
 def test_a_client_reads_only_its_own_episodes():
-    ours, other = Federation(), Federation()
+    ours = Federation()
+    other = Federation()
     other.episodes[0] = [msgspec.structs.replace(e, instruction="wait") for e in other.episodes[0]]
     torch.testing.assert_close(ours.round()[1].message.weights, other.round()[1].message.weights, **EXACT)

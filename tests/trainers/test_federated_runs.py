@@ -121,7 +121,8 @@ def test_p10_four_rounds_equal_two_a_stop_and_two_more_on_disk(method, cli, tmp_
 
 
 def test_p11_the_presets_hold_the_papers_settings():
-    ours, theirs = load_config("pfednavi_r2r"), load_config("fedvln_r2r")
+    ours = load_config("pfednavi_r2r")
+    theirs = load_config("fedvln_r2r")
     assert (
         ours.federated.server_lr == theirs.federated.server_lr == 1
         and load_config("fedvln_original_r2r").federated.server_lr == 2

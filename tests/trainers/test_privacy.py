@@ -32,7 +32,8 @@ def test_bad_updates_are_refused(weights, examples, fault):
 
 
 def test_an_update_is_clipped_and_its_noise_cannot_be_seeded():
-    config, far = PrivacyConfig("local", clip=0.5, noise=3), Message({n: t + 1 for n, t in START.items()}, 99)
+    config = PrivacyConfig("local", clip=0.5, noise=3)
+    far = Message({n: t + 1 for n, t in START.items()}, 99)
     clipped = privacy.clip_update(far, START, config)
     assert clipped.examples == 1
     assert math.hypot(*((clipped.weights[n] - t).norm() for n, t in START.items())) == pytest.approx(0.5, rel=1e-3)

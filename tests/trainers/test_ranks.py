@@ -60,7 +60,8 @@ def without_dropout(attend):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    folder, printed = tmp_path_factory.mktemp("ranks"), {}
+    folder = tmp_path_factory.mktemp("ranks")
+    printed = {}
     for count in (1, 2):
         launch = [
             sys.executable,
