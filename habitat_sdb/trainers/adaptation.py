@@ -32,7 +32,6 @@ from habitat_sdb.trainers.evaluation import evaluate, open_env
 from habitat_sdb.trainers.pretrained import open_trained, starting_model
 from habitat_sdb.trainers.setup import read_splits
 
-# With two rollouts an iteration, and half the iterations on earlier data, this is one pass over a house's 800 paths.
 _ITERATIONS = 100
 _MAX_BATCH_SIZE = 8
 _WARMUP = 10
@@ -184,6 +183,8 @@ def _short_run(trained: Config, source: str, changes: Mapping[str, Any], roots: 
         "train.init": source,
         "train.iterations": _ITERATIONS,
         "train.batch_size": min(trained.train.batch_size, _MAX_BATCH_SIZE),
+        "train.teacher_weight": 1.0,
+        "train.sample_weight": 0.0,
         "train.warmup": _WARMUP,
         "train.lr": min(trained.train.lr, _MAX_LR),
         "train.schedule": "linear",
