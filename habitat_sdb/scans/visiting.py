@@ -1,11 +1,15 @@
 """The settings under which a trained agent can walk in other houses than its own."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.vision.sources.factory import resolve_source
+
+# The entry of benchmark.mix in which an adapted run keeps its earlier training data and pictures.
+EARLIER_SET = "earlier"
 
 
 def config_for_scans(config: Config, scans: Sequence[str]) -> Config:
@@ -13,6 +17,8 @@ def config_for_scans(config: Config, scans: Sequence[str]) -> Config:
     data = open_data(config.data, config.benchmark.name)
     vision = config.vision
     added = [scan for scan in scans if data.added(scan)]
+    if vision.houses == "added" and len(added) < len(set(scans)):
+        vision = vision.with_changes(_earlier_pictures(config))
     if added and vision.objects:
         raise UserError(
             f"This agent looks for {config.benchmark.name}'s objects, which nobody has outlined in {added[0]}. "
@@ -22,3 +28,12 @@ def config_for_scans(config: Config, scans: Sequence[str]) -> Config:
         width, height, _ = vision.camera
         vision = vision.with_changes({"source": "mesh", "width": width, "height": height, "checksum": None})
     return config.with_changes({"vision": resolve_source(vision, data, scans)})
+
+
+def _earlier_pictures(config: Config) -> dict[str, Any]:
+    """Returns the pictures of the benchmark's own houses, for a run that was last trained in added ones."""
+    earlier = config.benchmark.mix.get(EARLIER_SET)
+    if earlier and earlier.houses and earlier.source:
+        kept = config.vision.checksum if earlier.source == config.vision.source else None
+        return {"houses": earlier.houses, "source": earlier.source, "checksum": kept}
+    return {"houses": "demo"} if config.benchmark.name.startswith("demo") else {}

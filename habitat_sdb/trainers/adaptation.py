@@ -27,7 +27,7 @@ from habitat_sdb.runs.changes import trained_config
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.locating import locate
 from habitat_sdb.scans.episodes import HouseEpisodes, ends_of, labelled_rooms, sample_episodes
-from habitat_sdb.scans.visiting import config_for_scans
+from habitat_sdb.scans.visiting import EARLIER_SET, config_for_scans
 from habitat_sdb.trainers.evaluation import evaluate, open_env
 from habitat_sdb.trainers.pretrained import open_trained, starting_model
 from habitat_sdb.trainers.setup import read_splits
@@ -79,7 +79,7 @@ class Adaptation:
                 "adapted_to": sorted({*self._trained.adapted_to, *self._scans}),
             }
         )
-        return self._with_earlier_data(config) if mix else config
+        return self._with_earlier_data(config, mix)
 
     def compare(self, config: Config, run: RunFolder) -> tuple[dict[str, Scores], dict[str, Scores]]:
         """Returns the scores on each held-out set, of the weights that the run began from and of its last."""
@@ -145,19 +145,22 @@ class Adaptation:
     def _episodes(self, records: Sequence[PathRecord]) -> list[Episode]:
         return [episode for record in records for episode in record.episodes(self._data)]
 
-    def _with_earlier_data(self, config: Config) -> Config:
+    def _with_earlier_data(self, config: Config, mix: bool) -> Config:
         """Returns the config with every other iteration on the agent's earlier training split, if that is to hand."""
         trained = self._trained
-        earlier = trained.benchmark.mix.get("earlier") or TrainingSet(
+        earlier = trained.benchmark.mix.get(EARLIER_SET) or TrainingSet(
             trained.benchmark.train_split, 1, houses=trained.vision.houses, source=trained.vision.source
         )
-        mixed = config.with_changes({"benchmark.mix": {"earlier": earlier}})
+        # A set with no split is left out, but still says which pictures the benchmark's own houses had.
+        unmixed = config.with_changes({"benchmark.mix": {EARLIER_SET: earlier.with_changes({"split": None})}})
+        if not (mix and earlier.split):
+            return unmixed
+        mixed = config.with_changes({"benchmark.mix": {EARLIER_SET: earlier}})
         try:
             read_splits(mixed)
         except UserError as error:
-            read_splits(config)
             self.notes.append(f"No earlier training data was mixed in, so the agent may forget more. {error}")
-            return config
+            return unmixed
         self.notes.append(f"Every other iteration was on its earlier training data, {earlier.split}.")
         return mixed
 
