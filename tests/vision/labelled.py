@@ -67,7 +67,7 @@ def surfaces():
 
 
 def write_textured_glb(path, turn=np.eye(3)):  # noqa: B008
-    write_glb(path, [surface._replace(corners_T33=surface.corners_T33 @ turn) for surface in surfaces()])
+    write_glb(path, [Surface(surface.corners_T33 @ turn, surface.uv_T32, surface.texture) for surface in surfaces()])
     path.write_bytes(path.read_bytes().replace(GENERATOR.encode(), b"x" * len(GENERATOR)))
 
 
