@@ -77,7 +77,9 @@ def build_agent(source: Any) -> Agent:
 def identify(agent: Agent, source: Any) -> dict[str, Any]:
     """Returns what tells an agent from others: its class, its code, its arguments and its own `settings`."""
     kind = type(agent)
-    makers = [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("builtins", "habitat")]
+    makers: list[Any] = [
+        base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("builtins", "habitat")
+    ]
     factory = source.func if isinstance(source, partial) else source
     if inspect.isfunction(factory):
         makers.append(factory)

@@ -24,7 +24,7 @@ def pictures_among(observations: Mapping[str, Any]) -> Mapping[str, Any]:
         return observations
     pictures = {}
     for uuid, value in observations.items():
-        shape = getattr(value, "shape", ())
+        shape = list(getattr(value, "shape", ()))
         if len(shape) == 3 and shape[2] in (1, 3):
             pictures[uuid] = value
         elif len(shape) == 4 and shape[3] == 3:
