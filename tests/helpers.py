@@ -75,7 +75,7 @@ def tiny_model(*overrides, seed=0, scramble=True, feature_width=FEATURES):
     if scramble:
         with torch.no_grad():
             for name, parameter in model.policy.named_parameters():
-                parameter += seeded(f"{seed}{name.removeprefix('backbone.')}", parameter.shape, 0.25)
+                parameter += seeded(f"{seed}{name.removeprefix('host.')}", parameter.shape, 0.25)
     model.policy.eval()
     return model
 
@@ -98,7 +98,12 @@ def play(model, env, episodes, feedback=argmax, seeds=None, **options):
             model, env, episodes, seeds, RolloutOptions(feedback, model.config.policy.max_steps, **options)
         )
     trajectory, played = recorded.trajectory, Played()
-    columns = Step(trajectory.episode_D, trajectory.offer.action_viewpoint_BA, *trajectory.output[:2])
+    columns = Step(
+        trajectory.episode_D,
+        trajectory.offer.action_viewpoint_BA,
+        trajectory.output.logits_BA,
+        trajectory.output.extras,
+    )
     for step in range(int(trajectory.step_D[trajectory.live_D].max()) + 1):
         played.append(select_rows(columns, (trajectory.live_D & (trajectory.step_D == step)).nonzero()[:, 0]))
     traces = Traces(episodes, recorded, CPU)

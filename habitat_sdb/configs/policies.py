@@ -23,6 +23,8 @@ class PolicyConfig(Section):
     evaluation_keys: ClassVar[tuple[str, ...]] = ("max_steps",)
     folder_keys: ClassVar[tuple[str, ...]] = ("tokenizer",)
     trainers: ClassVar[Mapping[str, Trainer]] = TRAINERS
+    # The `CheckpointAdapter` that opens the files which the policy's reference implementation saves.
+    checkpoint_adapter: ClassVar[Reference | None] = None
     keeps_end_token: ClassVar[bool] = False  # whether an instruction that is cut short keeps its end token
 
     name: str = MISSING
@@ -85,4 +87,5 @@ def register_policy(schema: type[PolicyConfig], factory: Reference) -> None:
 
 
 def trainer_names() -> list[str]:
+    """Returns every value that `trainer` takes under any registered policy."""
     return list({name: None for schema in POLICY_SCHEMAS.values() for name in schema.trainers})

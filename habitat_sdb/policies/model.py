@@ -11,12 +11,14 @@ from habitat_sdb.configs.trainers import resolve
 from habitat_sdb.policies.base import Policy
 from habitat_sdb.policies.runtime.compiler import Compiler
 from habitat_sdb.policies.runtime.personal import PersonalModels
-from habitat_sdb.policies.sdb.policy import Sdb
+from habitat_sdb.policies.sdb.factory import with_sdb
 from habitat_sdb.policies.tokenizer import InstructionTokenizer
 from habitat_sdb.policies.trainable_encoder import TrainableEncoder
 
 
 class Model(NamedTuple):
+    """A network with all that is needed to run it: its settings, its tokenizer and its compiler."""
+
     config: Config
     tokenizer: InstructionTokenizer
     policy: Policy  # with trainer=speaker, a Speaker, which only its own task calls
@@ -25,15 +27,16 @@ class Model(NamedTuple):
     personal: PersonalModels | None = None
 
     def autocast(self, device: torch.device) -> torch.autocast:
-        """The precision that training, evaluation and the Habitat agent all run the policy in."""
+        """Returns the precision context in which training, evaluation and the Habitat agent all run the policy."""
         precision = self.config.train.precision
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        halved = precision == "bf16" or (precision == "auto" and native)
+        in_bf16 = precision == "bf16" or (precision == "auto" and native)
         # The cache would hand a weight that was cast without gradients, as in SDB's trials, to a pass with them.
         cached = not (torch.is_grad_enabled() or self.compiler.enabled)
-        return torch.autocast(device.type, torch.bfloat16, halved, cache_enabled=cached)
+        return torch.autocast(device.type, torch.bfloat16, in_bf16, cache_enabled=cached)
 
     def check_width(self, width: int) -> None:
+        """Raises UserError unless the policy was trained on view features of this width."""
         if width != self.feature_width:
             raise UserError(
                 f"These pictures give {width} features a view, but the checkpoint was trained on {self.feature_width}. "
@@ -41,13 +44,13 @@ class Model(NamedTuple):
             )
 
     def enter(self, scan: str) -> None:
-        """Switches to the weights that serve in a house."""
+        """Switches to the weights that serve in a house: a client's personal model, or else the global one."""
         if self.personal:
             self.personal.enter(scan)
 
 
 def build_model(config: Config, feature_width: int, tokenizer_json: str | None = None) -> Model:
-    """`tokenizer_json` is a stored definition, to use in place of the one that the config names."""
+    """Builds the configured network with fresh weights. A stored `tokenizer_json` replaces the configured one."""
     tokenizer = InstructionTokenizer(config.policy, tokenizer_json)
     network = resolve(config.trainer_entry.network)(config, tokenizer, feature_width)
     return Model(config, tokenizer, network, feature_width, Compiler())
@@ -66,4 +69,4 @@ def navigation_network(config: Config, tokenizer: InstructionTokenizer, feature_
     policy = build_policy(config, tokenizer, feature_width)
     if config.vision.tune:
         policy = TrainableEncoder(policy, config.vision)
-    return Sdb(policy, config.sdb) if config.sdb.hypotheses else policy
+    return with_sdb(policy, config.sdb)

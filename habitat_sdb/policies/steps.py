@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Steps(NamedTuple):
-    """With static shapes, some of the D rows are padding. Their values are finite and mean nothing."""
+    """The episode and step of each decision. With static shapes some rows are padding, finite but meaningless."""
 
     episode_D: Tensor
     step_D: Tensor  # 0 in the padding
@@ -16,12 +16,13 @@ class Steps(NamedTuple):
     episodes: int
 
     def to_grid(self, values_D: Tensor) -> Tensor:
-        """Returns (T, B, ...), with zeros where an episode has ended."""
+        """Returns the values by step and episode, (T, B, ...), with zeros where an episode has ended."""
         grid = values_D.new_zeros(self.steps + 1, self.episodes, *values_D.shape[1:])
         # Padding is written to an extra step, which is then cut off.
         return grid.index_put((torch.where(self.live_D, self.step_D, self.steps), self.episode_D), values_D)[:-1]
 
     def from_grid(self, values_TB: Tensor) -> Tensor:
+        """Returns each decision's value from a grid of steps and episodes."""
         return values_TB.flatten(0, 1).index_select(0, self.step_D * self.episodes + self.episode_D)
 
     def running_sum(self, values_D: Tensor) -> Tensor:

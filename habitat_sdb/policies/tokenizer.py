@@ -1,4 +1,4 @@
-"""Instructions to token ids."""
+"""Turning instructions into token ids. Shapes: B episodes, L tokens."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -13,22 +13,26 @@ from habitat_sdb.common.shapes import bucket, is_static
 from habitat_sdb.common.transfer import upload
 from habitat_sdb.configs.policies import PolicyConfig
 
-# All but about one in two hundred of R2R's instructions fit the second.
+# The lengths that a static batch is padded to. All but about one in two hundred of R2R's instructions fit 80.
 _STATIC_WIDTHS = (32, 80, 200)
 _CACHED_TEXTS = 1 << 15
 
 
 def tokenizer_definition(name: str, with_objects: bool = False) -> str:
-    """The content of a tokenizer.json. Checkpoints carry it, so that they need no download."""
+    """Returns the content of a model's tokenizer.json. Checkpoints carry it, so that they need no download."""
     if name != "demo":
         return model_file(name, "tokenizer.json").read_text("utf-8")
     from habitat_sdb.data.generated.phrases import object_vocabulary, vocabulary
 
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *vocabulary(), *(object_vocabulary() if with_objects else ())]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *vocabulary()]
+    if with_objects:
+        words += object_vocabulary()
     return BertWordPieceTokenizer({word: index for index, word in enumerate(words)}).to_str()
 
 
 class InstructionTokenizer:
+    """Tokenizes, cuts and pads batches of instructions, and caches each text's ids."""
+
     def __init__(self, config: PolicyConfig, definition: str | None = None) -> None:
         self.definition = definition or tokenizer_definition(config.tokenizer, bool(config.object_width))
         self._tokenizer = Tokenizer.from_str(self.definition)
@@ -39,26 +43,30 @@ class InstructionTokenizer:
         self._ids = lru_cache(_CACHED_TEXTS)(self._tokenize)
 
     def special_ids(self) -> tuple[int, int, int]:
-        """The start, end and unknown tokens."""
+        """Returns the ids of the start, end and unknown tokens."""
         first, last = self._tokenizer.encode("").ids
         return first, last, self._tokenizer.token_to_id("[UNK]") or self._tokenizer.token_to_id("<unk>") or 0
 
     @property
     def mask_id(self) -> int:
+        """The id that hides a word in pretraining. The unknown token stands in where there is no mask token."""
         return self._tokenizer.token_to_id("[MASK]") or self._tokenizer.token_to_id("<mask>") or self.special_ids()[2]
 
     def pieces(self, text: str) -> Encoding:
-        """With no start or end token."""
+        """Returns a text's tokens, with no start or end token."""
         return self._tokenizer.encode(text, add_special_tokens=False)
 
     def encode(self, text: str) -> Encoding:
+        """Returns a text's tokens, between the start and end tokens."""
         return self._tokenizer.encode(text)
 
     def decode(self, rows: list[list[int]]) -> list[str]:
+        """Returns the text of each row of ids, without special tokens."""
         return self._tokenizer.decode_batch(rows)
 
     @property
     def vocabulary_size(self) -> int:
+        """The number of distinct ids."""
         return self._tokenizer.get_vocab_size()
 
     def width(self, texts: Sequence[str]) -> int:
@@ -67,7 +75,7 @@ class InstructionTokenizer:
         return bucket(longest, _STATIC_WIDTHS, self._max_tokens) if is_static() else longest
 
     def __call__(self, texts: Sequence[str], device: torch.device, width: int | None = None) -> tuple[Tensor, Tensor]:
-        """Ids and their mask, (B, L)."""
+        """Returns the texts' padded ids and their mask, both (B, L)."""
         ids_BL = np.full((len(texts), width or self.width(texts)), -1)
         for padded, ids in zip(ids_BL, map(self._ids, texts), strict=True):
             padded[: len(ids)] = ids

@@ -1,7 +1,5 @@
 """A policy that holds its own image encoder, so that training reaches it. Shapes: B episodes, V views."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -10,7 +8,7 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.envs.observation import Observation
-from habitat_sdb.policies.base import Evidence, Policy
+from habitat_sdb.policies.base import DetailT, Evidence, HistoryT, MemoryT, Policy
 from habitat_sdb.policies.wrapper import Wrapper
 from habitat_sdb.vision.encoders import TimmEncoder, check_checksum
 
@@ -18,11 +16,13 @@ _GROUP = "image_encoder"
 _PANORAMAS_PER_PASS = {"cuda": 4, "cpu": 1}
 
 
-class TrainableEncoder(Wrapper):
-    """Only the trained weights are part of its state. The encoder stays in evaluation mode, so that batch
-    statistics never tie an episode to its batch."""
+class TrainableEncoder(Wrapper[HistoryT, DetailT, MemoryT]):
+    """Encodes the observation's pixels for its backbone. Only the trained weights are part of its state.
 
-    def __init__(self, backbone: Policy, config: VisionConfig) -> None:
+    The encoder stays in evaluation mode, so that batch statistics never tie an episode to its batch.
+    """
+
+    def __init__(self, backbone: Policy[HistoryT, DetailT, MemoryT], config: VisionConfig) -> None:
         from timm.models import group_parameters
 
         super().__init__(backbone)
@@ -35,10 +35,11 @@ class TrainableEncoder(Wrapper):
         names = [name for _, block in sorted(blocks.items())[-max(config.tune, 0) :] for name in block]
         tuned = {name.replace(".", ":"): encoder.network.get_parameter(name).requires_grad_() for name in names}
         self.tuned = nn.ParameterDict(tuned)
-        self._rate = config.tune_lr
+        self._lr = config.tune_lr
+        # Inside a tuple, the encoder and its frozen weights stay out of this module's state.
         self._unregistered = (encoder,)
 
-    def encode_evidence(self, observation: Observation, history: Any) -> tuple[Evidence, Any]:
+    def encode_evidence(self, observation: Observation, history: HistoryT) -> tuple[Evidence[DetailT], HistoryT]:
         pixels_BVHW3 = observation.features_BVD
         encoder = self._unregistered[0]
         if encoder.mean.device != pixels_BVHW3.device:
@@ -46,7 +47,7 @@ class TrainableEncoder(Wrapper):
         with stopwatch.section("encode"):
             # Only pixels wait for the backward pass: a rollout's activations would take a hundred gigabytes.
             passes = pixels_BVHW3.split(_PANORAMAS_PER_PASS[pixels_BVHW3.device.type])
-            features_BVD = torch.cat([checkpoint(self._encode, few, use_reentrant=False) for few in passes])
+            features_BVD = torch.cat([checkpoint(self._encode, part, use_reentrant=False) for part in passes])
         return self.backbone.encode_evidence(observation._replace(features_BVD=features_BVD), history)
 
     def _encode(self, pixels_BVHW3: Tensor) -> Tensor:
@@ -57,4 +58,4 @@ class TrainableEncoder(Wrapper):
         return {_GROUP: list(self.tuned.values())}
 
     def optimiser_overrides(self) -> dict[str, dict[str, float]]:
-        return self.backbone.optimiser_overrides() | {_GROUP: {"lr": self._rate}}
+        return self.backbone.optimiser_overrides() | {_GROUP: {"lr": self._lr}}

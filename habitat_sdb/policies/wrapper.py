@@ -1,24 +1,28 @@
 """A policy around another, which passes on whatever it does not change."""
 
 from abc import abstractmethod
-from typing import Any, cast
 
 from torch import Tensor, nn
 
+from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.observation import Observation
-from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Offer, Policy, Role
+from habitat_sdb.policies.base import DetailT, Evidence, HeadOutput, HistoryT, Instruction, MemoryT, Offer, Policy, Role
+from habitat_sdb.policies.layers.stored_names import stored_as
 from habitat_sdb.policies.steps import Steps
 
 # The prefix of the backbone's weights in a checkpoint.
-_STORED_NAME = "host"
+BACKBONE_KEY = "host"
 
 
-class Wrapper(Policy):
+@stored_as(backbone=BACKBONE_KEY)
+class Wrapper(Policy[HistoryT, DetailT, MemoryT]):
+    """A policy that hands every call to its backbone. A subclass overrides those that it changes."""
+
     outlives_its_run = True  # whether a run that starts from this one needs the wrapper too
 
-    def __init__(self, backbone: Policy) -> None:
+    def __init__(self, backbone: Policy[HistoryT, DetailT]) -> None:
         super().__init__()
-        self.add_module(_STORED_NAME, backbone)
+        self.backbone = backbone
         self.instruction_width = backbone.instruction_width
         self.evidence_width = backbone.evidence_width
         self.thinks = backbone.thinks
@@ -26,12 +30,9 @@ class Wrapper(Policy):
         self.recurrent = backbone.recurrent
         self.compiles_text = backbone.compiles_text
 
-    @property
-    def backbone(self) -> Policy:
-        return cast(Policy, self._modules[_STORED_NAME])
-
     @abstractmethod
-    def own_groups(self) -> dict[str, list[nn.Parameter]]: ...
+    def own_groups(self) -> dict[str, list[nn.Parameter]]:
+        """Returns the groups of the parameters that the wrapper adds to its backbone's."""
 
     def encode_instruction(self, ids_BL: Tensor, mask_BL: Tensor) -> Instruction:
         return self.backbone.encode_instruction(ids_BL, mask_BL)
@@ -39,36 +40,39 @@ class Wrapper(Policy):
     def prepare(self, instruction: Instruction) -> Instruction:
         return self.backbone.prepare(instruction)
 
-    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[Any, Any]:
+    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[HistoryT, MemoryT]:
         return self.backbone.begin(instruction, seed_B)
 
-    def encode_evidence(self, observation: Observation, history: Any) -> tuple[Evidence, Any]:
+    def encode_evidence(self, observation: Observation, history: HistoryT) -> tuple[Evidence[DetailT], HistoryT]:
         return self.backbone.encode_evidence(observation, history)
 
-    def empty_history(self, seed_B: Tensor) -> Any:
+    def empty_history(self, seed_B: Tensor) -> HistoryT:
         return self.backbone.empty_history(seed_B)
 
-    def offer_actions(self, observation: Observation, history: Any) -> tuple[Offer, Any]:
+    def offer_actions(self, observation: Observation, history: HistoryT) -> tuple[Offer, HistoryT]:
         return self.backbone.offer_actions(observation, history)
 
-    def encode_steps(self, observation: Observation, offer: Offer, steps: Steps) -> Evidence:
+    def encode_steps(self, observation: Observation, offer: Offer, steps: Steps) -> Evidence[DetailT]:
         return self.backbone.encode_steps(observation, offer, steps)
 
-    def overflowed(self, history: Any) -> Tensor | None:
+    def overflowed(self, history: HistoryT) -> Tensor | None:
         return self.backbone.overflowed(history)
 
-    def evidence_tokens(self, evidence: Evidence) -> Tensor:
+    def evidence_tokens(self, evidence: Evidence[DetailT]) -> Tensor:
         return self.backbone.evidence_tokens(evidence)
 
-    def head(self, instruction: Instruction, evidence: Evidence, memory: Any) -> HeadOutput:
+    def evidence_mask(self, evidence: Evidence[DetailT]) -> Tensor:
+        return self.backbone.evidence_mask(evidence)
+
+    def head(self, instruction: Instruction, evidence: Evidence[DetailT], memory: MemoryT) -> HeadOutput[MemoryT]:
         return self.backbone.head(instruction, evidence, memory)
 
-    def think(self, instruction: Instruction, evidence: Evidence) -> list[str]:
+    def think(self, instruction: Instruction, evidence: Evidence[DetailT]) -> list[str]:
         return self.backbone.think(instruction, evidence)
 
     def route(
-        self, history: Any, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
-    ) -> tuple[Tensor, Any]:
+        self, history: HistoryT, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
+    ) -> tuple[Tensor, HistoryT]:
         return self.backbone.route(history, evidence, logits_BA, action_B, ends_B)
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
@@ -81,7 +85,7 @@ class Wrapper(Policy):
         return self.backbone.federated_roles()
 
     def clipped_groups(self) -> list[tuple[str, ...]]:
-        """A wrapper's gradients are clipped with those of the host's head."""
+        """Clips the wrapper's gradients together with those of the backbone's head."""
         *others, last = self.backbone.clipped_groups()
         return [*others, (*last, *self.own_groups())]
 
@@ -91,6 +95,10 @@ class Wrapper(Policy):
     def load_pretrained(self) -> None:
         self.backbone.load_pretrained()
 
+    def before_training(self, config: Config) -> None:
+        self.backbone.before_training(config)
+
 
 def innermost(policy: Policy) -> Policy:
+    """Returns the policy inside all of its wrappers."""
     return innermost(policy.backbone) if isinstance(policy, Wrapper) else policy

@@ -1,4 +1,4 @@
-"""EnvDrop's reinforcement term. Shapes: D decisions, T steps, B episodes."""
+"""The advantage actor-critic (A2C) loss, as in EnvDrop. Shapes: D decisions, T steps, B episodes."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ _STOP_REWARD = 2.0
 
 
 def rewards(decisions: Decisions) -> Tensor:
-    """A move earns 1 for nearing the goal and -1 for leaving it. A stop earns 2 within reach of it, and else -2."""
+    """Returns each decision's reward: 1 or -1 for a move toward or from the goal, 2 or -2 for a stop near or far."""
     labels = decisions.labels
     stop_reward_D = torch.where(labels.distance_after_D < SUCCESS_RADIUS_M, _STOP_REWARD, -_STOP_REWARD)
     move_reward_D = (labels.distance_before_D - labels.distance_after_D).sign().float()
@@ -23,7 +23,7 @@ def rewards(decisions: Decisions) -> Tensor:
 
 
 def advantage_loss(config: TrainConfig, decisions: Decisions, moves_D: Tensor, counted_D: Tensor) -> Tensor:
-    """Returns the mean over the counted decisions. One that cannot move has its value as its return."""
+    """Returns the mean A2C loss of the counted decisions. One that cannot move has its value as its return."""
     steps = decisions.steps
     logits_DA = decisions.output.logits_BA
     value_D = decisions.output.extras[VALUE]

@@ -23,6 +23,8 @@ from habitat_sdb.trainers.replay import Decisions, decide
 
 
 class Loss(NamedTuple):
+    """An iteration's loss, its parts, and the number of decisions that it covers."""
+
     total: Tensor
     parts: dict[str, Tensor]  # unweighted, for the log
     decisions: int
@@ -41,11 +43,13 @@ def backpropagated(loss: Loss) -> Loss:
 
 
 def episodes_per_iteration(config: TrainConfig) -> int:
-    return config.batch_size * (bool(config.teacher_weight) + bool(config.sample_weight))
+    """Returns how many episodes an iteration takes: a batch for teacher forcing, and one for sampling."""
+    rollouts = [weight for weight in (config.teacher_weight, config.sample_weight) if weight]
+    return config.batch_size * len(rollouts)
 
 
 def object_loss(logits_BO: Tensor, object_B: Tensor) -> Tensor:
-    """Zero where the target is not among the objects that the policy saw."""
+    """Returns the object grounding loss, which is 0 where the target is not among the objects that the policy saw."""
     target_B = object_B.masked_fill((object_B < 0) | (object_B >= logits_BO.size(1)), NO_TARGET)
     return F.cross_entropy(logits_BO, target_B, ignore_index=NO_TARGET, reduction="none")
 
@@ -74,13 +78,13 @@ def auxiliary_loss(config: TrainConfig, decisions: Decisions) -> Tensor:
 
 
 def imitation_loss(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
-    """Teacher-forced cross-entropy per episode, with no weight and no other term."""
+    """Returns the teacher-forced cross-entropy per episode, with no weight and no other term."""
     decisions = decide(model, env, episodes, seed_B, teacher)
     return Loss(_sum(cross_entropy(decisions), decisions.steps.live_D) / len(episodes), {}, decisions.total)
 
 
 def dagger_loss(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
-    """A teacher-forced batch, and a sampled one that the expert corrects, rolled out together."""
+    """Returns the DAgger loss of a teacher-forced batch and a sampled one that the expert labels, run together."""
     config = model.config.train
     forced, feedback = _feedback(config, len(episodes), config.expert)
     decisions = decide(model, env, episodes, seed_B, feedback)
@@ -93,7 +97,7 @@ def dagger_loss(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed
 
 
 def actor_critic_loss(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
-    """A teacher-forced batch, and a sampled one that is rewarded for nearing the goal and stopping there."""
+    """Returns the imitation loss of a teacher-forced batch plus the A2C loss of a sampled one."""
     config = model.config.train
     forced, feedback = _feedback(config, len(episodes))
     decisions = decide(model, env, episodes, seed_B, feedback)
@@ -117,6 +121,7 @@ def _feedback(config: TrainConfig, episodes: int, expert: str | None = None) -> 
 
 
 def _split(decisions: Decisions, forced: int, counted_D: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the masks of the counted decisions that were teacher-forced, and of those that were sampled."""
     forced_D = decisions.steps.episode_D < forced
     return counted_D & forced_D, counted_D & ~forced_D
 
@@ -133,17 +138,18 @@ def _weighted(
     forced_D: Tensor,
     sampled_D: Tensor,
 ) -> Loss:
+    """Adds the auxiliary losses to each batch's loss, and sums the two by their weights."""
     auxiliary_D = auxiliary_loss(config, decisions)
     forced_auxiliary = _sum(auxiliary_D, forced_D)
     sampled_auxiliary = _sum(auxiliary_D, sampled_D)
-    taught = teacher_loss + forced_auxiliary / config.batch_size
-    sampled = sample_loss + sampled_auxiliary / config.batch_size
+    forced_total = teacher_loss + forced_auxiliary / config.batch_size
+    sampled_total = sample_loss + sampled_auxiliary / config.batch_size
     parts = {
         "teacher_loss": teacher_loss.detach(),
         "sample_loss": sample_loss.detach(),
         "auxiliary_loss": (forced_auxiliary + sampled_auxiliary).detach() / episodes_per_iteration(config),
     }
-    return Loss(config.teacher_weight * taught + config.sample_weight * sampled, parts, decisions.total)
+    return Loss(config.teacher_weight * forced_total + config.sample_weight * sampled_total, parts, decisions.total)
 
 
 OBJECTIVES: dict[str, Objective] = {"dagger": dagger_loss, "actor_critic": actor_critic_loss}

@@ -17,7 +17,7 @@ from habitat_sdb.trainers.trajectory import STEP_BUCKETS, Rollout
 
 @torch.no_grad()
 def follow_paths(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, walker: Walker) -> Rollout:
-    """Call it within `shapes_for`. A path may be longer than the policy's own limit."""
+    """Records a walk along each episode's path, which may exceed the policy's limit. Call it within `shapes_for`."""
     steps = max(len(episode.path) for episode in episodes)
     if is_static():
         steps = bucket(steps, STEP_BUCKETS, max(steps, STEP_BUCKETS[-1]))

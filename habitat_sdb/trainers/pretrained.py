@@ -2,58 +2,58 @@
 
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.loading import from_settings
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.data.folder import open_data
-from habitat_sdb.policies.goat.dictionaries import read_published
-from habitat_sdb.policies.goat.policy import Goat
 from habitat_sdb.policies.model import Model, build_model
-from habitat_sdb.policies.wrapper import Wrapper, innermost
+from habitat_sdb.policies.wrapper import BACKBONE_KEY, Wrapper
 from habitat_sdb.runs.changes import other_pictures
 from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.runs.released import COMPANION_FILES, ReleasedCheckpoint
+from habitat_sdb.runs.released import ReleasedCheckpoint
 
 _ENCODING_KEYS = {"vision.encoder", "vision.projected", "vision.checksum"}
 
 
 def open_trained(setting: str, source: str, config: Config, device: torch.device) -> Model:
-    """The model in a run's folder or a checkpoint file, which must have seen the same kind of features."""
+    """Returns the model in the run or checkpoint that `setting` names. It must have seen the same kind of features."""
     checkpoint = RunFolder.to_evaluate(source).checkpoint()
     if Path(source).is_dir() and checkpoint.unfinished:
         raise UserError(f"{source} is {checkpoint.unfinished}. Finish it, or give {setting}={checkpoint.path}.")
     theirs = from_settings(checkpoint.settings).with_changes({"data": config.data})
     if isinstance(checkpoint, ReleasedCheckpoint) and type(theirs.policy) is type(config.policy):
         # The files that go with released weights are named by the user's own settings.
-        for key in (*COMPANION_FILES, "prompt", "blip", "tokenizer"):
-            if getattr(config.policy, key, None):
+        for key in checkpoint.adapter.companion_keys:
+            if getattr(config.policy, key):
                 theirs = theirs.with_changes({f"policy.{key}": getattr(config.policy, key)})
     # Houses, and how their pictures are made, may differ: that is what fine-tuning is for.
-    if changed := sorted(set(other_pictures(theirs.vision, config.vision)) & _ENCODING_KEYS):
+    changed = sorted(set(other_pictures(theirs.vision, config.vision)) & _ENCODING_KEYS)
+    if changed:
         raise UserError(f"{setting}={source} was trained with another {name_a_few(changed)}. Match it.")
     return checkpoint.model(theirs, device)
 
 
 def _inherit(policy: torch.nn.Module, pretrained: torch.nn.Module) -> None:
-    """A fresh SDB, or a trainable encoder, may be put around a trained host, and pretraining's heads are left."""
-    if isinstance(pretrained, Wrapper) and not pretrained.outlives_its_run and type(policy) is not type(pretrained):
+    """Copies the pretrained weights. A new wrapper, such as SDB, stays fresh, and pretraining's heads are dropped."""
+    same_kind = isinstance(policy, type(pretrained)) or isinstance(pretrained, type(policy))
+    if isinstance(pretrained, Wrapper) and not pretrained.outlives_its_run and not same_kind:
         _inherit(policy, pretrained.backbone)
     elif not isinstance(policy, Wrapper):
         policy.load_state_dict(pretrained.state_dict())
-    elif type(policy) is type(pretrained) and isinstance(pretrained, Wrapper):
+    elif same_kind and isinstance(pretrained, Wrapper):
         _inherit(policy.backbone, pretrained.backbone)
-        own = {name: tensor for name, tensor in pretrained.state_dict().items() if not name.startswith("host.")}
-        policy.load_state_dict(own | policy.backbone.state_dict(prefix="host."))
+        prefix = f"{BACKBONE_KEY}."
+        own = {name: tensor for name, tensor in pretrained.state_dict().items() if not name.startswith(prefix)}
+        policy.load_state_dict(own | policy.backbone.state_dict(prefix=prefix))
     else:
         _inherit(policy.backbone, pretrained)
 
 
 def starting_model(config: Config, feature_width: int, resumed: Checkpoint | None) -> Model:
+    """Returns the model that training starts from: a resumed one, that of `train.init`, or a fresh one."""
     device = resolve_device(config.device)
     source = config.train.init
     if resumed:
@@ -69,7 +69,6 @@ def starting_model(config: Config, feature_width: int, resumed: Checkpoint | Non
             raise UserError(f"train.init={source} holds another policy or size: {reason}") from error
     else:
         model.policy.load_pretrained()
-    if isinstance(backbone := innermost(model.policy), Goat):
-        read_published(backbone, open_data(config.data, config.benchmark.name), np.random.default_rng(config.seed))
+    model.policy.before_training(config)
     model.policy.to(device)
     return model

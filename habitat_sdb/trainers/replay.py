@@ -23,6 +23,8 @@ from habitat_sdb.trainers.trajectory import Labels, in_order, packed
 
 
 class Decisions(NamedTuple):
+    """The policy's outputs at every decision of a rollout, with the actions taken and the labels for the losses."""
+
     output: HeadOutput
     action_D: Tensor
     labels: Labels
@@ -40,6 +42,7 @@ class Decisions(NamedTuple):
 
 
 def learns_in_one_pass(policy: Policy, feedback: Feedback) -> bool:
+    """Returns whether to act without gradients, and then replay the whole trajectory with them."""
     if not (policy.replayable and policy.training):
         return False
     # Without static shapes, acting and then replaying would run the network twice for no gain.
@@ -47,6 +50,7 @@ def learns_in_one_pass(policy: Policy, feedback: Feedback) -> bool:
 
 
 def decide(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, feedback: Feedback) -> Decisions:
+    """Rolls the episodes out under this feedback, and returns their decisions with gradients."""
     policy = navigator.navigating_policy(model)
     options = RolloutOptions(feedback, model.config.policy.max_steps, labels=True)
     with shapes_for(model, env):
@@ -54,8 +58,14 @@ def decide(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: T
             recorded = rollout(model, env, episodes, seed_B, options)
             trajectory, steps = in_order(recorded)
             assert trajectory.output and trajectory.labels
-            labelled = trajectory.action_D, trajectory.labels, steps, recorded.decisions
-            return Decisions(trajectory.output, *labelled, recorded.step_outputs)
+            return Decisions(
+                trajectory.output,
+                trajectory.action_D,
+                trajectory.labels,
+                steps,
+                recorded.decisions,
+                recorded.step_outputs,
+            )
         options = options._replace(inputs=True, walker=policy if feedback is teacher else None)
         with torch.no_grad():
             recorded = rollout(model, env, episodes, seed_B, options)
@@ -63,7 +73,9 @@ def decide(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: T
         trajectory, steps = in_order(recorded) if policy.recurrent else packed(recorded, options.max_steps)
         device = env.graphs.device
         tokens = Tokens(*model.tokenizer([episode.instruction for episode in episodes], device))
-        inputs = navigator.before_compiling(policy, tokens), upload(seed_B, device), trajectory.observation
-        output = model.compiler(navigator.replay, policy, *inputs, trajectory.offer, steps)
+        text = navigator.before_compiling(policy, tokens)
+        output = model.compiler(
+            navigator.replay, policy, text, upload(seed_B, device), trajectory.observation, trajectory.offer, steps
+        )
     assert trajectory.labels
     return Decisions(output, trajectory.action_D, trajectory.labels, steps, recorded.decisions)

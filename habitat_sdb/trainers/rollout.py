@@ -35,7 +35,9 @@ from habitat_sdb.trainers.trajectory import STEP_BUCKETS, Labels, Rollout, Traje
 _STEPS_PER_REFILL = 2
 
 
-class State(NamedTuple):
+class RolloutState(NamedTuple):
+    """The state of the episodes that are in the batch, and of their agents."""
+
     env_state: EnvState
     agent: AgentState
     live_B: Tensor
@@ -43,6 +45,8 @@ class State(NamedTuple):
 
 
 class RolloutOptions(NamedTuple):
+    """How a rollout picks its actions, and what it records."""
+
     feedback: Feedback
     max_steps: int
     walker: Walker | None = None  # offers the actions in the policy's place, so that no network runs
@@ -59,18 +63,17 @@ def enable_compiling(model: Model, env: BatchedEnv, repays: bool) -> None:
     if able:
         model.compiler.enable(model.config.compile, env.graphs.device, repays)
     elif model.config.compile:
-        raise UserError(
-            "compile=true needs a replayable policy (DUET, GOAT, EnvDrop), a frozen encoder and the batched runner."
-        )
+        raise UserError("compile=true needs a replayable policy, a frozen encoder and the batched runner. Drop it.")
 
 
 def runs_statically(model: Model, env: BatchedEnv) -> bool:
+    """Returns whether this model's rollouts have static shapes, as on a GPU or when compiled."""
     able = not isinstance(model.policy, Policy) or model.policy.keeps_static_shapes()
     return able and env.is_batched and (env.graphs.device.type == "cuda" or model.compiler.enabled)
 
 
 def shapes_for(model: Model, env: BatchedEnv) -> AbstractContextManager:
-    """The mode in which to roll this model out, and to work on what it recorded."""
+    """Returns the context in which to roll this model out, and to work on what it recorded."""
     return static_shapes(model.compiler.headroom if runs_statically(model, env) else 0)
 
 
@@ -86,13 +89,15 @@ def move(
     feedback: Feedback,
     max_steps: int,
     labelled: bool,
-    state: State,
+    state: RolloutState,
     evidence: Evidence | Offer,
     output: HeadOutput | None,
     execute: Callable[..., tuple[Tensor, ...]] | None = None,
-) -> tuple[State, Trajectory]:
+) -> tuple[RolloutState, Trajectory]:
     """Picks each episode's action and walks its route. `execute` lets Habitat's environments walk it first."""
-    env_state, agent, live_B, _ = state
+    env_state = state.env_state
+    agent = state.agent
+    live_B = state.live_B
     logits_BA = (
         output.logits_BA.detach() if output else torch.zeros_like(evidence.action_viewpoint_BA, dtype=torch.float)
     )
@@ -119,7 +124,7 @@ def move(
         )
     record = Trajectory(env_state.episode_B, agent.step_B, live_B, chosen.action_B, route_BW, object_B, labels)
     moved = moved._replace(step_B=torch.where(live_B, moved.step_B, agent.step_B))
-    return State(after, moved, live_B & ~ends_B, None), record
+    return RolloutState(after, moved, live_B & ~ends_B, None), record
 
 
 def rollout(
@@ -137,6 +142,8 @@ def rollout(
 
 
 class _Runner:
+    """One rollout in progress."""
+
     def __init__(
         self, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor, options: RolloutOptions
     ):
@@ -155,6 +162,7 @@ class _Runner:
                 env.graphs.pin_for_compiling(with_hops=self._env_state.alignment_BR is not None)
 
     def run_shrinking(self) -> Rollout:
+        """Runs the episodes with shapes that follow the data. Each leaves the batch when it ends."""
         state = self._begin(self._env_state, self._episodes)
         while len(state.live_B):
             follow_free_cores(self._env.graphs.device)
@@ -167,18 +175,18 @@ class _Runner:
                     state = select_rows(state, rows)
         trajectory = join(self._records)
         outputs = [record.output for record in self._records if record.output]
-        sizes = len(self._episodes), len(trajectory.step_D), len(self._records)
-        return Rollout(trajectory, *sizes, self._thoughts, outputs)
+        decisions = len(trajectory.step_D)
+        return Rollout(trajectory, len(self._episodes), decisions, len(self._records), self._thoughts, outputs)
 
     def run_static(self) -> Rollout | None:
-        """Returns None if a history outgrew its room."""
+        """Runs the episodes with static shapes. It returns None if a history outgrew its room."""
         total = len(self._episodes)
         size = self._options.batch_size or total
         state = self._batch_from(0, size)
         waiting = state
         started = min(size, total)
         decisions = 0
-        for steps in self._pauses():
+        for steps in self._sync_points():
             follow_free_cores(self._env.graphs.device)
             while len(self._records) < steps:
                 state = self._step(state)
@@ -200,35 +208,35 @@ class _Runner:
                 free = free[len(filled) :]
         return Rollout(join(self._records), total, decisions, len(self._records))
 
-    def _pauses(self) -> Iterator[int]:
+    def _sync_points(self) -> Iterator[int]:
         """Yields the numbers of steps after which the host looks at the batch."""
         if self._options.batch_size:
             yield from count(_STEPS_PER_REFILL, _STEPS_PER_REFILL)
         yield from (steps for steps in STEP_BUCKETS if steps < self._options.max_steps)
         yield self._options.max_steps
 
-    def _batch_from(self, first: int, size: int) -> State:
-        """A short batch is made up with copies of the last episode, which are not live."""
+    def _batch_from(self, first: int, size: int) -> RolloutState:
+        """Begins `size` episodes from `first` on. A short batch is padded with copies that are not live."""
         if size == len(self._episodes):
             return self._begin(self._env_state, self._episodes)
-        place_B = np.arange(first, first + size)
-        rows = place_B.clip(max=len(self._episodes) - 1)
+        index_B = np.arange(first, first + size)
+        rows = index_B.clip(max=len(self._episodes) - 1)
         device = self._env.graphs.device
         state = self._begin(select_rows(self._env_state, upload(rows, device)), [self._episodes[row] for row in rows])
-        return state._replace(live_B=upload(place_B == rows, device))
+        return state._replace(live_B=upload(index_B == rows, device))
 
-    def _refill(self, state: State, rows: np.ndarray, waiting: State, first: int) -> State:
+    def _refill(self, state: RolloutState, rows: np.ndarray, waiting: RolloutState, first: int) -> RolloutState:
         """Puts the waiting episodes from `first` on in the places of those that have ended."""
         with stopwatch.section("policy"):
             index = upload(rows, self._env.graphs.device)
             fresh = map_tensors(lambda values: values[first : first + len(rows)], waiting)
             return zip_tensors(lambda old, new: old.index_copy(0, index, new), state, fresh)
 
-    def _begin(self, env_state: EnvState, episodes: Sequence[Episode]) -> State:
+    def _begin(self, env_state: EnvState, episodes: Sequence[Episode]) -> RolloutState:
         live_B = torch.ones_like(env_state.strayed_B)
         if self._options.walker:
             agent = navigator.first_state(self._walker.empty_history(env_state.seed_B), (), env_state.seed_B)
-            return State(env_state, agent, live_B, None)
+            return RolloutState(env_state, agent, live_B, None)
         with stopwatch.section("policy"):
             policy = navigator.navigating_policy(self._model)
             texts = [episode.instruction for episode in episodes]
@@ -236,9 +244,9 @@ class _Runner:
             text = navigator.before_compiling(policy, Tokens(*tokens))
             object_steps = self._options.max_steps if self._env.assets.objects else 0
             instruction, agent = self._model.compiler(navigator.begin, policy, text, env_state.seed_B, object_steps)
-        return State(env_state, agent, live_B, instruction)
+        return RolloutState(env_state, agent, live_B, instruction)
 
-    def _step(self, state: State) -> State:
+    def _step(self, state: RolloutState) -> RolloutState:
         env = self._env
         options = self._options
         instruction = state.instruction
@@ -248,8 +256,8 @@ class _Runner:
             observation = env.observe(state.env_state, state.live_B if is_static() else None)
         with stopwatch.section("policy"):
             if instruction is None:
-                blind = observation._replace(features_BVD=observation.features_BVD[:, :0], sensors={})
-                evidence, output, agent = self._model.compiler(offer, self._walker, state.agent, blind)
+                without_pictures = observation._replace(features_BVD=observation.features_BVD[:, :0], sensors={})
+                evidence, output, agent = self._model.compiler(offer, self._walker, state.agent, without_pictures)
             else:
                 policy = navigator.navigating_policy(self._model)
                 evidence, output, agent = self._model.compiler(
@@ -258,20 +266,31 @@ class _Runner:
                 if options.think:
                     self._thoughts += navigator.thoughts(policy, instruction, evidence, output)
         with stopwatch.section("world"):
-            settings = env.graphs, options.feedback, options.max_steps, options.labels
             step = move if env.is_batched else partial(move, execute=env.execute)
             # Moving reads neither the instruction nor the memory, so one graph serves every text width.
-            bare = state._replace(agent=agent._replace(memory=()), instruction=None)
-            state, record = self._model.compiler(step, self._walker, *settings, bare, evidence, output)
+            moving = state._replace(agent=agent._replace(memory=()), instruction=None)
+            state, record = self._model.compiler(
+                step,
+                self._walker,
+                env.graphs,
+                options.feedback,
+                options.max_steps,
+                options.labels,
+                moving,
+                evidence,
+                output,
+            )
         if options.inputs:
             record = record._replace(
                 offer=Offer(evidence.action_viewpoint_BA, evidence.layout), observation=observation
             )
         else:
-            record = record._replace(offer=Offer(evidence.action_viewpoint_BA), output=output and _to_keep(output))
+            record = record._replace(
+                offer=Offer(evidence.action_viewpoint_BA), output=output and _without_context(output)
+            )
         self._records.append(record)
         return state._replace(agent=state.agent._replace(memory=agent.memory), instruction=instruction)
 
 
-def _to_keep(output: HeadOutput) -> HeadOutput:
+def _without_context(output: HeadOutput) -> HeadOutput:
     return output._replace(extras={name: value for name, value in output.extras.items() if name != CONTEXT})

@@ -10,13 +10,20 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.shapes import bucket, is_static
 from habitat_sdb.common.tensors import concatenate, select_rows
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.base import AUXILIARY_LOSS, OBJECT_LOGITS, VALUE, HeadOutput, Offer
-from habitat_sdb.policies.sdb.policy import CUES, WEIGHTS
+from habitat_sdb.policies.base import (
+    AUXILIARY_LOSS,
+    HYPOTHESIS_CUES,
+    HYPOTHESIS_WEIGHTS,
+    OBJECT_LOGITS,
+    VALUE,
+    HeadOutput,
+    Offer,
+)
 from habitat_sdb.policies.steps import Steps
 
 # With static shapes, a batch has one of these numbers of steps for each episode. R2R's paths fit the first.
 STEP_BUCKETS = (7, 11, 16, 24, 36, 54, 81, 128, 256, 512)
-_EXTRAS = (VALUE, OBJECT_LOGITS, WEIGHTS, CUES)
+_EXTRAS = (VALUE, OBJECT_LOGITS, HYPOTHESIS_WEIGHTS, HYPOTHESIS_CUES)
 _PADDING = {
     **dict.fromkeys(("action_viewpoint_BA", "route_DW", "candidate_viewpoint_BC"), NO_VIEWPOINT),
     **dict.fromkeys(("logits_BA", OBJECT_LOGITS), -torch.inf),
@@ -24,9 +31,9 @@ _PADDING = {
 
 
 class Labels(NamedTuple):
-    """What only the losses may know."""
+    """What only the losses may know of each decision."""
 
-    target_D: Tensor
+    target_D: Tensor  # the teacher's or the expert's action
     target_object_D: Tensor
     distance_before_D: Tensor  # metres to the goal
     distance_after_D: Tensor
@@ -48,6 +55,8 @@ class Trajectory(NamedTuple):
 
 
 class Rollout(NamedTuple):
+    """A finished rollout: its trajectory, and how many episodes, decisions and steps that holds."""
+
     trajectory: Trajectory
     episodes: int
     decisions: int
@@ -57,15 +66,15 @@ class Rollout(NamedTuple):
 
 
 def join(records: Sequence[Trajectory]) -> Trajectory:
-    """Keeps only the extras that the losses and traces read, since a policy's own may have any form."""
+    """Joins the steps' records. It keeps only the extras that losses and traces read, as others may have any form."""
     outputs = [record.output for record in records if record.output]
     names = [name for name in _EXTRAS if outputs and all(name in output.extras for output in outputs)]
-    penalises = any(AUXILIARY_LOSS in output.extras for output in outputs)
+    has_auxiliary_loss = any(AUXILIARY_LOSS in output.extras for output in outputs)
 
     def reduced(output: HeadOutput) -> HeadOutput:
         extras = {name: output.extras[name] for name in names}
-        if penalises:
-            extras[AUXILIARY_LOSS] = _own_loss(output)
+        if has_auxiliary_loss:
+            extras[AUXILIARY_LOSS] = _auxiliary_loss(output)
         return output._replace(extras=extras)
 
     return concatenate(
@@ -73,17 +82,18 @@ def join(records: Sequence[Trajectory]) -> Trajectory:
     )
 
 
-def _own_loss(output: HeadOutput) -> Tensor:
+def _auxiliary_loss(output: HeadOutput) -> Tensor:
     episodes = len(output.logits_BA)
     if AUXILIARY_LOSS not in output.extras:
         return output.logits_BA.new_zeros(episodes)
-    if (loss_B := output.extras[AUXILIARY_LOSS]).shape != (episodes,):
+    loss_B = output.extras[AUXILIARY_LOSS]
+    if loss_B.shape != (episodes,):
         raise UserError(f"A policy's {AUXILIARY_LOSS} must have shape ({episodes},), not {tuple(loss_B.shape)}.")
     return loss_B
 
 
 def packed(rollout: Rollout, max_steps: int) -> tuple[Trajectory, Steps]:
-    """Leaves out as much padding as a bucket allows."""
+    """Returns the trajectory with as little padding as a bucket allows, and where each of its decisions lies."""
     trajectory = rollout.trajectory
     if not is_static():
         return in_order(rollout)
@@ -96,7 +106,7 @@ def packed(rollout: Rollout, max_steps: int) -> tuple[Trajectory, Steps]:
 
 
 def in_order(rollout: Rollout) -> tuple[Trajectory, Steps]:
-    """Keeps every row, so that with static shapes they are a full grid of steps and episodes."""
+    """Returns the whole trajectory and where each decision lies. With static shapes the rows are a full grid."""
     trajectory = rollout.trajectory
-    step_D = trajectory.step_D * trajectory.live_D
+    step_D = trajectory.step_D.where(trajectory.live_D, 0)
     return trajectory, Steps(trajectory.episode_D, step_D, trajectory.live_D, rollout.steps, rollout.episodes)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from habitat_sdb.policies.sdb.policy import WEIGHTS
+from habitat_sdb.policies.base import HYPOTHESIS_WEIGHTS
 from tests.helpers import logits_by_episode, play, tiny_model
 
 POLICIES = [
@@ -17,8 +17,9 @@ POLICIES = [
 @pytest.mark.parametrize("settings", POLICIES)
 @torch.no_grad()
 def test_when_never_confident_it_is_fixed_k(settings, env, episodes):
-    fixed, adaptive = (tiny_model(*settings, "policy.max_steps=3") for _ in range(2))
-    vars(adaptive.config.sdb)["confident"] = 1.1  # past the range that the setting allows
+    fixed = tiny_model(*settings, "policy.max_steps=3")
+    adaptive = tiny_model(*settings, "policy.max_steps=3", "sdb.confident=1")
+    adaptive.policy.threshold = 1.1  # past the range that the setting allows
     torch.testing.assert_close(
         *(logits_by_episode(play(m, env, episodes), 6) for m in (fixed, adaptive)), atol=1e-3, rtol=1e-3
     )
@@ -32,5 +33,5 @@ def test_only_unsure_episodes_pay_for_other_hypotheses(env, episodes):
     model.policy.backbone.global_head.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
     mixed, fixed = play(model, env, episodes)[0], play(tiny_model(), env, episodes)[0]
     sure = certainty >= model.config.sdb.confident
-    assert rows[:2] == [6, 3 * 2] and mixed.extras[WEIGHTS][sure].tolist() == [[1, 0, 0]] * 3
+    assert rows[:2] == [6, 3 * 2] and mixed.extras[HYPOTHESIS_WEIGHTS][sure].tolist() == [[1, 0, 0]] * 3
     torch.testing.assert_close(mixed.logits_BA, torch.where(sure[:, None], first.logits_BA, fixed.logits_BA))

@@ -13,9 +13,9 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.envs.expert import expert_action
 from habitat_sdb.envs.state import walk
 from habitat_sdb.policies.duet import graph_map
+from habitat_sdb.policies.duet.checkpoint_adapter import DuetAdapter, load_bert_or_lxmert
 from habitat_sdb.policies.duet.config import DuetConfig
 from habitat_sdb.policies.duet.encoders import TextEncoder
-from habitat_sdb.policies.duet.foreign_weights import load_language_model, load_reference_duet
 from habitat_sdb.policies.tokenizer import InstructionTokenizer
 from habitat_sdb.trainers.feedback import Sample, argmax
 from habitat_sdb.trainers.objectives import dagger_loss
@@ -42,7 +42,8 @@ def with_reference_weights(*overrides):
         for name, shape in REFERENCE["shapes"].items()
     }
     fuses = model.config.policy.fusion == "dynamic"
-    load_reference_duet(model.policy, {name: w for name, w in weights.items() if fuses or "sap_fuse" not in name})
+    weights = {name: w for name, w in weights.items() if fuses or "sap_fuse" not in name}
+    DuetAdapter().load(model.policy, weights, model.config, Path("reference"))
     return model
 
 
@@ -83,25 +84,25 @@ def test_experts_match_the_reference(rule, env, houses):
 
 
 @given(st.integers(0, 1000), st.lists(st.integers(0, 100), min_size=1, max_size=10))
-def test_the_map_routes_only_through_visited_places(seed, choices):
+def test_the_gmap_routes_only_through_visited_nodes(seed, choices):
     house = random_house(seed)
     env, seen = make_env([house]), nx.Graph()
     state = start(env, random_episodes([house], 1))
-    map, visited = graph_map.empty_map(1, 2, 10, CPU), set()
+    gmap, visited = graph_map.empty_gmap(1, 2, 10, CPU), set()
     for choice in choices:
         observation = env.observe(state)
         here, neighbours = observation.viewpoint_B.item(), observation.candidate_viewpoint_BC[0].tolist()
         seen.add_weighted_edges_from(
             (here, n, np.linalg.norm(house.position_N3[here] - house.position_N3[n])) for n in neighbours
         )
-        map, _ = graph_map.arrive(map, observation)
-        places = map.viewpoint_BM[0, 1:].tolist()
+        gmap, _ = graph_map.update_graph(gmap, observation)
+        nodes = gmap.viewpoint_BM[0, 1:].tolist()
         visited.add(here)
-        lengths = [[nx.dijkstra_path_length(seen.subgraph({a, b, *visited}), a, b) for b in places] for a in places]
-        np.testing.assert_allclose(map.distance_BMM[0, 1:, 1:], lengths)
-        unvisited = (map.step_BM[0, 1:] == 0).nonzero()[:, 0] + 1
-        slot = unvisited[choice % len(unvisited)]
-        route, goal = graph_map.route_to(map, slot[None], 10), places[slot - 1]
+        lengths = [[nx.dijkstra_path_length(seen.subgraph({a, b, *visited}), a, b) for b in nodes] for a in nodes]
+        np.testing.assert_allclose(gmap.distance_BMM[0, 1:, 1:], lengths)
+        unvisited = (gmap.step_BM[0, 1:] == 0).nonzero()[:, 0] + 1
+        index = unvisited[choice % len(unvisited)]
+        route, goal = graph_map.shortest_route(gmap, index[None], 10), nodes[index - 1]
         assert route[0].tolist() == nx.dijkstra_path(seen.subgraph({goal, *visited}), here, goal)[1:]
         state = walk(env.graphs, state, route)
 
@@ -113,11 +114,11 @@ def test_text_encoder_is_berts_first_layers():
     tokenizer = InstructionTokenizer(config)
     ids, mask = tokenizer(TEXTS, CPU)
     ours = TextEncoder(config, tokenizer.vocabulary_size).eval()
-    load_language_model(torch.nn.ModuleDict({"text": ours}), config.bert)
+    load_bert_or_lxmert(torch.nn.ModuleDict({"text": ours}), config.bert)
     theirs = BertModel.from_pretrained(config.bert).eval()(ids, mask, output_hidden_states=True).hidden_states[2]
     torch.testing.assert_close(ours(ids, mask)[mask], theirs[mask], atol=1e-4, rtol=1e-4)
     with pytest.raises(UserError, match=r"policy\.bert=.*shape"):
-        load_language_model(
+        load_bert_or_lxmert(
             torch.nn.ModuleDict({"text": TextEncoder(DuetConfig(text_layers=1, width=24), 10)}), config.bert
         )
 

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from habitat_sdb.policies.envdrop.checkpoint_adapter import EnvDropAdapter
 from habitat_sdb.policies.layers.dropout import Dropout, FeatureDropout, dropout_off
 from habitat_sdb.trainers.objectives import actor_critic_loss
 from tests.helpers import CPU, logits_by_episode, play, seeded, tiny_model
@@ -15,7 +16,8 @@ SIZES = ["policy=envdrop", "policy.width=16", "policy.word_width=8", "policy.act
 def with_reference_weights(*overrides):
     plain = ["policy.max_over_padding=true", "policy.feature_dropout=0", "sdb.hypotheses=0", "train.batch_size=6"]
     model = tiny_model(*SIZES, *plain, *overrides)
-    model.policy.load_reference({name: seeded(name, shape, 0.4) for name, shape in REFERENCE["shapes"].items()})
+    weights = {name: seeded(name, shape, 0.4) for name, shape in REFERENCE["shapes"].items()}
+    EnvDropAdapter().load(model.policy, weights, model.config, Path("reference"))
     return model
 
 

@@ -13,8 +13,8 @@ from habitat_sdb.configs.loading import load_config
 from habitat_sdb.configs.schema import SdbConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import open_data
-from habitat_sdb.policies.duet.foreign_weights import load_reference_navgpt
 from habitat_sdb.policies.model import build_model
+from habitat_sdb.policies.navgpt.checkpoint_adapter import NavGptAdapter
 from habitat_sdb.policies.navgpt.config import NavGptConfig
 from habitat_sdb.policies.navgpt.language import PromptInput
 from habitat_sdb.policies.navgpt.prompt import IMAGE, MARKER, Prompter, direction_word
@@ -43,7 +43,7 @@ def test_the_policy_gives_the_references_logits_from_the_same_states(env, houses
     language, tied = model.policy.language, r"(en|de)coder.embed_tokens|lm_head"
     state = language.state_dict().items()
     language.load_state_dict({n: seeded(re.sub(tied, "shared", n), w.shape, 0.3) + (w.dim() == 1) for n, w in state})
-    load_reference_navgpt(model.policy, reference_weights(REFERENCE))
+    NavGptAdapter().load(model.policy, reference_weights(REFERENCE), model.config, Path("reference"))
     assert_walks_like(REFERENCE, model, env, random_episodes(houses, 4))
 
 
@@ -67,7 +67,7 @@ def test_a_place_straight_ahead_is_never_called_rear(env, episodes):
         torch.tensor(
             [
                 h
-                for s in tiny_model(*BARE, f"policy.wrap_headings={on}").policy.sights(observation, ids)
+                for s in tiny_model(*BARE, f"policy.wrap_headings={on}").policy.prompt_inputs(observation, ids)
                 for h in s.headings_deg
             ]
         )
@@ -99,7 +99,7 @@ def test_s11_spcr():
     assert rate == {"mean": 0.75, "std": 0.25, "by_step": [0.5, 1], "episodes_by_step": [2, 1]}
 
 
-def test_s11_a_fresh_module_gives_the_hosts_thoughts_and_a_trained_one_changes_them(env, episodes):
+def test_s11_a_fresh_module_gives_the_backbones_thoughts_and_a_trained_one_changes_them(env, episodes):
     def thoughts(model):
         with torch.no_grad():
             return play(model, env, episodes, seeds=torch.arange(6), think=True).thoughts
@@ -174,7 +174,7 @@ def test_instructblip_sees_candidates_as_in_transformers(blip):
     expected = network.get_image_features(
         processor(list(pixels.numpy()), return_tensors="pt").pixel_values, ids, mask.long()
     )
-    ours = torch.stack(model.policy.language._bridged([PromptInput("Enter the kitchen.", [0, 0], pixels)]))
+    ours = torch.stack(model.policy.language._image_tokens([PromptInput("Enter the kitchen.", [0, 0], pixels)]))
     assert torch.cosine_similarity(ours, expected.pooler_output, dim=2).min() > 0.995
 
 

@@ -10,10 +10,10 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.randomness import NOISE_STREAM, uniform
 from habitat_sdb.common.tensors import entropy, masked_mean
 from habitat_sdb.configs.schema import SdbConfig
-from habitat_sdb.policies.base import AUXILIARY_LOSS, Instruction
-from habitat_sdb.policies.sdb.policy import CUES, WEIGHTS, Sdb
+from habitat_sdb.policies.base import AUXILIARY_LOSS, HYPOTHESIS_CUES, HYPOTHESIS_WEIGHTS, Instruction
+from habitat_sdb.policies.sdb.policy import Sdb, SdbDetail, for_expansion
 from habitat_sdb.policies.sdb.regulariser import Regulariser, terms
-from habitat_sdb.policies.sdb.selection import moving_average
+from habitat_sdb.policies.sdb.selection import Controller
 from habitat_sdb.trainers.feedback import Sample
 from habitat_sdb.trainers.learner import Learner
 from habitat_sdb.trainers.objectives import dagger_loss
@@ -30,14 +30,10 @@ def first_step(env, episodes):
         instruction = sdb.encode_instruction(*model.tokenizer([e.instruction for e in episodes], CPU))
         history, memory = sdb.begin(instruction, torch.arange(len(episodes)))
         evidence, _ = sdb.encode_evidence(env.observe(start(env, episodes)), history)
-        bank = sdb.expansion(own(instruction), evidence, memory.step_B, memory.seed_B)
+        bank = sdb.expansion(for_expansion(instruction), sdb.as_one_sequence(evidence), memory.step_B, memory.seed_B)
         return sdb, instruction, evidence, memory, bank
 
     return make
-
-
-def own(instruction):
-    return instruction._replace(detail=instruction.detail[1])
 
 
 def backbone_logits(sdb, context, instruction, evidence):
@@ -52,6 +48,7 @@ def assert_same_episodes(ours, theirs, tolerance=1e-4):
 
 def test_the_bank_is_equations_1_to_9_written_out(first_step):
     sdb, instruction, evidence, _, bank = first_step()
+    evidence = sdb.as_one_sequence(evidence)
     module, shifts = sdb.expansion, sdb.expansion.shifts
 
     def attention(layer, queries, keys):
@@ -86,11 +83,13 @@ def test_s1_padding_changes_nothing(first_step):
     def padded(tokens, mask):
         return F.pad(tokens, (0, 0, 0, 3), value=9.0), F.pad(mask, (0, 3))
 
-    tokens, mask = padded(*instruction[:2])
-    longer = Instruction(tokens, mask, ((), sdb.expansion.prepare(tokens)))
+    tokens, mask = padded(instruction.tokens_BLH, instruction.mask_BL)
+    longer = Instruction(tokens, mask, SdbDetail((), sdb.expansion.prepare(tokens)))
     torch.testing.assert_close(sdb.head(longer, evidence, memory)[:2], sdb.head(instruction, evidence, memory)[:2])
-    wider = evidence._make([*padded(*evidence[:2]), *evidence[2:]])
-    torch.testing.assert_close(sdb.expansion(own(instruction), wider, memory.step_B, memory.seed_B), bank)
+    sequence = sdb.as_one_sequence(evidence)
+    tokens, mask = padded(sequence.tokens_BNH, sequence.mask_BN)
+    wider = sequence._replace(tokens_BNH=tokens, mask_BN=mask)
+    torch.testing.assert_close(sdb.expansion(for_expansion(instruction), wider, memory.step_B, memory.seed_B), bank)
 
 
 def test_s2_folding_k_into_the_batch_equals_a_loop(first_step):
@@ -98,7 +97,7 @@ def test_s2_folding_k_into_the_batch_equals_a_loop(first_step):
     looped = [
         torch.distributions.Categorical(logits=backbone_logits(sdb, H, instruction, evidence)) for H in bank.unbind(1)
     ]
-    cues = sdb.head(instruction, evidence, memory).extras[CUES]
+    cues = sdb.head(instruction, evidence, memory).extras[HYPOTHESIS_CUES]
     torch.testing.assert_close(cues[..., 1], -torch.stack([slot.entropy() for slot in looped], 1))
     descriptors = masked_mean(bank, instruction.mask_BL[:, None])
     torch.testing.assert_close(cues[..., 0], F.cosine_similarity(descriptors, descriptors[:, :1], dim=2))
@@ -123,13 +122,15 @@ def test_s2_confidence_is_finite_and_repeatable(first_step):
     assert torch.autograd.grad(entropy(logits).sum(), logits)[0].isfinite().all()
     sdb, *inputs, _ = first_step("policy.dropout=0.5")
     first, second = (sdb.train().head(*inputs) for _ in range(2))
-    assert torch.equal(first.extras[CUES], second.extras[CUES]) and not torch.equal(first.logits_BA, second.logits_BA)
+    assert torch.equal(first.extras[HYPOTHESIS_CUES], second.extras[HYPOTHESIS_CUES]) and not torch.equal(
+        first.logits_BA, second.logits_BA
+    )
 
 
 @pytest.mark.parametrize("differentiable", [False, True])
 def test_s2_confidence_passes_gradient_only_when_asked(first_step, differentiable):
     sdb, *inputs, _ = first_step(f"sdb.confidence_grad={differentiable}")
-    sdb.train().head(*inputs).extras[CUES][..., 1].sum().backward()
+    sdb.train().head(*inputs).extras[HYPOTHESIS_CUES][..., 1].sum().backward()
     assert (sdb.backbone.global_head[0].weight.grad is not None) == differentiable
 
 
@@ -147,19 +148,22 @@ def test_s3_omega_and_the_floor_can_only_fall_and_slowly(env, episodes):
 
 @pytest.mark.parametrize(("rho", "second"), [(0.5, 0), (0.9, 1)])
 def test_s4_rho_weighs_the_new_weights(rho, second):
-    average = moving_average(torch.zeros(1, 3), torch.tensor([[0.8, 0.1, 0.1]]), torch.tensor([True]), rho)
+    controller = Controller(SdbConfig(rho=rho))
+    average = controller.smooth(torch.zeros(1, 3), torch.tensor([[0.8, 0.1, 0.1]]))
     assert average.argmax() == 0
-    assert moving_average(average, torch.tensor([[0.3, 0.6, 0.1]]), torch.tensor([False]), rho).argmax() == second
+    assert controller.smooth(average, torch.tensor([[0.3, 0.6, 0.1]])).argmax() == second
 
 
 def test_s4_execution_carries_the_average_and_the_used_context(first_step):
     sdb, instruction, evidence, memory, bank = first_step("sdb.rho=0.25")
     descriptors = masked_mean(bank, instruction.mask_BL[:, None])
     first = sdb.head(instruction, evidence, memory)
-    torch.testing.assert_close(first.memory.previous_BH, descriptors[range(6), first.extras[WEIGHTS].argmax(1)])
+    torch.testing.assert_close(
+        first.memory.previous_BH, descriptors[range(6), first.extras[HYPOTHESIS_WEIGHTS].argmax(1)]
+    )
     second = sdb.head(instruction, evidence, first.memory)
-    expected = 0.75 * first.extras[WEIGHTS] + 0.25 * sdb.controller(second.extras[CUES])
-    torch.testing.assert_close(second.extras[WEIGHTS], expected)
+    expected = 0.75 * first.extras[HYPOTHESIS_WEIGHTS] + 0.25 * sdb.selector(second.extras[HYPOTHESIS_CUES])
+    torch.testing.assert_close(second.extras[HYPOTHESIS_WEIGHTS], expected)
 
 
 def test_s5_agreement_is_width_times_variance():
@@ -201,7 +205,7 @@ def test_s6_zero_one_and_negative_hypotheses(env, episodes):
 
 
 @pytest.mark.parametrize(("base", "training"), [("normalised", False), ("raw", False), ("raw", True)])
-def test_s7_a_fresh_module_leaves_a_trained_host_alone(env, episodes, base, training):
+def test_s7_a_fresh_module_leaves_a_trained_backbone_alone(env, episodes, base, training):
     bare = tiny_model("sdb.hypotheses=0")
     wrapped = bare._replace(policy=Sdb(bare.policy, SdbConfig(shift_base=base)).train(training))
     expected, found = play(bare, env, episodes), play(wrapped, env, episodes)
@@ -218,7 +222,7 @@ def test_s7_training_wakes_every_tensor_and_parts_the_slots(env, episodes, first
     assert set(dict(model.policy.named_parameters())) - awake <= {"controller.score.bias", "regulariser.theta_floor"}
     _, instruction, evidence, memory, _ = first_step()
     instruction = instruction._replace(detail=model.policy.expansion.prepare(instruction.tokens_BLH))
-    bank = model.policy.expansion(instruction, evidence, memory.step_B, memory.seed_B)
+    bank = model.policy.expansion(instruction, model.policy.as_one_sequence(evidence), memory.step_B, memory.seed_B)
     assert (bank[:, 1] - bank[:, 2]).abs().max() > 1e-3
 
 
@@ -226,9 +230,11 @@ def test_s8_only_the_offsets_give_the_slots_their_own_directions(first_step):
     sdb, instruction, evidence, memory, _ = first_step()
 
     def angle_between_shifts():
-        texts, _ = sdb.expansion.hypotheses(own(instruction), evidence, memory.step_B, memory.seed_B)
+        texts, _ = sdb.expansion.hypotheses(
+            for_expansion(instruction), sdb.as_one_sequence(evidence), memory.step_B, memory.seed_B
+        )
         assert torch.equal(texts[:, 0], instruction.tokens_BLH)
-        shifts = (texts[:, 1:] - instruction.detail[1].normed_BLH[:, None]).flatten(2)
+        shifts = (texts[:, 1:] - instruction.detail.expansion.normed_BLH[:, None]).flatten(2)
         return 1 - F.cosine_similarity(shifts[:, 0], shifts[:, 1])
 
     assert angle_between_shifts().min() > 1e-4
@@ -248,7 +254,10 @@ def test_s9_an_episode_is_the_same_alone_in_a_batch_and_after_another(env, episo
 
 def test_s9_steps_past_the_table_use_its_last_row(first_step):
     sdb, instruction, evidence, memory, _ = first_step()
-    banks = [sdb.expansion(own(instruction), evidence, memory.step_B + step, memory.seed_B) for step in (98, 99, 500)]
+    banks = [
+        sdb.expansion(for_expansion(instruction), sdb.as_one_sequence(evidence), memory.step_B + step, memory.seed_B)
+        for step in (98, 99, 500)
+    ]
     assert torch.equal(banks[1], banks[2]) and not torch.equal(banks[0], banks[1])
 
 
@@ -268,7 +277,7 @@ def test_s10_execution_uses_one_context_and_training_the_blend(first_step):
     sdb, instruction, evidence, memory, bank = first_step()
     each = torch.stack([backbone_logits(sdb, H, instruction, evidence) for H in bank.unbind(1)], 1)
     executed = sdb.head(instruction, evidence, memory)
-    weights = executed.extras[WEIGHTS]
+    weights = executed.extras[HYPOTHESIS_WEIGHTS]
     torch.testing.assert_close(executed.logits_BA, each[range(6), weights.argmax(1)])
     blend = backbone_logits(sdb, (weights[..., None, None] * bank).sum(1), instruction, evidence)
     torch.testing.assert_close(sdb.train().head(instruction, evidence, memory).logits_BA, blend)
@@ -279,11 +288,11 @@ def test_s10_execution_uses_one_context_and_training_the_blend(first_step):
 
 def test_s12_random_selection_is_uniform_and_repeatable(first_step):
     sdb, instruction, evidence, memory, _ = first_step("sdb.selection=random")
-    assert sdb.controller is None
+    assert "sdb_selection" not in sdb.parameter_groups()
 
     def choices():
         steps = (memory._replace(step_B=memory.step_B + step) for step in range(100))
-        return torch.cat([sdb.head(instruction, evidence, step).extras[WEIGHTS] for step in steps])
+        return torch.cat([sdb.head(instruction, evidence, step).extras[HYPOTHESIS_WEIGHTS] for step in steps])
 
     first = choices()
     assert torch.equal(first, choices()) and (first.amax(1) == 1).all()
@@ -293,9 +302,12 @@ def test_s12_random_selection_is_uniform_and_repeatable(first_step):
 def test_s12_noise_is_fresh_each_step_and_spares_the_anchor(first_step):
     sdb, instruction, evidence, memory, _ = first_step("sdb.expansion=noise")
     first, second = (
-        sdb.expansion.hypotheses(own(instruction), evidence, memory.step_B + t, memory.seed_B)[0] for t in (0, 1)
+        sdb.expansion.hypotheses(
+            for_expansion(instruction), sdb.as_one_sequence(evidence), memory.step_B + t, memory.seed_B
+        )[0]
+        for t in (0, 1)
     )
-    noise = [texts[:, 1:] - instruction.detail[1].normed_BLH[:, None] for texts in (first, second)]
+    noise = [texts[:, 1:] - instruction.detail.expansion.normed_BLH[:, None] for texts in (first, second)]
     assert torch.equal(first[:, 0], instruction.tokens_BLH) and noise[0].std().item() == pytest.approx(0.1, abs=0.005)
     assert torch.corrcoef(torch.stack(noise).flatten(1))[0, 1].abs() < 0.06
 
@@ -311,5 +323,5 @@ def test_s12_a_removed_cue_is_zero_and_a_removed_regulariser_absent(first_step, 
     kept = [cue for index, cue in enumerate(SdbConfig().cues) if index != removed]
     sdb, *inputs, _ = first_step(f"sdb.cues={kept}", "sdb.regularise=false")
     extras = sdb.train().head(*inputs).extras
-    assert extras[CUES].flatten(0, 1).any(0).tolist() == [index != removed for index in range(3)]
+    assert extras[HYPOTHESIS_CUES].flatten(0, 1).any(0).tolist() == [index != removed for index in range(3)]
     assert AUXILIARY_LOSS not in extras

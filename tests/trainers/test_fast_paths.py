@@ -38,7 +38,7 @@ def test_logits_losses_and_gradients_are_the_plain_ones(name, env, episodes, mon
     with monkeypatch.context() as plain:
         plain.setattr(Duet, "head", lambda s, i, *rest, head=Duet.head: head(s, i._replace(detail=()), *rest))
         expected = one_step(MODELS[name], env, episodes)
-    monkeypatch.setattr(cpu_kernels, "TIGHT_FROM_WIDTH", 0)
+    monkeypatch.setattr(cpu_kernels, "PACKED_FROM_WIDTH", 0)
     monkeypatch.setattr(cpu_kernels, "SUMMED_FROM_ELEMENTS", 0)
     monkeypatch.setattr(cpu_kernels, "_ROWS_PER_PRODUCT", 20)
     # With such large weights, EnvDrop's recurrence multiplies a rounding error at every step.
@@ -88,4 +88,4 @@ def test_dropout_drops_its_share_and_follows_the_seed():
     first, second = dropout(ones), dropout(ones)
     assert float((first == 0).float().mean()) == pytest.approx(0.3, abs=0.005) == 1 - 1 / float(first.max())
     torch.manual_seed(0)
-    assert torch.equal(dropout.onto(ones, ones), ones + first) and not torch.equal(first, second)
+    assert torch.equal(dropout.add_to(ones, ones), ones + first) and not torch.equal(first, second)

@@ -14,6 +14,8 @@ PRETRAINING_NETWORK = "habitat_sdb.policies.duet.pretraining:pretraining_network
 
 @dataclass
 class MapPolicyConfig(PolicyConfig):
+    """The sizes of a policy that has DUET's graph map and global branch."""
+
     width: int = within(768, 1)
     heads: int = within(12, 1)
     feedforward_width: int = within(3072, 1)
@@ -29,6 +31,7 @@ class MapPolicyConfig(PolicyConfig):
 
     @property
     def layer_sizes(self) -> tuple[int, int, int, float]:
+        """The arguments of a transformer layer: its width, heads, feed-forward width and dropout."""
         return self.width, self.heads, self.feedforward_width, self.dropout
 
     def paper_switches(self, config: Config) -> list[str]:
@@ -37,11 +40,14 @@ class MapPolicyConfig(PolicyConfig):
 
 @dataclass
 class DuetConfig(MapPolicyConfig):
+    """The settings of `policy=duet`."""
+
     file_keys: ClassVar[tuple[str, ...]] = ("bert",)
     folder_keys = (*PolicyConfig.folder_keys, "bert")
     trainers = TRAINERS | {
         "pretrain": Trainer("habitat_sdb.policies.duet.training:PretrainingTask", PRETRAINING_NETWORK)
     }
+    checkpoint_adapter = "habitat_sdb.policies.duet.checkpoint_adapter:DuetAdapter"
 
     name: str = "duet"
     bert: str | None = "google-bert/bert-base-uncased"

@@ -1,6 +1,6 @@
-"""DUET as a Policy. Shapes: B episodes, M map slots, P panorama tokens, C candidates, H width."""
+"""DUET as a Policy. Shapes: B episodes, M gmap nodes, N local tokens, C candidates, O objects, A actions, H width."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,55 +8,83 @@ from torch import Tensor, nn
 
 from habitat_sdb.common.tensors import pick
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.base import OBJECT_LOGITS, Evidence, HeadOutput, Instruction, Offer, Role
-from habitat_sdb.policies.duet import graph_map
+from habitat_sdb.policies.base import (
+    EMPTY,
+    OBJECT_LOGITS,
+    Evidence,
+    HeadOutput,
+    Instruction,
+    MemoryT,
+    Offer,
+    Role,
+    neighbour_actions,
+    parameters_of,
+)
+from habitat_sdb.policies.duet import checkpoint_adapter, graph_map
 from habitat_sdb.policies.duet.config import DuetConfig
-from habitat_sdb.policies.duet.encoders import CrossEncoder, PanoramaEncoder, TextEncoder, scoring_head
-from habitat_sdb.policies.duet.foreign_weights import load_language_model
+from habitat_sdb.policies.duet.encoders import (
+    CrossEncoder,
+    KeyValueCache,
+    Panorama,
+    PanoramaEncoder,
+    TextEncoder,
+    scoring_head,
+)
 from habitat_sdb.policies.duet.graph_map import GraphMap, GraphMapLayout
-from habitat_sdb.policies.duet.map_policy import MapPolicy, Places, grouped, local_positions, offered, with_stop
+from habitat_sdb.policies.duet.map_policy import (
+    GmapTokens,
+    MapPolicy,
+    action_mask,
+    local_positions,
+    masked_logits,
+    offer_nodes,
+    with_stop,
+)
 from habitat_sdb.policies.layers.packing import Packing, padding_bias
 from habitat_sdb.policies.layers.transformer import normed_projection
 from habitat_sdb.policies.steps import Steps
 
-
-class Panorama(NamedTuple):
-    tokens_BPH: Tensor
-    mask_BP: Tensor
-    object_mask_BO: Tensor  # the last tokens
+_EVEN_WEIGHT = 0.5
 
 
-class Layout(NamedTuple):
-    """What the head needs beside the tokens, worked out once a step."""
+class TextCache(NamedTuple):
+    """An instruction's keys and values for each branch's cross-attention. A branch that never runs has none."""
 
-    global_bias_B1MM: Tensor
-    candidate_slot_BC: Tensor
-    # How much of each local logit (stop, then the candidates) goes to each slot.
-    fusion_BM1C: Tensor
-    object_mask_BO: Tensor  # the last local tokens
+    local_branch: KeyValueCache
+    global_branch: KeyValueCache
+
+
+class DuetDetail(NamedTuple):
+    """What the head reads beside the evidence's own tokens, which are the local branch's: stop, views and objects."""
+
+    gmap: GmapTokens
+    candidate_index_BC: Tensor  # each candidate's node in the gmap
+    fusion_BM1C: Tensor  # which local logits (stop, then the candidates) are added to each node's
+    object_mask_BO: Tensor  # the mask of the last local tokens
 
 
 class Branches(NamedTuple):
-    """Logits are -inf where masked. A branch that the fusion leaves out has the fused ones."""
+    """The outputs of the two branches. Logits are -inf where masked."""
 
-    fused_BA: Tensor
-    global_BM: Tensor
-    local_B1C: Tensor
-    object_BO: Tensor
+    fused_logits_BM: Tensor
+    global_logits_BM: Tensor
+    local_logits_B1C: Tensor
+    global_BMH: Tensor
     local_BNH: Tensor
-    global_stop_BH: Tensor
 
 
-class Duet(MapPolicy):
+class Duet(MapPolicy[GraphMap, DuetDetail, MemoryT]):
+    """The dual-scale graph transformer. It fuses a global branch over the gmap with a local one over the panorama."""
+
     replayable = True
     recurrent = False
     text_encoder: type[TextEncoder] = TextEncoder
     panorama_encoder: type[PanoramaEncoder] = PanoramaEncoder
 
     def __init__(self, config: DuetConfig, vocabulary_size: int, feature_width: int) -> None:
-        super().__init__(config, width := config.width)
+        width = config.width
+        super().__init__(config, width)
         self.config = config
-        self._runs = config.fusion != "global" or bool(config.object_width), config.fusion != "local"
         self.text = self.text_encoder(config, vocabulary_size)
         self.panorama = self.panorama_encoder(config, feature_width)
         self.local_position = normed_projection(14, width)
@@ -66,155 +94,211 @@ class Duet(MapPolicy):
         self.object_head = scoring_head(width, width) if config.object_width else None
         self.initialise(config.init)
 
-    def load_pretrained(self) -> None:
-        if self.config.bert:
-            load_language_model(self, self.config.bert, self.config.name)
-
-    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        parts: dict[str, list[nn.Module | None]] = {
-            "text": [self.text.words, self.text.positions, self.text.modalities, self.text.norm, self.text.layers[:-1]],
-            "projection": [self.text.layers[-1:]],
-            "panorama": [self.panorama],
-            "local": [self.local_position, self.local_encoder],
-            "global": self.global_parts(),
-            "heads": [self.local_head, self.global_head, self.fusion_head, self.object_head],
-        }
-        return grouped(parts)
-
-    def federated_roles(self) -> dict[str, Role]:
-        return {"text": "shared", "projection": "fused"}
-
     def encode_instruction(self, ids_BL: Tensor, mask_BL: Tensor) -> Instruction:
         return Instruction(self.text(ids_BL, mask_BL), mask_BL)
 
-    def prepare(self, instruction: Instruction) -> Instruction:
-        """Adds the keys and values that each branch's layers read."""
+    def prepare(self, instruction: Instruction) -> Instruction[TextCache]:
+        """Adds the keys and values that each branch's cross-attention reads."""
         packing = Packing(instruction.mask_BL, self.config.width)
         text_TH = packing.pack(instruction.tokens_BLH)
-        branches = zip((self.local_encoder, self.global_encoder), self._runs, strict=True)
-        read = tuple(branch.read(text_TH, packing) if runs else () for branch, runs in branches)
-        return instruction._replace(detail=read)
+        runs_local = self.config.fusion != "global" or self.object_head is not None
+        runs_global = self.config.fusion != "local"
+        cache = TextCache(
+            self.local_encoder.keys_and_values(text_TH, packing) if runs_local else (),
+            self.global_encoder.keys_and_values(text_TH, packing) if runs_global else (),
+        )
+        return instruction._replace(detail=cache)
 
-    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[GraphMap, Any]:
-        return self.empty_map(seed_B, self.config.width), ()
+    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[GraphMap, MemoryT]:
+        return self.empty_gmap(seed_B, self.config.width), EMPTY
 
-    def offer_actions(self, observation: Observation, history: GraphMap) -> tuple[Offer, GraphMap]:
-        offer, map = super().offer_actions(observation, history)
-        if self.config.fusion == "local":
-            action_viewpoint_BA = F.pad(observation.candidate_viewpoint_BC, (1, 0), value=NO_VIEWPOINT)
-            explored_B1 = (offer.action_viewpoint_BA == NO_VIEWPOINT).all(1, keepdim=True)
-            offer = offer._replace(action_viewpoint_BA=action_viewpoint_BA.masked_fill(explored_B1, NO_VIEWPOINT))
-        return offer, map
-
-    def encode_evidence(self, observation: Observation, history: GraphMap) -> tuple[Evidence, GraphMap]:
-        offer, map = self.offer_actions(observation, history)
+    def encode_evidence(self, observation: Observation, history: GraphMap) -> tuple[Evidence[DuetDetail], GraphMap]:
+        """Adds the viewpoint to the gmap, encodes its panorama, and updates the nodes' embeddings with that."""
+        offer, gmap = self.offer_actions(observation, history)
         panorama, summary_BH, candidates_BCH = self._encode_panorama(observation)
-        map = graph_map.embed(map, offer.layout.candidate_slot_BC, summary_BH, candidates_BCH)
-        return self.evidence(panorama, map.embedding_BMH, offer), map
-
-    def encode_steps(self, observation: Observation, offer: Offer, steps: Steps) -> Evidence:
-        return self.evidence(*self.embed_steps(observation, offer, steps), offer)
-
-    def embed_steps(self, observation: Observation, offer: Offer, steps: Steps) -> tuple[Panorama, Tensor]:
-        """Returns each decision's encoded panorama, and the embeddings of its map's places."""
-        panorama, summary_DH, candidates_DCH = self._encode_panorama(observation)
-        return panorama, graph_map.embed_steps(offer.layout, summary_DH, candidates_DCH, steps)
+        gmap = graph_map.update_node_embeddings(gmap, offer.layout.candidate_index_BC, summary_BH, candidates_BCH)
+        return self.evidence(panorama, gmap.embedding_BMH, offer), gmap
 
     def _encode_panorama(self, observation: Observation) -> tuple[Panorama, Tensor, Tensor]:
-        """Also returns the embeddings that the map takes: of the whole panorama, and of each candidate."""
-        panorama = Panorama(*self.panorama(observation, self.text.modalities.weight[-1]))
+        """Returns the panorama's tokens, and the gmap's embeddings of the whole panorama and of each candidate."""
+        panorama = self.panorama(observation, self.text.token_types.weight[-1])
         summary_BH = self.panorama.summarise(panorama.tokens_BPH, panorama.mask_BP)
         return panorama, summary_BH, panorama.tokens_BPH[:, : observation.candidate_view_BC.size(1)]
 
-    def evidence(self, panorama: Panorama, embedding_BMH: Tensor, offer: Offer) -> Evidence:
-        """The tokens are the local branch's, stop first, and then the global branch's."""
-        slot_BC = offer.layout.candidate_slot_BC
-        slot_BN = F.pad(slot_BC, (1, panorama.mask_BP.size(1) - slot_BC.size(1)))
-        position_BNH = self.local_position(local_positions(offer.layout.position_BM7, slot_BN))
+    def evidence(self, panorama: Panorama, embedding_BMH: Tensor, offer: Offer[GraphMapLayout]) -> Evidence[DuetDetail]:
+        """Returns both branches' inputs. The local branch's are a stop token and the panorama's, with positions."""
+        layout = offer.layout
+        index_BC = layout.candidate_index_BC
+        index_BN = F.pad(index_BC, (1, panorama.mask_BP.size(1) - index_BC.size(1)))
+        position_BNH = self.local_position(local_positions(layout.position_BM7, index_BN))
         local_BNH = F.pad(panorama.tokens_BPH, (0, 0, 1, 0)) + position_BNH
-        places = self.places(embedding_BMH, offer)
+        gmap = self.gmap_tokens(embedding_BMH, layout)
         return Evidence(
-            tokens_BNH=torch.cat([local_BNH, places.tokens_BMH], 1),
-            mask_BN=torch.cat([F.pad(panorama.mask_BP, (1, 0), value=True), places.mask_BM], 1),
+            tokens_BNH=local_BNH.float(),
+            mask_BN=F.pad(panorama.mask_BP, (1, 0), value=True),
             action_viewpoint_BA=offer.action_viewpoint_BA,
-            detail=Layout(places.bias_B1MM, slot_BC, _fusion_matrix(offer.layout), panorama.object_mask_BO),
-            layout=offer.layout,
+            detail=DuetDetail(gmap, index_BC, _fusion_matrix(layout), panorama.object_mask_BO),
+            layout=layout,
         )
 
-    def head(self, instruction: Instruction, evidence: Evidence, memory: tuple) -> HeadOutput:
+    def head(self, instruction: Instruction, evidence: Evidence[DuetDetail], memory: MemoryT) -> HeadOutput[MemoryT]:
+        if self.config.fusion in ("local", "global"):
+            return self._single_branch_head(instruction, evidence)
         branches = self.branches(instruction, evidence)
-        return HeadOutput(branches.fused_BA, {OBJECT_LOGITS: branches.object_BO} if self.object_head else {})
+        return HeadOutput(branches.fused_logits_BM, self.object_extras(branches.local_BNH, evidence))
 
-    def branches(self, instruction: Instruction, evidence: Evidence, every_local_token: bool = False) -> Branches:
-        """Each branch's last layer works out only the tokens that are scored."""
-        layout = evidence.detail
-        fusion = self.config.fusion
-        width = self.config.width
-        local_text, global_text = instruction.detail or self.prepare(instruction).detail
-        slots = layout.fusion_BM1C.size(1)
+    def branches(
+        self, instruction: Instruction, evidence: Evidence[DuetDetail], every_local_token: bool = False
+    ) -> Branches:
+        """Runs both branches, and fuses their logits. Only scored tokens have outputs, unless `every_local_token`."""
+        text: TextCache = instruction.detail or self.prepare(instruction).detail
         text_bias = padding_bias(instruction.mask_BL)
-        offered_BA = offered(evidence.action_viewpoint_BA)
-        nearby_B1C = with_stop(F.pad(layout.candidate_slot_BC, (1, 0)) > 0)
-        object_BO = layout.object_mask_BO
-        local_BNH = places_BMH = evidence.tokens_BNH
-        if self._runs[0]:
-            packing = Packing(evidence.mask_BN[:, :-slots], width)
-            wanted_BN = nearby_B1C
-            if every_local_token:
-                wanted_BN = packing.mask_BN
-            elif self.object_head:
-                unwanted = packing.mask_BN.size(1) - nearby_B1C.size(1) - object_BO.size(1)
-                wanted_BN = torch.cat([F.pad(nearby_B1C, (0, unwanted)), object_BO], 1)
-            tokens_BNH = evidence.tokens_BNH[:, :-slots]
-            wanted = Packing(wanted_BN, width)
-            local_BNH = wanted.unpack(
-                self.local_encoder(tokens_BNH, packing, packing.bias, local_text, text_bias, wanted)
-            )
-        if self._runs[1]:
-            tokens_BMH = evidence.tokens_BNH[:, -slots:]
-            mask_BM = evidence.mask_BN[:, -slots:]
-            places = Places(tokens_BMH, mask_BM, layout.global_bias_B1MM, evidence.action_viewpoint_BA)
-            places_BMH = self.read_map(places, global_text, text_bias)
+        global_action_BM = action_mask(evidence.action_viewpoint_BA)
+        local_action_B1C = _local_action_mask(evidence)
 
-        share = self.global_share(places_BMH[:, 0], local_BNH[:, 0])
-        local_B1C = global_BM = None
-        if fusion != "global":
-            fused_BA = local_B1C = self.local_head(local_BNH[:, : nearby_B1C.size(1)])[..., 0].float() * (1 - share)
-        if fusion != "local":
-            fused_BA = global_BM = self.global_head(places_BMH)[..., 0].float() * share
-        if local_B1C is not None and global_BM is not None:
-            fused_BA = global_BM + (layout.fusion_BM1C * local_B1C[:, None]).sum(2)
-        objects_BOH = local_BNH[:, local_BNH.size(1) - object_BO.size(1) :]
-        fused_BA = _masked(fused_BA, offered_BA)
+        # The fine-scale and the coarse-scale cross-modal encoders.
+        output_mask = evidence.mask_BN if every_local_token else self._scored_tokens(evidence, local_action_B1C)
+        local_BNH = self.local_branch(evidence, text.local_branch, text_bias, output_mask)
+        global_BMH = self.global_branch(evidence.detail.gmap, text.global_branch, text_bias, global_action_BM)
+
+        # Dynamic fusion: the stop tokens weigh the branches, and the local logits are added to their nodes'.
+        weight_B1 = self.fusion_weight(global_BMH[:, 0], local_BNH[:, 0])
+        local_B1C = _scores(self.local_head, local_BNH[:, : local_action_B1C.size(1)]) * (1 - weight_B1)
+        global_BM = _scores(self.global_head, global_BMH) * weight_B1
+        fused_BM = global_BM + (evidence.detail.fusion_BM1C * local_B1C[:, None]).sum(2)
         return Branches(
-            fused_BA,
-            fused_BA if global_BM is None else _masked(global_BM, offered_BA),
-            fused_BA if local_B1C is None else _masked(local_B1C, nearby_B1C),
-            _masked(self.object_head(objects_BOH)[..., 0].float(), object_BO) if self.object_head else fused_BA[:, :0],
-            local_BNH,
-            places_BMH[:, 0],
+            fused_logits_BM=masked_logits(fused_BM, global_action_BM),
+            global_logits_BM=masked_logits(global_BM, global_action_BM),
+            local_logits_B1C=masked_logits(local_B1C, local_action_B1C),
+            global_BMH=global_BMH,
+            local_BNH=local_BNH,
         )
 
-    def global_share(self, global_BH: Tensor, local_BH: Tensor) -> Tensor | float:
-        return self.fusion_head(torch.cat([global_BH, local_BH], 1)).float().sigmoid() if self.fusion_head else 0.5
+    def local_branch(
+        self, evidence: Evidence[DuetDetail], text: KeyValueCache, text_bias: Tensor, output_mask_BQ: Tensor
+    ) -> Tensor:
+        """Runs the fine-scale encoder over the panorama, and returns the outputs of the tokens that the mask marks."""
+        bias = padding_bias(evidence.mask_BN)
+        return self.local_encoder(evidence.tokens_BNH, evidence.mask_BN, bias, text, text_bias, output_mask_BQ)
+
+    def fusion_weight(self, global_stop_BH: Tensor, local_stop_BH: Tensor) -> Tensor | float:
+        """Returns the global branch's weight, (B, 1). Without dynamic fusion it is a half."""
+        if not self.fusion_head:
+            return _EVEN_WEIGHT
+        return self.fusion_head(torch.cat([global_stop_BH, local_stop_BH], 1)).float().sigmoid()
+
+    def object_extras(self, local_BNH: Tensor, evidence: Evidence[DuetDetail]) -> dict[str, Tensor]:
+        """Returns the object grounding logits as a head's extras, or no extras if there are no objects."""
+        if not self.object_head:
+            return {}
+        mask_BO = evidence.detail.object_mask_BO
+        return {OBJECT_LOGITS: masked_logits(_scores(self.object_head, local_BNH[:, -mask_BO.size(1) :]), mask_BO)}
+
+    def _scored_tokens(self, evidence: Evidence[DuetDetail], local_action_B1C: Tensor) -> Tensor:
+        """Returns the mask of the local tokens that get a logit: stop, the candidates and any objects."""
+        if not self.object_head:
+            return local_action_B1C
+        mask_BO = evidence.detail.object_mask_BO
+        other_views = evidence.mask_BN.size(1) - local_action_B1C.size(1) - mask_BO.size(1)
+        return torch.cat([F.pad(local_action_B1C, (0, other_views)), mask_BO], 1)
+
+    def _single_branch_head(self, instruction: Instruction, evidence: Evidence[DuetDetail]) -> HeadOutput[MemoryT]:
+        """The paper's ablations, fusion=local and fusion=global. Objects are grounded by the local branch in both."""
+        text: TextCache = instruction.detail or self.prepare(instruction).detail
+        text_bias = padding_bias(instruction.mask_BL)
+        action_BA = action_mask(evidence.action_viewpoint_BA)
+        extras = {}
+        if text.local_branch:
+            output_mask = self._scored_tokens(evidence, _local_action_mask(evidence))
+            local_BNH = self.local_branch(evidence, text.local_branch, text_bias, output_mask)
+            extras = self.object_extras(local_BNH, evidence)
+        if self.config.fusion == "local":
+            logits_BA = _scores(self.local_head, local_BNH[:, : action_BA.size(1)])
+        else:
+            global_BMH = self.global_branch(evidence.detail.gmap, text.global_branch, text_bias, action_BA)
+            logits_BA = _scores(self.global_head, global_BMH)
+        # The reference halves a lone branch's logits too.
+        return HeadOutput(masked_logits(logits_BA * _EVEN_WEIGHT, action_BA), extras)
+
+    def offer_actions(self, observation: Observation, history: GraphMap) -> tuple[Offer[GraphMapLayout], GraphMap]:
+        """Offers the unvisited nodes. With fusion=local it offers the neighbours, until no node is left unvisited."""
+        offer, gmap = offer_nodes(observation, history)
+        if self.config.fusion == "local":
+            explored_B1 = (offer.action_viewpoint_BA == NO_VIEWPOINT).all(1, keepdim=True)
+            offer = Offer(neighbour_actions(observation).masked_fill(explored_B1, NO_VIEWPOINT), offer.layout)
+        return offer, gmap
 
     def route(
         self, history: GraphMap, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
     ) -> tuple[Tensor, GraphMap]:
         if self.config.fusion == "local":
-            action_B = pick(F.pad(evidence.layout.candidate_slot_BC, (1, 0)), action_B)
-        return super().route(history, evidence, logits_BA, action_B, ends_B)
+            action_B = pick(F.pad(evidence.layout.candidate_index_BC, (1, 0)), action_B)
+        # A route on the map passes only through visited nodes, so it has at most a hop for each step.
+        return graph_map.route_or_backtrack(history, action_B, logits_BA, ends_B, self.max_steps)
+
+    def empty_history(self, seed_B: Tensor) -> GraphMap:
+        return self.empty_gmap(seed_B, width=0)
+
+    def overflowed(self, history: GraphMap) -> Tensor:
+        return history.viewpoint_BM[:, -1] != NO_VIEWPOINT
+
+    def evidence_tokens(self, evidence: Evidence[DuetDetail]) -> Tensor:
+        """Returns the local tokens and then the gmap's."""
+        return torch.cat([evidence.tokens_BNH, evidence.detail.gmap.tokens_BMH], 1)
+
+    def evidence_mask(self, evidence: Evidence[DuetDetail]) -> Tensor:
+        return torch.cat([evidence.mask_BN, evidence.detail.gmap.mask_BM], 1)
+
+    def encode_steps(self, observation: Observation, offer: Offer, steps: Steps) -> Evidence[DuetDetail]:
+        panorama, embedding_DMH = self.embed_steps(observation, offer, steps)
+        return self.evidence(panorama, embedding_DMH, offer)
+
+    def embed_steps(self, observation: Observation, offer: Offer, steps: Steps) -> tuple[Panorama, Tensor]:
+        """Returns each decision's encoded panorama, and the embeddings of its gmap's nodes."""
+        panorama, summary_DH, candidates_DCH = self._encode_panorama(observation)
+        return panorama, graph_map.node_embeddings_of_steps(offer.layout, summary_DH, candidates_DCH, steps)
+
+    def load_pretrained(self) -> None:
+        self.load_language_model(self)
+
+    def load_language_model(self, network: nn.Module) -> None:
+        """Loads the model that `policy.bert` names, if any, into this policy or into a wrapper around it."""
+        if self.config.bert:
+            checkpoint_adapter.load_bert_or_lxmert(network, self.config.bert)
+
+    def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
+        text = self.text
+        return {
+            "text": parameters_of(text.words, text.positions, text.token_types, text.norm, text.layers[:-1]),
+            "projection": parameters_of(text.layers[-1:]),
+            "panorama": parameters_of(self.panorama),
+            "local": parameters_of(self.local_position, self.local_encoder),
+            "global": self.global_parameters(),
+            "heads": parameters_of(self.local_head, self.global_head, self.fusion_head, self.object_head),
+        }
+
+    def federated_roles(self) -> dict[str, Role]:
+        return {"text": "shared", "projection": "fused"}
 
 
-def _masked(logits: Tensor, allowed: Tensor) -> Tensor:
-    return logits.masked_fill(~allowed, -torch.inf)
+def _scores(head: nn.Module, tokens_BNH: Tensor) -> Tensor:
+    return head(tokens_BNH)[..., 0].float()
 
 
-def _fusion_matrix(map: GraphMapLayout) -> Tensor:
-    """Stop takes stop's logit, a candidate its own, and any other place the sum over visited candidates."""
-    slot_BC = map.candidate_slot_BC
-    slot_M1 = torch.arange(map.step_BM.size(1), device=slot_BC.device)[:, None]
-    own_BMC = (slot_M1 == slot_BC[:, None]) & (slot_M1 > 0)
-    backtracks_B1C = map.step_BM.gather(1, slot_BC)[:, None] > 0
-    shares_BMC = torch.where(own_BMC.any(2, keepdim=True), own_BMC, backtracks_B1C & (slot_M1 > 0))
-    return torch.cat([(slot_M1 == 0).expand(len(slot_BC), -1, -1), shares_BMC], 2).float()
+def _local_action_mask(evidence: Evidence[DuetDetail]) -> Tensor:
+    """Returns the mask of the local branch's actions: stop, and then the candidates."""
+    return with_stop(F.pad(evidence.detail.candidate_index_BC, (1, 0)) > 0)
+
+
+def _fusion_matrix(layout: GraphMapLayout) -> Tensor:
+    """Returns which local logits each node takes, (B, M, 1 + C).
+
+    Stop takes stop's and a candidate takes its own. Any other node is reached by backtracking, so it takes the sum
+    over the visited candidates.
+    """
+    index_BC = layout.candidate_index_BC
+    index_M1 = torch.arange(layout.step_BM.size(1), device=index_BC.device)[:, None]
+    own_BMC = (index_M1 == index_BC[:, None]) & (index_M1 > 0)
+    visited_B1C = layout.step_BM.gather(1, index_BC)[:, None] > 0
+    taken_BMC = torch.where(own_BMC.any(2, keepdim=True), own_BMC, visited_B1C & (index_M1 > 0))
+    return torch.cat([(index_M1 == 0).expand(len(index_BC), -1, -1), taken_BMC], 2).float()

@@ -11,7 +11,10 @@ from habitat_sdb.configs.section import within
 
 @dataclass
 class EnvDropConfig(PolicyConfig):
+    """The settings of `policy=envdrop`."""
+
     evaluation_keys = (*PolicyConfig.evaluation_keys, "mask_visited")
+    checkpoint_adapter = "habitat_sdb.policies.envdrop.checkpoint_adapter:EnvDropAdapter"
     keeps_end_token = True
 
     name: str = "envdrop"

@@ -9,7 +9,7 @@ _PUNCTUATION = r"[!-/:-@\[-`{-~]"
 
 
 def word_tokenizer(words: Sequence[str]) -> Tokenizer:
-    """`words` are the lines of train_vocab.txt."""
+    """Returns the reference's tokenizer, given the lines of its train_vocab.txt."""
     ids = {word: index for index, word in enumerate([*words, _START])}
     tokenizer = Tokenizer(models.WordLevel(ids, "<UNK>"))
     tokenizer.normalizer = normalizers.Lowercase()

@@ -16,11 +16,14 @@ _OBJECT_NAMES = 45
 
 @dataclass
 class GoatConfig(DuetConfig):
+    """The settings of `policy=goat`."""
+
     file_keys = (*DuetConfig.file_keys, "image_dictionary", "text_dictionary", "front_dictionary")
     trainers = TRAINERS | {
         "central": Trainer("habitat_sdb.policies.goat.training:GoatNavigationTask"),
         "pretrain": Trainer("habitat_sdb.policies.goat.training:GoatPretrainingTask", PRETRAINING_NETWORK),
     }
+    checkpoint_adapter = "habitat_sdb.policies.goat.checkpoint_adapter:GoatAdapter"
 
     name: str = "goat"
     tokenizer: str = "FacebookAI/roberta-base"
@@ -52,7 +55,7 @@ class GoatConfig(DuetConfig):
         return self.with_changes({"object_width": width, "object_names": _OBJECT_NAMES if named else 0})
 
     def for_network(self, config: Config) -> Self:
-        """Pretraining makes no causal adjustments."""
+        """Switches the causal adjustments off for pretraining, which makes none."""
         return self.with_changes({"adjust": False}) if config.trainer == "pretrain" else self
 
 

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,8 +14,11 @@ from torch import Tensor
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_text
 from habitat_sdb.data.folder import DataFolder
-from habitat_sdb.policies.goat.policy import STREAMS, Goat
+from habitat_sdb.policies.goat.adjustments import STREAMS, Dictionary
 from habitat_sdb.policies.tokenizer import InstructionTokenizer
+
+if TYPE_CHECKING:
+    from habitat_sdb.policies.goat.policy import Goat
 
 # Model-written. An entry is a word, or several that name one of Matterport3D's object categories.
 _WORDS = {
@@ -37,8 +41,8 @@ _ITERATIONS = 20
 
 
 @torch.no_grad()
-def fill_words(goat: Goat, tokenizer: InstructionTokenizer, texts: Sequence[str]) -> None:
-    """Each entry becomes the mean, over its occurrences, of the state at its word's first token."""
+def fill_words(goat: "Goat", tokenizer: InstructionTokenizer, texts: Sequence[str]) -> None:
+    """Fills the direction and landmark dictionaries. An entry is its word's mean encoding over these texts."""
     device = goat.dictionary_members.device
     kinds = [kind for kind in _WORDS if kind in goat.dictionaries]
     entries = [(kind, entry) for kind in kinds for entry in _WORDS[kind].split()]
@@ -47,7 +51,8 @@ def fill_words(goat: Goat, tokenizer: InstructionTokenizer, texts: Sequence[str]
     sums_ZH = torch.zeros(len(entries), goat.evidence_width, device=device)
     count_Z = torch.zeros(len(entries))
     ordered = sorted(texts, key=len)
-    for batch in (ordered[start : start + _BATCH] for start in range(0, len(ordered), _BATCH)):
+    for start in range(0, len(ordered), _BATCH):
+        batch = ordered[start : start + _BATCH]
         tokens_BLH = goat.text(*tokenizer(batch, device))
         found = []
         for episode, text in enumerate(batch):
@@ -66,7 +71,7 @@ def fill_words(goat: Goat, tokenizer: InstructionTokenizer, texts: Sequence[str]
 
 
 def cluster(points_ND: Tensor, count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """The centres, and each point's cluster."""
+    """Returns the centres that k-means finds, and each point's cluster. With too few points, each is a centre."""
     from scipy.cluster.vq import kmeans2
 
     if len(points_ND) <= count:
@@ -77,47 +82,52 @@ def cluster(points_ND: Tensor, count: int, rng: np.random.Generator) -> tuple[Te
     return torch.from_numpy(centres_ZD), torch.from_numpy(label_N).long()
 
 
-def keep_members(goat: Goat, pooled: Sequence[Tensor], rng: np.random.Generator) -> None:
-    """Clusters each stream's pooled vectors, and draws the front doors' entries."""
+def fill_front_doors(goat: "Goat", pooled: Sequence[Tensor], rng: np.random.Generator) -> None:
+    """Clusters each stream's pooled vectors, keeps some members of each cluster, and makes one the entry."""
     for stream, members_ZKH, points_NH in zip(STREAMS, goat.dictionary_members, pooled, strict=True):
-        label_N = cluster(points_NH, len(members_ZKH), rng)[1]
+        _, label_N = cluster(points_NH, len(members_ZKH), rng)
         for label in label_N.unique():
             own_NH = points_NH[label_N == label]
             members_ZKH[label] = own_NH[np.resize(rng.permutation(len(own_NH)), members_ZKH.size(1))]
-        if dictionary := goat.dictionaries.get(stream):
-            dictionary.fill(members_ZKH[:, 0], label_N.bincount(minlength=len(members_ZKH)).clamp_max(1))
+        if stream in goat.dictionaries:
+            goat.dictionaries[stream].fill(members_ZKH[:, 0], label_N.bincount(minlength=len(members_ZKH)).clamp_max(1))
 
 
-def redraw_members(goat: Goat, rng: np.random.Generator) -> None:
+def redraw_front_doors(goat: "Goat", rng: np.random.Generator) -> None:
+    """Replaces each entry of the front doors' dictionaries with a random member of its cluster."""
     for stream, members_ZKH in zip(STREAMS, goat.dictionary_members, strict=True):
         drawn_Z = rng.integers(members_ZKH.size(1), size=len(members_ZKH))
-        if dictionary := goat.dictionaries.get(stream):
-            dictionary.entries.copy_(members_ZKH[np.arange(len(drawn_Z)), drawn_Z])
+        if stream in goat.dictionaries:
+            goat.dictionaries[stream].entries.copy_(members_ZKH[np.arange(len(drawn_Z)), drawn_Z])
 
 
-def read_published(goat: Goat, data: DataFolder, rng: np.random.Generator) -> None:
-    """Whichever of the reference's three files the settings name."""
+def read_published(goat: "Goat", data: DataFolder, seed: int) -> None:
+    """Fills the dictionaries from whichever of the reference's three kinds of file the settings name."""
     config = goat.config
     dictionaries = goat.dictionaries
-
-    def fill(kind: str, path: Path, rows: list[list[str]]) -> None:
-        capacity, width = dictionaries[kind].entries.shape
-        if not 0 < len(rows) <= capacity:
-            raise UserError(f"{path} has {len(rows)} {kind} entries, where this policy holds 1 to {capacity}.")
-        shares = [row[-1] for row in rows]
-        if not all(re.fullmatch(r"\d*\.?\d+([eE]-\d+)?", share) for share in shares):
-            raise UserError(f"{path}: each row must end in its entry's share.")
-        dictionaries[kind].fill(_vectors(path, rows, -2, width), torch.tensor(list(map(float, shares))))
-
     if config.image_dictionary:
-        fill("room", path := data.features(config.image_dictionary), _rows(path, 3))
+        path = data.features(config.image_dictionary)
+        _fill(dictionaries["room"], "room", path, _rows(path, 3))
     if config.text_dictionary:
-        rows = _rows(path := data.features(config.text_dictionary), 4)
+        path = data.features(config.text_dictionary)
+        rows = _rows(path, 4)
         for kind in _WORDS.keys() & dictionaries.keys():
-            fill(kind, path, [row for row in rows if row[0] == kind])
+            _fill(dictionaries[kind], kind, path, [row for row in rows if row[0] == kind])
     if config.front_dictionary:
-        rows = _rows(path := data.features(config.front_dictionary), 4)
-        keep_members(goat, [_vectors(path, rows, column, config.width) for column in (1, 2, 3)], rng)
+        path = data.features(config.front_dictionary)
+        rows = _rows(path, 4)
+        pooled = [_vectors(path, rows, column, config.width) for column in (1, 2, 3)]
+        fill_front_doors(goat, pooled, np.random.default_rng(seed))
+
+
+def _fill(dictionary: Dictionary, kind: str, path: Path, rows: list[list[str]]) -> None:
+    capacity, width = dictionary.entries.shape
+    if not 0 < len(rows) <= capacity:
+        raise UserError(f"{path} has {len(rows)} {kind} entries, where this policy holds 1 to {capacity}.")
+    priors = [row[-1] for row in rows]
+    if not all(re.fullmatch(r"\d*\.?\d+([eE]-\d+)?", prior) for prior in priors):
+        raise UserError(f"{path}: each row must end in its entry's probability.")
+    dictionary.fill(_vectors(path, rows, -2, width), torch.tensor(list(map(float, priors))))
 
 
 def _rows(path: Path, columns: int) -> list[list[str]]:

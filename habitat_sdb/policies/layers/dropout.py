@@ -13,17 +13,20 @@ _suspended = False
 
 
 class Dropout(nn.Dropout):
+    """An `nn.Dropout` that is quick on a CPU, and whose rate a compiled graph reads afresh at each call."""
+
     rate: Tensor
 
     def __init__(self, p: float) -> None:
         super().__init__(p)
-        self._drops = p > 0
+        self._ever_drops = p > 0
         # A compiled graph reads the rate from here, so that `dropout_off` needs no second graph.
         self.register_buffer("rate", torch.tensor(p, dtype=torch.float32), persistent=False)
 
     @property
     def active(self) -> bool:
-        drops = self._drops if torch.compiler.is_compiling() else self.p > 0
+        """Whether a call now would drop anything."""
+        drops = self._ever_drops if torch.compiler.is_compiling() else self.p > 0
         return drops and self.training and not _suspended
 
     def forward(self, values: Tensor) -> Tensor:
@@ -37,8 +40,8 @@ class Dropout(nn.Dropout):
         scale = dropout_scale(values, self.p)
         return values * scale if values.requires_grad else scale.mul_(values)
 
-    def onto(self, residual: Tensor, values: Tensor) -> Tensor:
-        """`residual + self(values)`, in one pass."""
+    def add_to(self, residual: Tensor, values: Tensor) -> Tensor:
+        """Returns `residual + self(values)`, in one pass."""
         if not (self.active and takes_shortcuts(values)):
             return residual + self(values)
         return torch.addcmul(residual, values, dropout_scale(values, self.p))
@@ -62,7 +65,10 @@ def dropout_suspended() -> Iterator[None]:
 
 @contextmanager
 def dropout_off(network: nn.Module, kind: type[nn.Dropout] = nn.Dropout) -> Iterator[None]:
-    """Evaluation mode would also change SDB's selection, and cuDNN refuses to differentiate an LSTM in it."""
+    """Sets the rate of the network's dropout layers of this kind to 0 within the block.
+
+    Evaluation mode would also change SDB's selection, and cuDNN refuses to differentiate an LSTM in it.
+    """
     rates = {module: module.p for module in network.modules() if isinstance(module, kind) and module.p}
     _set_rates(dict.fromkeys(rates, 0.0))
     try:

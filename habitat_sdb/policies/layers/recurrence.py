@@ -12,14 +12,14 @@ _SATURATING = 1e4
 
 
 def run_packed(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[Tensor, Tensor]:
-    """A bidirectional LSTM's outputs (zero in the padding) and final cells, with padding playing no part."""
+    """Returns a bidirectional LSTM's outputs (zero in the padding) and final cells. Padding plays no part."""
     if takes_shortcuts(inputs_BNH):
         return packed_lstm(lstm, inputs_BNH, mask_BN)
     return _run_padded(lstm, inputs_BNH, mask_BN)
 
 
 def _run_padded(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[Tensor, Tensor]:
-    """Packing needs the lengths on the host. Here one more input marks the padding, and holds the cell still there."""
+    """Runs the LSTM with no lengths on the host. One more input marks the padding, and holds the cell still there."""
     mask_BN1 = mask_BN[..., None]
     marked_BNH = torch.cat([inputs_BNH.float(), ~mask_BN1], 2)
     width = lstm.get_parameter("weight_hh_l0").size(1)

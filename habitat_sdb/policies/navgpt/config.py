@@ -19,6 +19,8 @@ from habitat_sdb.policies.duet.config import MapPolicyConfig
 
 @dataclass
 class NavGptConfig(MapPolicyConfig):
+    """The settings of `policy=navgpt2`."""
+
     machine_keys = ("cache_gb",)
     resume_keys = ("qformer",)
     evaluation_keys = (
@@ -36,6 +38,7 @@ class NavGptConfig(MapPolicyConfig):
             network="habitat_sdb.policies.navgpt.policy:reasoning_network",
         )
     }
+    checkpoint_adapter = "habitat_sdb.policies.navgpt.checkpoint_adapter:NavGptAdapter"
     keeps_end_token = True
 
     name: str = "navgpt2"
@@ -79,7 +82,7 @@ class NavGptConfig(MapPolicyConfig):
 
 
 def read_template(setting: str) -> str:
-    """The text itself, or NavGPT_PROMPT from the reference's prompt_template.py, which is parsed and never run."""
+    """Returns the setting itself or, if it names a .py file, that file's NavGPT_PROMPT. The file is never run."""
     if not setting.endswith(".py"):
         return setting
     try:

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,33 +11,58 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import gather_tokens, masked_mean
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.observation import Observation
-from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Offer, Role
+from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Offer, Role, parameters_of
 from habitat_sdb.policies.duet import graph_map
 from habitat_sdb.policies.duet.graph_map import GraphMap
-from habitat_sdb.policies.duet.map_policy import MapPolicy, Places, grouped, local_positions, offered
+from habitat_sdb.policies.duet.map_policy import (
+    GmapTokens,
+    MapPolicy,
+    action_mask,
+    local_positions,
+    masked_logits,
+    offer_nodes,
+)
 from habitat_sdb.policies.layers.angle_features import view_direction
 from habitat_sdb.policies.layers.dropout import Dropout
 from habitat_sdb.policies.layers.packing import Packing
+from habitat_sdb.policies.layers.stored_names import stored_as
 from habitat_sdb.policies.layers.transformer import BERT_EPS, PreNormLayer, normed_projection
 from habitat_sdb.policies.model import build_policy
+from habitat_sdb.policies.navgpt.checkpoint_adapter import load_qformer
 from habitat_sdb.policies.navgpt.config import NavGptConfig
 from habitat_sdb.policies.navgpt.language import LanguageModel, PromptInput
 from habitat_sdb.policies.navgpt.prompt import IMAGE
 from habitat_sdb.policies.tokenizer import InstructionTokenizer
 
 
-class History(NamedTuple):
-    map: GraphMap
-    ids_BL: Tensor  # the instruction's, padded with -1
+class NavGptHistory(NamedTuple):
+    """The graph map, and the instruction that each step's prompt repeats."""
+
+    gmap: GraphMap
+    ids_BL: Tensor  # padded with -1
 
 
-class Detail(NamedTuple):
+class PromptStates(NamedTuple):
+    """The language model's states for a step's prompt, from which a thought is decoded."""
+
+    states_BPW: Tensor
+    mask_BP: Tensor
+    is_instruction_BP: Tensor
+
+
+class NavGptDetail(NamedTuple):
+    """What goes with the evidence's own tokens, which are the gmap's."""
+
     bias_B1MM: Tensor
-    # Outside training, for thoughts: the prompt's states, their mask, and where the instruction lies among them.
-    prompt: Any = ()
+    candidates_BCH: Tensor
+    candidate_mask_BC: Tensor
+    prompt: PromptStates | None  # None in training
 
 
+@stored_as(token_types="modalities")
 class CandidateEncoder(nn.Module):
+    """Merges each candidate's image tokens into one, and lets the candidates attend to each other."""
+
     def __init__(self, config: NavGptConfig, language_width: int, queries: int) -> None:
         super().__init__()
         width = config.width
@@ -45,7 +70,7 @@ class CandidateEncoder(nn.Module):
         self.merge = nn.Conv1d(queries, 1, 1)
         self.picture = normed_projection(width, width)
         self.location = normed_projection(14, width)
-        self.modalities = nn.Embedding(2, width)
+        self.token_types = nn.Embedding(2, width)
         self.norm = nn.LayerNorm(width, eps=BERT_EPS)
         self.dropout = Dropout(config.dropout)
         self.layers = nn.ModuleList(PreNormLayer(*config.layer_sizes) for _ in range(config.panorama_layers))
@@ -53,18 +78,20 @@ class CandidateEncoder(nn.Module):
         nn.init.constant_(self.merge.weight, 1 / queries)
 
     def forward(self, states_XQW: Tensor, position_BC14: Tensor, candidate_BC: Tensor) -> tuple[Tensor, Tensor]:
-        """Tokens, and their mask. A viewpoint with no neighbour gets one blank token."""
+        """Returns the candidates' tokens and their mask. A viewpoint with no neighbour gets one blank token."""
         pictures_XH = self.picture((self.merge.weight * self.per_token(states_XQW)).sum(1) + self.merge.bias)
         pictures_BCH = pictures_XH.new_zeros(*candidate_BC.shape, pictures_XH.size(1))
         tokens_BCH = pictures_BCH.masked_scatter(candidate_BC[..., None], pictures_XH) + self.location(position_BC14)
         packing = Packing(F.pad(candidate_BC[:, 1:], (1, 0), value=True), tokens_BCH.size(2))
-        tokens_TH = self.dropout(self.norm(packing.pack(tokens_BCH) + self.modalities.weight[1]))
+        tokens_TH = self.dropout(self.norm(packing.pack(tokens_BCH) + self.token_types.weight[1]))
         for layer in self.layers:
             tokens_TH = layer(tokens_TH, packing)
         return packing.unpack(self.final_norm(tokens_TH)), packing.mask_BN
 
 
-class NavGpt(MapPolicy):
+class NavGpt(MapPolicy[NavGptHistory, NavGptDetail, tuple]):
+    """DUET's global branch, with the states of a frozen vision-language model as its text and its panoramas."""
+
     thinks = True
 
     def __init__(self, config: NavGptConfig, vocabulary_size: int, feature_width: int) -> None:
@@ -80,97 +107,108 @@ class NavGpt(MapPolicy):
 
     def load_pretrained(self) -> None:
         if self.config.qformer:
-            self.language.bridge.load_released(Path(self.config.qformer).expanduser())
+            load_qformer(self.language.bridge, Path(self.config.qformer).expanduser())
 
     def parameter_groups(self) -> dict[str, list[nn.Parameter]]:
-        candidates = self.candidates
-        rest: list[nn.Module | None] = [part for part in candidates.children() if part is not candidates.per_token]
-        parts = {"language": [self.language], "projection": [candidates.per_token], "heads": [self.global_head]}
-        return grouped({**parts, "panorama": rest, "global": self.global_parts()})  # type: ignore[dict-item]
+        projection = self.candidates.per_token
+        return {
+            "language": parameters_of(self.language),
+            "projection": parameters_of(projection),
+            "heads": parameters_of(self.global_head),
+            "panorama": parameters_of(*(part for part in self.candidates.children() if part is not projection)),
+            "global": self.global_parameters(),
+        }
 
     def federated_roles(self) -> dict[str, Role]:
         return {"projection": "fused"}
 
-    def encode_instruction(self, ids_BL: Tensor, mask_BL: Tensor) -> Instruction:
-        """Only keeps the ids: the instruction's tokens come with each step's evidence."""
+    def encode_instruction(self, ids_BL: Tensor, mask_BL: Tensor) -> Instruction[Tensor]:
+        """Only keeps the ids, since the instruction's tokens come with each step's evidence."""
         blank_B1W = torch.zeros(len(ids_BL), 1, self.instruction_width, device=ids_BL.device)
         return Instruction(blank_B1W, mask_BL[:, :1], ids_BL.masked_fill(~mask_BL, -1))
 
-    def begin(self, instruction: Instruction, seed_B: Tensor) -> tuple[History, tuple]:
-        return History(self.empty_map(seed_B, self.evidence_width), instruction.detail), ()
+    def begin(self, instruction: Instruction[Tensor], seed_B: Tensor) -> tuple[NavGptHistory, tuple]:
+        return NavGptHistory(self.empty_gmap(seed_B, self.evidence_width), instruction.detail), ()
 
-    def sights(self, observation: Observation, ids_BL: Tensor) -> list[PromptInput]:
+    def prompt_inputs(self, observation: Observation, ids_BL: Tensor) -> list[PromptInput]:
+        """Returns each episode's instruction, with its candidates' headings and pictures."""
         heading_BC = observation.candidate_direction_BC2[..., 0]
         facing_B1 = view_direction(observation.view_B)[:, :1]
         if self.config.wrap_headings:
             heading_BC = (heading_BC - facing_B1 + math.pi) % math.tau - math.pi
         else:
             heading_BC = (heading_BC + math.pi / 2) % math.tau - math.pi / 2 - facing_B1
-        texts = self.language.tokenizer.decode([[id for id in row if id >= 0] for row in ids_BL.tolist()])
-        columns = heading_BC.rad2deg().tolist(), gather_tokens(observation.features_BVD, observation.candidate_view_BC)
-        counts = observation.candidate_mask_BC.sum(1).tolist()
-        return [
-            PromptInput(text, headings[:count], pictures[:count])
-            for text, headings, pictures, count in zip(texts, *columns, counts, strict=True)
-        ]
+        rows = zip(
+            self.language.tokenizer.decode([[id for id in row if id >= 0] for row in ids_BL.tolist()]),
+            heading_BC.rad2deg().tolist(),
+            gather_tokens(observation.features_BVD, observation.candidate_view_BC),
+            observation.candidate_mask_BC.sum(1).tolist(),
+            strict=True,
+        )
+        return [PromptInput(text, headings[:count], pictures[:count]) for text, headings, pictures, count in rows]
 
-    def encode_evidence(self, observation: Observation, history: History) -> tuple[Evidence, History]:
-        prompts, states_BPW, mask_BP = self.language.states(self.sights(observation, history.ids_BL))
+    def encode_evidence(
+        self, observation: Observation, history: NavGptHistory
+    ) -> tuple[Evidence[NavGptDetail], NavGptHistory]:
+        """Runs the language model on the prompt, and takes the instruction and the candidates from its states."""
+        prompts, states_BPW, mask_BP = self.language.states(self.prompt_inputs(observation, history.ids_BL))
         length = mask_BP.size(1)
         device = mask_BP.device
         ids_BP = torch.tensor([[*prompt.ids, *[0] * (length - len(prompt.ids))] for prompt in prompts], device=device)
-        start_B1, end_B1 = torch.tensor([prompt[1:] for prompt in prompts], device=device).split(1, 1)
-        place_BL = start_B1 + torch.arange(max(prompt.end - prompt.start for prompt in prompts), device=device)
-        tokens_BLW = gather_tokens(states_BPW, place_BL.clamp_max(length - 1)).float()
+        start_B1, end_B1 = torch.tensor([(prompt.start, prompt.end) for prompt in prompts], device=device).split(1, 1)
+        index_BL = start_B1 + torch.arange(max(prompt.end - prompt.start for prompt in prompts), device=device)
+        instruction = Instruction(gather_tokens(states_BPW, index_BL.clamp_max(length - 1)).float(), index_BL < end_B1)
         states_XQW = states_BPW[ids_BP == IMAGE].float().view(-1, self.language.queries, self.instruction_width)
 
-        offer, map = self.offer_actions(observation, history.map)
-        slot_BC = offer.layout.candidate_slot_BC
-        position_BC14 = local_positions(offer.layout.position_BM7, slot_BC)
+        offer, gmap = offer_nodes(observation, history.gmap)
+        index_BC = offer.layout.candidate_index_BC
+        position_BC14 = local_positions(offer.layout.position_BM7, index_BC)
         candidates_BCH, mask_BC = self.candidates(states_XQW, position_BC14, observation.candidate_mask_BC)
-        map = graph_map.embed(map, slot_BC, masked_mean(candidates_BCH, mask_BC), candidates_BCH)
-        places = self.places(map.embedding_BMH, offer)
-        place_P = torch.arange(length, device=device)
-        prompt = () if self.training else (states_BPW, mask_BP, (place_P >= start_B1) & (place_P < end_B1))
-        evidence = Evidence(
-            torch.cat([places.tokens_BMH, candidates_BCH], 1),
-            torch.cat([places.mask_BM, mask_BC], 1),
-            places.action_viewpoint_BM,
-            Detail(places.bias_B1MM, prompt),
-            Instruction(tokens_BLW, place_BL < end_B1),
-        )
-        return evidence, history._replace(map=map)
+        gmap = graph_map.update_node_embeddings(gmap, index_BC, masked_mean(candidates_BCH, mask_BC), candidates_BCH)
+        nodes = self.gmap_tokens(gmap.embedding_BMH, offer.layout)
 
-    def head(self, instruction: Instruction, evidence: Evidence, memory: tuple) -> HeadOutput:
-        text = Packing(instruction.mask_BL, self.evidence_width)
-        slots = evidence.action_viewpoint_BA.size(1)
-        tokens_BMH = evidence.tokens_BNH[:, :slots]
-        mask_BM = evidence.mask_BN[:, :slots]
-        read = self.global_encoder.read(text.pack(instruction.tokens_BLH), text)
-        places_BMH = self.read_map(
-            Places(tokens_BMH, mask_BM, evidence.detail.bias_B1MM, evidence.action_viewpoint_BA), read, text.bias
-        )
-        logits_BA = self.global_head(places_BMH)[..., 0].float()
-        return HeadOutput(logits_BA.masked_fill(~offered(evidence.action_viewpoint_BA), -torch.inf), {})
+        prompt = None
+        if not self.training:
+            index_P = torch.arange(length, device=device)
+            prompt = PromptStates(states_BPW, mask_BP, (index_P >= start_B1) & (index_P < end_B1))
+        detail = NavGptDetail(nodes.bias_B1MM, candidates_BCH, mask_BC, prompt)
+        evidence = Evidence(nodes.tokens_BMH, nodes.mask_BM, offer.action_viewpoint_BA, detail, instruction)
+        return evidence, history._replace(gmap=gmap)
 
-    def think(self, instruction: Instruction, evidence: Evidence) -> list[str]:
+    def evidence_tokens(self, evidence: Evidence[NavGptDetail]) -> Tensor:
+        """Returns the gmap's tokens and then the candidates'."""
+        return torch.cat([evidence.tokens_BNH, evidence.detail.candidates_BCH], 1)
+
+    def evidence_mask(self, evidence: Evidence[NavGptDetail]) -> Tensor:
+        return torch.cat([evidence.mask_BN, evidence.detail.candidate_mask_BC], 1)
+
+    def head(self, instruction: Instruction, evidence: Evidence[NavGptDetail], memory: tuple) -> HeadOutput[tuple]:
+        packing = Packing(instruction.mask_BL, self.evidence_width)
+        text = self.global_encoder.keys_and_values(packing.pack(instruction.tokens_BLH), packing)
+        gmap = GmapTokens(evidence.tokens_BNH, evidence.mask_BN, evidence.detail.bias_B1MM)
+        action_BM = action_mask(evidence.action_viewpoint_BA)
+        global_BMH = self.global_branch(gmap, text, packing.bias, action_BM)
+        return HeadOutput(masked_logits(self.global_head(global_BMH)[..., 0].float(), action_BM), {})
+
+    def think(self, instruction: Instruction, evidence: Evidence[NavGptDetail]) -> list[str]:
         """Decodes from the prompt's states, with the instruction's replaced by the tokens that the policy acted on."""
-        states_BPW, mask_BP, span_BP = evidence.detail.prompt
+        prompt = cast(PromptStates, evidence.detail.prompt)
+        states_BPW = prompt.states_BPW
         if self.config.thought_source == "context":
             acted_on_TW = instruction.tokens_BLH[instruction.mask_BL].to(states_BPW.dtype)
-            states_BPW = states_BPW.masked_scatter(span_BP[..., None], acted_on_TW)
-        return self.language.decode(states_BPW, mask_BP)
+            states_BPW = states_BPW.masked_scatter(prompt.is_instruction_BP[..., None], acted_on_TW)
+        return self.language.decode(states_BPW, prompt.mask_BP)
 
     def route(
-        self, history: History, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
-    ) -> tuple[Tensor, History]:
-        route_BW, map = super().route(history.map, evidence, logits_BA, action_B, ends_B)
-        return route_BW, history._replace(map=map)
+        self, history: NavGptHistory, evidence: Evidence | Offer, logits_BA: Tensor, action_B: Tensor, ends_B: Tensor
+    ) -> tuple[Tensor, NavGptHistory]:
+        route_BW, gmap = graph_map.route_or_backtrack(history.gmap, action_B, logits_BA, ends_B, self.max_steps)
+        return route_BW, history._replace(gmap=gmap)
 
 
 def reasoning_network(config: Config, tokenizer: InstructionTokenizer, feature_width: int) -> NavGpt:
     """Returns NavGPT-2 with only the parts that its first stage trains left unfrozen."""
     policy = cast(NavGpt, build_policy(config, tokenizer, feature_width))
     policy.requires_grad_(False)
-    policy.language.learn()
+    policy.language.unfreeze_bridge()
     return policy

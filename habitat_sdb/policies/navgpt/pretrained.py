@@ -3,7 +3,6 @@
 import copy
 import re
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,23 +10,14 @@ from torch import nn
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.hub import model_file
-from habitat_sdb.policies.foreign import load_renamed, read_pickled
 from habitat_sdb.policies.layers.cpu_kernels import Linear
 from habitat_sdb.policies.navgpt.config import NavGptConfig
 
 _HEAD_WIDTH = 64
-_LAVIS_NAMES = (
-    (r"^queries", "query_tokens"),
-    (r"^picture_norm", "ln_vision"),
-    (r"^projection", "t5_proj"),
-    (r"^qformer", "Qformer.bert"),
-    (r"attention\.attention\.", "attention.self."),
-    (r"embeddings\.layernorm", "embeddings.LayerNorm"),
-)
 
 
 class QFormerBridge(nn.Module):
-    """From a picture's tokens to the language model's: all that the first stage trains."""
+    """The Q-Former and its projection, which turn a picture's tokens into T5's. The first stage trains only this."""
 
     def __init__(self, queries: torch.Tensor, picture_norm: nn.Module, qformer: Any, projection: nn.Module) -> None:
         super().__init__()
@@ -46,20 +36,10 @@ class QFormerBridge(nn.Module):
         ).last_hidden_state
         return self.projection(states[:, : queries_XQH.size(1)])
 
-    def load_released(self, path: Path) -> None:
-        """NavGPT-2's Q-Former file, which LAVIS wrote."""
-
-        def their_names(ours: str) -> list[str]:
-            for pattern, replacement in _LAVIS_NAMES:
-                ours = re.sub(pattern, replacement, ours)
-            return [ours]
-
-        saved = read_pickled(path)
-        unused = re.compile(r"^(t5_model|visual_encoder)\.|position_ids$").search
-        load_renamed(self, saved.get("model", saved), their_names, str(path), unused)
-
 
 class Parts(NamedTuple):
+    """The networks of the vision-language model. Without InstructBLIP there is no vision model."""
+
     bridge: QFormerBridge
     t5: Any
     vision: Any = None  # takes normalised pixels
@@ -67,16 +47,17 @@ class Parts(NamedTuple):
 
 
 def build_parts(config: NavGptConfig, vocabulary_size: int, feature_width: int) -> Parts:
+    """Returns InstructBLIP's parts, or else a fresh Q-Former with a pretrained or a fresh T5."""
     try:
         import transformers
     except ImportError as error:
         raise UserError("NavGPT-2 needs transformers. Install this package with its `navgpt` extra.") from error
     if config.blip:
         blip = _downloaded("InstructBlipForConditionalGeneration", config.blip)
-        shared = _without_last_norm(blip)
+        vision = _without_last_norm(blip)
         bridge = QFormerBridge(blip.query_tokens.data, blip.last_norm, blip.qformer, blip.language_projection)
         tokenizer = model_file(config.blip, "qformer_tokenizer/tokenizer.json").read_text("utf-8")
-        return Parts(copy.deepcopy(bridge).float(), blip.language_model, shared, tokenizer)
+        return Parts(copy.deepcopy(bridge).float(), blip.language_model, vision, tokenizer)
 
     if config.language_model:
         t5 = _downloaded("T5ForConditionalGeneration", config.language_model)
@@ -97,7 +78,7 @@ def build_parts(config: NavGptConfig, vocabulary_size: int, feature_width: int) 
     )
     projection = Linear(width, t5.config.d_model)
     with torch.no_grad():
-        # Untrained, it must still pass pictures on, and as loudly as the language model's own words.
+        # Untrained, it must still pass pictures on, and at the scale of the language model's own word embeddings.
         for name, weight in qformer.named_parameters():
             if re.search(r"crossattention\.(attention\.value|output\.dense)\.weight", name):
                 weight.normal_(std=2 * weight.size(1) ** -0.5)
@@ -108,7 +89,7 @@ def build_parts(config: NavGptConfig, vocabulary_size: int, feature_width: int) 
 
 
 def _without_last_norm(blip: Any) -> nn.Module:
-    """The vision model's last norm is trained in the first stage, so it belongs to the bridge."""
+    """Returns the vision model without its last norm, which the first stage trains as part of the bridge."""
     if not hasattr(blip, "last_norm"):
         blip.last_norm = blip.vision_model.post_layernorm
         blip.vision_model.post_layernorm = nn.Identity()
@@ -117,7 +98,7 @@ def _without_last_norm(blip: Any) -> nn.Module:
 
 @lru_cache(2)
 def _downloaded(kind: str, name: str) -> Any:
-    """One frozen copy for the process."""
+    """Returns a frozen pretrained model. The whole process shares one copy."""
     import transformers
 
     try:

@@ -10,24 +10,31 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.policies.navgpt.config import NavGptConfig, read_template
 from habitat_sdb.policies.tokenizer import InstructionTokenizer
 
-# In place of ids. All of the reference's added tokens have one embedding, so one marker serves for them.
+# These stand in place of token ids. The reference's added tokens share one embedding, so one marker serves for all.
 MARKER = -1
 IMAGE = -2
 
 
 class Prompt(NamedTuple):
+    """A tokenized prompt."""
+
     ids: tuple[int, ...]
     start: int  # the instruction's span
     end: int
 
 
 def direction_word(heading_deg: float) -> str:
+    """Returns the word by which the prompt describes a heading."""
     if abs(heading_deg) > 135:
         return "rear"
-    return "front" if abs(heading_deg) <= 45 else "right" if heading_deg > 0 else "left"
+    if abs(heading_deg) <= 45:
+        return "front"
+    return "right" if heading_deg > 0 else "left"
 
 
 class Prompter:
+    """Fills the prompt's template with an instruction and a step's candidates, and tokenizes it."""
+
     def __init__(self, config: NavGptConfig, tokenizer: InstructionTokenizer, queries: int) -> None:
         self._parts = re.split(
             r"(?:\[INST\])?(\{instruction\})(?:\[/INST\])?|(\{candidate\})", read_template(config.prompt)
@@ -40,7 +47,7 @@ class Prompter:
         self.end_id = tokenizer.encode("").ids[-1]
 
     def __call__(self, instruction: str, headings_deg: Sequence[float]) -> Prompt:
-        """The instruction is tokenised apart from the rest, so nothing in it can pass for a marker or a field."""
+        """Returns a step's prompt. The instruction is tokenized apart, so nothing in it can pass for a marker."""
         items: list[str | list[int]] = []
         own = [MARKER, *self._ids(instruction), MARKER]
         for part in filter(None, self._parts):
@@ -55,13 +62,11 @@ class Prompter:
         return Prompt((*ids, self.end_id), start, start + max(len(own) - 2, 1))
 
     def _listed(self, headings_deg: Sequence[float]) -> list:
-        """As Python prints a dict."""
+        """Returns the candidates as Python prints a dict, in pieces of text and of token ids."""
         items: list[str | list[int]] = ["{"]
         for number, heading in enumerate(headings_deg):
             key = self._key.replace("{number}", str(number)).replace("{heading}", f"{heading:.2f}")
-            items += [
-                f"{', ' * bool(number)}'{key.replace('{direction}', direction_word(heading))}': '",
-                self._picture,
-                "'",
-            ]
+            key = key.replace("{direction}", direction_word(heading))
+            separator = ", " if number else ""
+            items += [f"{separator}'{key}': '", self._picture, "'"]
         return [*items, "}"]

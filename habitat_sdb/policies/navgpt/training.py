@@ -34,7 +34,7 @@ class _Candidate(msgspec.Struct):
 
 
 class _Record(msgspec.Struct):
-    """NavGPT-Instruct's layout."""
+    """One record of NavGPT-Instruct."""
 
     scan: str
     viewpoint: str
@@ -44,6 +44,8 @@ class _Record(msgspec.Struct):
 
 
 class ReasoningExample(NamedTuple):
+    """A step's candidates, and the thought that the language model should produce for them."""
+
     viewpoint: int
     views: list[int]
     headings_deg: list[float]
@@ -51,13 +53,13 @@ class ReasoningExample(NamedTuple):
 
 
 class ReasoningTask(TrainingTask):
-    """An episode that `read` did not make is taught a plain statement of one step of its path."""
+    """Trains on NavGPT-Instruct's thoughts or, without that file, on a plain statement of one step of each path."""
 
     metric = "token_accuracy"
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._written = dict[str, ReasoningExample]()
+        self._examples = dict[str, ReasoningExample]()
         files = self.config.reasoning
         if files.train:
             self.training = [self.read(files.train)]
@@ -75,6 +77,7 @@ class ReasoningTask(TrainingTask):
         return self._language_model_loss
 
     def read(self, name: str) -> list[Episode]:
+        """Reads a NavGPT-Instruct file. It returns an episode for each record, and keeps that record's example."""
         path = self.env.assets.data.beside_annotations("r2r", name)
         episodes = []
         for number, record in enumerate(read_records(path, _Record), 1):
@@ -84,14 +87,14 @@ class ReasoningTask(TrainingTask):
             here = house.index[record.viewpoint]
             seen = record.candidate.values()
             episodes.append(Episode(f"{name} {number}", house.scan, " ".join(record.instruction.split()), 0, (here,)))
-            lesson = ReasoningExample(here, [c.viewID for c in seen], [c.heading for c in seen], record.llm_thought)
-            self._written[episodes[-1].instr_id] = lesson
+            example = ReasoningExample(here, [c.viewID for c in seen], [c.heading for c in seen], record.llm_thought)
+            self._examples[episodes[-1].instr_id] = example
         if not episodes:
             raise UserError(f"{path} holds no records.")
         return episodes
 
     def _language_model_loss(self, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
-        loss_T, _ = self._attempt(model, episodes, seed_B.tolist())
+        loss_T, _ = self._token_losses(model, episodes, seed_B.tolist())
         return Loss(distributed.mean(loss_T), {}, len(episodes))
 
     @torch.no_grad()
@@ -101,30 +104,34 @@ class ReasoningTask(TrainingTask):
         size = model.config.train.batch_size
         numbers = range(len(episodes))
         own = distributed.shard(numbers[::size])
-        parts = [torch.stack(self._attempt(model, episodes[i : i + size], numbers[i : i + size])).cpu() for i in own]
-        loss, accuracy = (
-            torch.cat([part for parts in distributed.all_gather_object(parts) for part in parts], 1).mean(1).tolist()
-        )
+        parts = [
+            torch.stack(self._token_losses(model, episodes[i : i + size], numbers[i : i + size])).cpu() for i in own
+        ]
+        gathered = [part for of_rank in distributed.all_gather_object(parts) for part in of_rank]
+        loss, accuracy = torch.cat(gathered, 1).mean(1).tolist()
         return {"token_loss": loss, "token_accuracy": accuracy}
 
-    def _attempt(self, model: Model, episodes: Sequence[Episode], draws: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def _token_losses(self, model: Model, episodes: Sequence[Episode], draws: Sequence[int]) -> tuple[Tensor, Tensor]:
         env = self.env
         houses = self.env.graphs.house_named
         pairs = zip(episodes, draws, strict=True)
-        lessons = [self._written.get(e.instr_id) or _from_path(houses[e.scan], e, draw) for e, draw in pairs]
-        taught = list(zip(episodes, lessons, strict=True))
-        standing = [msgspec.structs.replace(e, path=(lesson.viewpoint,)) for e, lesson in taught]
+        examples = [self._examples.get(e.instr_id) or _from_path(houses[e.scan], e, draw) for e, draw in pairs]
+        paired = list(zip(episodes, examples, strict=True))
+        standing = [msgspec.structs.replace(e, path=(example.viewpoint,)) for e, example in paired]
         views = env.observe(env.reset(standing, torch.tensor(draws), model.policy.training)).features_BVD
-        sights = [
-            PromptInput(e.instruction, lesson.headings_deg, own[lesson.views])
-            for (e, lesson), own in zip(taught, views, strict=True)
+        prompt_inputs = [
+            PromptInput(e.instruction, example.headings_deg, own[example.views])
+            for (e, example), own in zip(paired, views, strict=True)
         ]
         with stopwatch.section("policy"):
-            loss_T, right_T = cast(NavGpt, model.policy).language.teach(sights, [lesson.thought for lesson in lessons])
+            loss_T, right_T = cast(NavGpt, model.policy).language.thought_loss(
+                prompt_inputs, [example.thought for example in examples]
+            )
         return loss_T, right_T.float()
 
 
 def _from_path(house: House, episode: Episode, draw: int) -> ReasoningExample:
+    """Returns an example that states the teacher's action at one step of the episode's path."""
     step = draw % len(episode.path)
     edges = house.edges
     own_E = edges.source_E == episode.path[step]

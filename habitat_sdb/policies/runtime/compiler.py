@@ -27,7 +27,7 @@ _MESSAGE_LENGTH = 300
 
 
 class Compiler:
-    """One for each model. Until it is enabled, and after a failure, it calls functions as they are."""
+    """Compiles one model's functions. Until it is enabled, and after a failure, it calls them as they are."""
 
     backend = "inductor"
 
@@ -42,7 +42,7 @@ class Compiler:
         self._paused = False
 
     def enable(self, wanted: bool | None, device: torch.device, repays: bool) -> None:
-        """`wanted` is the `compile` setting. None compiles on a GPU, for work that is long enough to repay it."""
+        """Applies the `compile` setting, `wanted`. None compiles on a GPU, for work that is long enough to repay it."""
         self.enabled |= (device.type == "cuda" and repays) if wanted is None else wanted
 
     def finish_backward(self) -> None:
@@ -66,7 +66,7 @@ class Compiler:
         """
         if not (self.enabled and is_static()) or self.failure or self._paused:
             return function(network, *arguments)
-        arguments = _in_one_form(arguments)
+        arguments = _canonical(arguments)
         compiled = partial(self._checked_call, function, network, arguments)
         return self.or_eagerly(function.__name__, compiled, partial(function, network, *arguments))
 
@@ -145,16 +145,16 @@ def _compile_settings() -> Iterator[None]:
         yield
 
 
-def _in_one_form(arguments: T) -> T:
+def _canonical(arguments: T) -> T:
     """Makes every tensor contiguous and distinct, since Dynamo compiles again for other strides or other aliases."""
     seen: set[int] = set()
 
-    def in_form(tensor: Tensor) -> Tensor:
+    def contiguous_and_distinct(tensor: Tensor) -> Tensor:
         repeated = id(tensor) in seen
         seen.add(id(tensor))
         return tensor.clone(memory_format=torch.contiguous_format) if repeated else tensor.contiguous()
 
-    return map_tensors(in_form, arguments)
+    return map_tensors(contiguous_and_distinct, arguments)
 
 
 def _say(message: str) -> None:
@@ -163,7 +163,7 @@ def _say(message: str) -> None:
 
 
 def _copied(outputs: T, inputs: list[Tensor]) -> T:
-    """A CUDA graph's next run overwrites its outputs, so they are copied, in one launch for each type."""
+    """Returns copies of a CUDA graph's outputs, which its next run overwrites. Each dtype takes one launch."""
     unchanged = set(map(id, inputs))
     copies: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)
     sources: defaultdict[torch.dtype, list[Tensor]] = defaultdict(list)

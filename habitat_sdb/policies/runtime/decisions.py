@@ -5,12 +5,18 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from torch import Tensor
 
-from habitat_sdb.policies.sdb.policy import CUES, WEIGHTS
+from habitat_sdb.policies.base import HYPOTHESIS_CUES, HYPOTHESIS_WEIGHTS
+
+# TEMPORARY
+CUES = HYPOTHESIS_CUES
+WEIGHTS = HYPOTHESIS_WEIGHTS
 
 
 class Decision(msgspec.Struct, omit_defaults=True, gc=False):
+    """One step of one episode: the route that was taken, and how likely each action was."""
+
     route: list[int]  # the viewpoints walked through; empty for a plain stop
-    probabilities: dict[int, float] = {}  # by the viewpoint that an option leads to
+    probabilities: dict[int, float] = {}  # by the viewpoint that an action leads to
     stop_probability: float | None = None
     hypothesis_weights: list[float] = []
     cues: list[list[float]] = []  # for each hypothesis; empty where adaptive K weighed none
@@ -24,21 +30,28 @@ def decisions_of(
     route_BW: Tensor,
     thoughts: Sequence[str] = (),
 ) -> list[Decision]:
+    """Returns a `Decision` for each row of the tensors."""
+
     def listed(values: Tensor | None) -> list:
         return [[] for _ in route_BW] if values is None else values.double().round(decimals=4).tolist()
 
-    said: Sequence[str | None] = thoughts or [None for _ in route_BW]
-    columns = map(listed, (probability_BA, extras.get(WEIGHTS), extras.get(CUES)))
+    rows = zip(
+        route_BW.tolist(),
+        action_viewpoint_BA.tolist(),
+        listed(probability_BA),
+        listed(extras.get(HYPOTHESIS_WEIGHTS)),
+        listed(extras.get(HYPOTHESIS_CUES)),
+        thoughts or [None] * len(route_BW),
+        strict=True,
+    )
     return [
         Decision(
             [viewpoint for viewpoint in route if viewpoint >= 0],
-            {viewpoint: share for viewpoint, share in zip(options, shares, strict=True) if viewpoint >= 0},
-            shares[0],
+            {viewpoint: p for viewpoint, p in zip(viewpoints, probabilities, strict=True) if viewpoint >= 0},
+            probabilities[0],
             weights,
             cues if any(map(any, cues)) else [],
             thought,
         )
-        for route, options, shares, weights, cues, thought in zip(
-            route_BW.tolist(), action_viewpoint_BA.tolist(), *columns, said, strict=True
-        )
+        for route, viewpoints, probabilities, weights, cues, thought in rows
     ]

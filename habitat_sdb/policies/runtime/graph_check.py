@@ -22,21 +22,21 @@ class Mismatch(Exception):
 
 
 def check_against_eager(eager: Callable, compiled: Callable, network: nn.Module, arguments: tuple) -> None:
-    """Raises Mismatch if they differ. Dropout is off meanwhile, and the random generators are left as they were."""
+    """Raises Mismatch if the two functions differ. It turns dropout off, and leaves the random generators alone."""
     like = tensors_in(arguments)[0]
-    halved = torch.is_autocast_enabled(like.device.type)
+    in_bf16 = torch.is_autocast_enabled(like.device.type)
     with torch.random.fork_rng([like.device] if like.is_cuda else []), dropout_off(network):
         found = outputs_and_gradients(compiled, network, arguments)
         rounded = exact = outputs_and_gradients(eager, network, arguments)
-        if halved:
+        if in_bf16:
             with full_precision(like):
                 exact = outputs_and_gradients(eager, network, to_float32(arguments))
     for kind in exact:
-        assert_agree(kind, found[kind], rounded[kind], exact[kind], _BF16_TOLERANCE if halved else _TOLERANCE)
+        assert_agree(kind, found[kind], rounded[kind], exact[kind], _BF16_TOLERANCE if in_bf16 else _TOLERANCE)
 
 
 def outputs_and_gradients(function: Callable, network: nn.Module, arguments: Any) -> dict[str, list[Tensor]]:
-    """The gradients, of the weights and any input that has one, are those of a fixed mixture of the outputs."""
+    """Returns a function's outputs, and the gradients of a fixed mixture of them for the weights and the inputs."""
     arguments = map_tensors(lambda t: t.detach().requires_grad_() if t.requires_grad else t, arguments)
     outputs = tensors_in(function(network, *arguments))
     gradients: list[Tensor] = []
@@ -53,7 +53,10 @@ def outputs_and_gradients(function: Callable, network: nn.Module, arguments: Any
 
 
 def assert_agree(kind: str, found: list[Tensor], rounded: list[Tensor], exact: list[Tensor], tolerance: float) -> None:
-    """`rounded` is the eager result in the precision of `found`. Whole numbers and infinities must be the same."""
+    """Raises Mismatch unless `found` is as near to `exact` as its precision allows.
+
+    `rounded` is the eager result in the precision of `found`. Whole numbers and infinities must be the same.
+    """
     if not exact:
         return
     rows = torch.stack([_distances(*three) for three in zip(found, rounded, exact, strict=True)])

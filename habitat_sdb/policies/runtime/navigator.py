@@ -18,11 +18,15 @@ from habitat_sdb.vision.objects import NO_OBJECT
 
 
 class Tokens(NamedTuple):
+    """A batch of tokenized instructions."""
+
     ids_BL: Tensor
     mask_BL: Tensor
 
 
 class AgentState(NamedTuple):
+    """All that an agent carries from one step to the next."""
+
     history: Any
     memory: Any
     step_B: Tensor
@@ -31,6 +35,7 @@ class AgentState(NamedTuple):
 
 
 def navigating_policy(model: Model) -> Policy:
+    """Returns the model's policy, or raises UserError if its network is not one."""
     if not isinstance(model.policy, Policy):
         raise UserError("This run trained a speaker, which does not navigate. Use it as back_translation.speaker.")
     return model.policy
@@ -46,6 +51,7 @@ def _instruction(policy: Policy, text: Tokens | Instruction) -> Instruction:
 
 
 def first_state(history: Any, memory: Any, seed_B: Tensor, object_steps: int = 0) -> AgentState:
+    """Returns the agent's state before its first step."""
     predicted_BT2 = seed_B.new_full((len(seed_B), object_steps, 2), NO_OBJECT)
     return AgentState(history, to_float32(memory), torch.zeros_like(seed_B), predicted_BT2)
 
@@ -53,9 +59,10 @@ def first_state(history: Any, memory: Any, seed_B: Tensor, object_steps: int = 0
 def begin(
     policy: Policy, text: Tokens | Instruction, seed_B: Tensor, object_steps: int
 ) -> tuple[Instruction, AgentState]:
-    """`object_steps` is the most steps at which the policy may predict an object."""
+    """Returns the encoded instruction and the first state. An object may be predicted at up to `object_steps` steps."""
     instruction = _instruction(policy, text)
-    return instruction, first_state(*policy.begin(instruction, seed_B), seed_B, object_steps)
+    history, memory = policy.begin(instruction, seed_B)
+    return instruction, first_state(history, memory, seed_B, object_steps)
 
 
 def forward(
@@ -64,7 +71,7 @@ def forward(
     """Runs the network for one step. A replayable policy's evidence is cut down to what `route` and a replay read."""
     evidence, history = policy.encode_evidence(observation, state.history)
     output = policy.head(
-        evidence.instruction or instruction, evidence._replace(instruction=(), layout=()), state.memory
+        evidence.instruction or instruction, evidence._replace(instruction=None, layout=()), state.memory
     )
     # Under bf16, losses and sampling are still worked out in float32, and the state keeps one type throughout.
     output = to_float32(output)
@@ -77,17 +84,19 @@ def replay(
 ) -> HeadOutput:
     """Runs the network on all the decisions of a recorded trajectory, in one pass."""
     instruction = _instruction(policy, text)
-    memory = to_float32(policy.begin(instruction, seed_B)[1])
+    _, memory = policy.begin(instruction, seed_B)
+    memory = to_float32(memory)
     evidence = policy.encode_steps(observation, offer, steps)._replace(layout=())
     return to_float32(policy.head_steps(instruction, evidence, memory, steps)._replace(memory=()))
 
 
 def thoughts(policy: Policy, instruction: Instruction, evidence: Evidence | Offer, output: HeadOutput) -> list[str]:
+    """Returns each episode's thought, decoded from the instruction tokens that the policy acted on."""
     if not (policy.thinks and isinstance(evidence, Evidence)):
         raise UserError("Only a policy with a language model, such as navgpt2, has thoughts. Drop eval.thoughts.")
     instruction = evidence.instruction or instruction
     acted_on = Instruction(output.extras.get(CONTEXT, instruction.tokens_BLH), instruction.mask_BL)
-    return policy.think(acted_on, evidence._replace(instruction=()))
+    return policy.think(acted_on, evidence._replace(instruction=None))
 
 
 def act(

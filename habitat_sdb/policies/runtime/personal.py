@@ -6,6 +6,8 @@ from torch import Tensor, nn
 
 
 class PersonalModels:
+    """Loads a client's personal weights into the network in that client's house, and the global ones elsewhere."""
+
     def __init__(
         self,
         network: nn.Module,
@@ -13,7 +15,7 @@ class PersonalModels:
         houses: Collection[str],
         weights_of: Callable[[str], Mapping[str, Tensor]],
     ) -> None:
-        """`network` must hold `global_weights` now."""
+        """Takes a network that holds `global_weights` now. `weights_of` reads the weights of one of `houses`."""
         self.houses = houses
         self._network = network
         self._global = global_weights
@@ -21,10 +23,13 @@ class PersonalModels:
         self._loaded: str | None = None
 
     def owner(self, scan: str) -> str | None:
-        """The house whose model serves in `scan`, or None for the global model."""
+        """Returns the client whose model serves in `scan`, or None for the global model."""
         return scan if scan in self.houses else None
 
     def enter(self, scan: str) -> None:
-        if (owner := self.owner(scan)) != self._loaded:
-            self._network.load_state_dict({**self._global, **(self._weights_of(owner) if owner else {})})
+        """Loads the weights that serve in `scan`, unless the network already holds them."""
+        owner = self.owner(scan)
+        if owner != self._loaded:
+            personal = self._weights_of(owner) if owner else {}
+            self._network.load_state_dict({**self._global, **personal})
             self._loaded = owner

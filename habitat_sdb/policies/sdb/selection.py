@@ -1,4 +1,4 @@
-"""From K hypotheses to one (Eqs. 10-15). Shapes: B episodes, K hypotheses, A actions, H width."""
+"""The Stability Selection Module weighs K hypotheses (Eqs. 10-15). Shapes: B episodes, A actions, H width."""
 
 from typing import NamedTuple
 
@@ -7,53 +7,67 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from habitat_sdb.common import plugins
-from habitat_sdb.common.tensors import entropy
+from habitat_sdb.common.tensors import entropy, full_precision
+from habitat_sdb.configs.schema import SdbConfig
 from habitat_sdb.policies.layers.transformer import initialise
 
 _HIDDEN = 32
 
 
 class Hypotheses(NamedTuple):
-    """What a user's cue is given. It returns (B, K)."""
+    """What the cues are worked out from. A user's cue takes this and returns (B, K)."""
 
     descriptor_BKH: Tensor  # each context's mean token; slot 0 is the anchor
-    previous_BH: Tensor  # that of the context last acted on
-    logits_BKA: Tensor | None  # the host's, if the confidence cue is on
+    previous_BH: Tensor  # the descriptor of the context last acted on
+    logits_BKA: Tensor | None  # the backbone's on each context, if the confidence cue is on
 
 
-def own_cues(wanted: list[str]) -> list[str]:
-    return [name for name in wanted if name not in plugins.CUES.built_in]
-
-
-def cues(descriptor_BKH: Tensor, previous_BH: Tensor, logits_BKA: Tensor | None, wanted: list[str]) -> Tensor:
-    """Eq. 10, (B, K, 3): alignment, confidence and stability, each 0 if not wanted. A user's own cues follow."""
+def cues(hypotheses: Hypotheses, names: list[str]) -> Tensor:
+    """Eq. 10: returns alignment, confidence and stability, each 0 if it is not named, and then any user's cues."""
+    descriptor_BKH = hypotheses.descriptor_BKH
     absent_BK = torch.zeros_like(descriptor_BKH[..., 0])
-    alignment = F.cosine_similarity(descriptor_BKH, descriptor_BKH[:, :1], dim=2)
-    stability = F.cosine_similarity(descriptor_BKH, previous_BH[:, None], dim=2)
-    hypotheses = Hypotheses(descriptor_BKH, previous_BH, logits_BKA)
+    alignment_BK = F.cosine_similarity(descriptor_BKH, descriptor_BKH[:, :1], dim=2)
+    stability_BK = F.cosine_similarity(descriptor_BKH, hypotheses.previous_BH[:, None], dim=2)
     columns = [
-        alignment if "alignment" in wanted else absent_BK,
-        absent_BK if logits_BKA is None else -entropy(logits_BKA),
-        stability if "stability" in wanted else absent_BK,
-        *(plugins.CUES.call(name, tuple(absent_BK.shape), hypotheses) for name in own_cues(wanted)),
+        alignment_BK if "alignment" in names else absent_BK,
+        absent_BK if hypotheses.logits_BKA is None else -entropy(hypotheses.logits_BKA),
+        stability_BK if "stability" in names else absent_BK,
+        *(plugins.CUES.call(name, tuple(absent_BK.shape), hypotheses) for name in _users_cues(names)),
     ]
     return torch.stack(columns, 2)
 
 
-class Controller(nn.Module):
-    """Eqs. 11-12."""
+def _users_cues(names: list[str]) -> list[str]:
+    return [name for name in names if name not in plugins.CUES.built_in]
 
-    def __init__(self, cue_count: int = 3) -> None:
+
+class Controller(nn.Module):
+    """The Balanced Controller, which weighs the hypotheses by their cues."""
+
+    def __init__(self, config: SdbConfig) -> None:
         super().__init__()
-        self.hidden = nn.Linear(cue_count, _HIDDEN)
+        self.config = config
+        self.needs_logits = "confidence" in config.cues
+        self.cue_count = 3 + len(_users_cues(config.cues))
+        self.hidden = nn.Linear(self.cue_count, _HIDDEN)
         self.score = nn.Linear(_HIDDEN, 1)
         initialise(self)
         nn.init.zeros_(self.score.weight)
 
     def forward(self, cues_BK3: Tensor) -> Tensor:
+        """Eqs. 11-12: scores each hypothesis, and returns the softmax of the scores."""
         return self.score(F.gelu(self.hidden(cues_BK3)))[..., 0].softmax(1)
 
+    def weigh(self, hypotheses: Hypotheses, step_B: Tensor, seed_B: Tensor) -> tuple[Tensor, Tensor]:
+        """Eqs. 10-12: returns the hypotheses' weights, (B, K), and the cues that they come from."""
+        cues_BK3 = cues(hypotheses, self.config.cues)
+        with full_precision(cues_BK3):
+            return self(cues_BK3), cues_BK3
 
-def moving_average(average_BK: Tensor, weight_BK: Tensor, first_B: Tensor, rho: float) -> Tensor:
-    """Eq. 14. rho gets no gradient in the paper's scheme, so it is a setting rather than a parameter."""
-    return torch.where(first_B[:, None], weight_BK, (1 - rho) * average_BK + rho * weight_BK)
+    def smooth(self, average_BK: Tensor, weight_BK: Tensor) -> Tensor:
+        """Eqs. 14-15: returns the weights' next moving average. An average of zeros has not begun.
+
+        rho gets no gradient in the paper's scheme, so it is a setting rather than a parameter.
+        """
+        rho = self.config.rho
+        return torch.where(average_BK.any(1, keepdim=True), (1 - rho) * average_BK + rho * weight_BK, weight_BK)

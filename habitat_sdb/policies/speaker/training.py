@@ -34,6 +34,8 @@ _DRAWS_PER_PATH = 20
 
 
 class SpeakerTask(TrainingTask):
+    """Trains the speaker on the reference paths' instructions, and validates it by BLEU."""
+
     metric = "bleu"
 
     def objective(self) -> Objective:
@@ -57,23 +59,25 @@ def path_features(model: Model, env: BatchedEnv, episodes: Sequence[Episode], se
 
 
 def speaker_loss(model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
+    """Returns the speaker's mean cross-entropy on the episodes' own instructions."""
     with shapes_for(model, env):
-        journey = path_features(model, env, episodes, seed_B)
+        path = path_features(model, env, episodes, seed_B)
         with stopwatch.section("policy"):
             ids_BL, mask_BL = model.tokenizer([episode.instruction for episode in episodes], env.graphs.device)
-            loss = distributed.mean(cast(Speaker, model.policy).loss(journey, ids_BL, mask_BL), mask_BL[:, 1:].sum())
+            loss = distributed.mean(cast(Speaker, model.policy).loss(path, ids_BL, mask_BL), mask_BL[:, 1:].sum())
     return Loss(loss, {}, sum(len(episode.path) for episode in episodes))
 
 
 def describe(model: Model, env: BatchedEnv, episodes: Sequence[Episode]) -> list[str]:
+    """Returns the instruction that the speaker generates for each episode's path."""
     speaker = cast(Speaker, model.policy.eval())
     with shapes_for(model, env):
-        journey = path_features(model, env, episodes, torch.zeros(len(episodes), dtype=torch.long))
-        return speaker.describe(journey, model.tokenizer)
+        path = path_features(model, env, episodes, torch.zeros(len(episodes), dtype=torch.long))
+        return speaker.generate(path, model.tokenizer)
 
 
 def bleu(model: Model, env: BatchedEnv, episodes: Sequence[Episode]) -> float:
-    """Corpus BLEU, as a fraction, of one description a path against all that path's instructions."""
+    """Returns the corpus BLEU, as a fraction, of one description a path against all of that path's instructions."""
     from sacrebleu import corpus_bleu
 
     references = defaultdict(list)
@@ -123,7 +127,7 @@ class BackTranslation:
         return Loss(real.total + generated.total, parts, real.decisions + generated.decisions)
 
     def _unlabelled_path(self, env: BatchedEnv, like: Episode, rng: np.random.Generator) -> Episode:
-        """A shortest route in the same house with as many hops, and never one that validation uses."""
+        """Returns a shortest path in the same house with as many hops, and never one that validation uses."""
         house = env.assets.data.house(like.scan)
         for start in rng.integers(len(house), size=_DRAWS_PER_PATH).tolist():
             for goal in rng.permutation(len(house))[:_DRAWS_PER_PATH].tolist():
