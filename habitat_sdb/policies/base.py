@@ -26,6 +26,9 @@ OBJECT_LOGITS = "object_logits"  # (B, objects), over the observation's first ob
 CONTEXT = "context"  # (B, L, H), the instruction tokens that a wrapper gave to a policy that thinks
 HYPOTHESIS_WEIGHTS = "hypothesis_weights"  # (B, K), the weights that decided among several readings of the instruction
 HYPOTHESIS_CUES = "hypothesis_cues"  # (B, K, cues), what those weights were worked out from
+HYPOTHESIS_LOGITS = "hypothesis_logits"  # (B, K, A), the action logits under each reading; all -inf if it was not tried
+HYPOTHESIS_CHOICE = "hypothesis_choice"  # (B, K), largest at the one reading that was acted on; absent for a blend
+HYPOTHESIS_EXTRAS = (HYPOTHESIS_WEIGHTS, HYPOTHESIS_CUES, HYPOTHESIS_LOGITS, HYPOTHESIS_CHOICE)
 
 # How pFedNavi treats a parameter group. A shared one is taken from the global model, a selectable one is fused with
 # the client's own if alpha says so, a fused one always is, and a local one is never sent.

@@ -18,8 +18,9 @@ from habitat_sdb.data.episodes import Episode, PredictedObject
 from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.envs.observation import NO_VIEWPOINT
+from habitat_sdb.policies.base import HYPOTHESIS_EXTRAS
 from habitat_sdb.policies.model import Model
-from habitat_sdb.policies.runtime.decisions import CUES, WEIGHTS, Decision, decisions_of
+from habitat_sdb.policies.runtime.decisions import Decision, decisions_of
 from habitat_sdb.trainers.feedback import Feedback, argmax
 from habitat_sdb.trainers.rollout import RolloutOptions, rollout, shapes_for
 from habitat_sdb.trainers.trajectory import Rollout
@@ -52,13 +53,13 @@ class Traces(Mapping[str, list[Decision]]):
     def __init__(self, episodes: Sequence[Episode], recorded: Rollout, device: torch.device) -> None:
         trajectory = recorded.trajectory
         assert trajectory.output and trajectory.offer
-        extras = {name: value for name, value in trajectory.output.extras.items() if name in (WEIGHTS, CUES)}
+        extras = {name: value for name, value in trajectory.output.extras.items() if name in HYPOTHESIS_EXTRAS}
         columns = {
             "live": trajectory.live_D,
             "episode": trajectory.episode_D,
             "route": trajectory.route_DW,
             "object": trajectory.object_D,
-            "option": trajectory.offer.action_viewpoint_BA,
+            "action_viewpoint": trajectory.offer.action_viewpoint_BA,
             "probability": trajectory.output.logits_BA.softmax(1),
             **extras,
         }
@@ -83,6 +84,7 @@ class Traces(Mapping[str, list[Decision]]):
         return [viewpoints[start:end] for start, end in pairwise(bounds)]
 
     def named_objects(self) -> list[int]:
+        """Returns the index of the object that each episode named at its end."""
         return self._columns["object"][self._bounds[1:] - 1].tolist()
 
     def __getitem__(self, instr_id: str) -> list[Decision]:
@@ -98,7 +100,9 @@ class Traces(Mapping[str, list[Decision]]):
     @cached_property
     def _decisions(self) -> list[Decision]:
         columns = {name: torch.from_numpy(values) for name, values in self._columns.items()}
-        return decisions_of(columns["probability"], columns["option"], columns, columns["route"], self._thoughts)
+        return decisions_of(
+            columns["probability"], columns["action_viewpoint"], columns, columns["route"], self._thoughts
+        )
 
 
 @torch.no_grad()

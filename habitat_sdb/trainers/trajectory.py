@@ -12,8 +12,8 @@ from habitat_sdb.common.tensors import concatenate, select_rows
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.base import (
     AUXILIARY_LOSS,
-    HYPOTHESIS_CUES,
-    HYPOTHESIS_WEIGHTS,
+    HYPOTHESIS_EXTRAS,
+    HYPOTHESIS_LOGITS,
     OBJECT_LOGITS,
     VALUE,
     HeadOutput,
@@ -23,10 +23,10 @@ from habitat_sdb.policies.steps import Steps
 
 # With static shapes, a batch has one of these numbers of steps for each episode. R2R's paths fit the first.
 STEP_BUCKETS = (7, 11, 16, 24, 36, 54, 81, 128, 256, 512)
-_EXTRAS = (VALUE, OBJECT_LOGITS, HYPOTHESIS_WEIGHTS, HYPOTHESIS_CUES)
+_EXTRAS = (VALUE, OBJECT_LOGITS, *HYPOTHESIS_EXTRAS)
 _PADDING = {
     **dict.fromkeys(("action_viewpoint_BA", "route_DW", "candidate_viewpoint_BC"), NO_VIEWPOINT),
-    **dict.fromkeys(("logits_BA", OBJECT_LOGITS), -torch.inf),
+    **dict.fromkeys(("logits_BA", OBJECT_LOGITS, HYPOTHESIS_LOGITS), -torch.inf),
 }
 
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from habitat_sdb.policies.base import HYPOTHESIS_WEIGHTS
+from habitat_sdb.trainers.prediction import predict
 from tests.helpers import logits_by_episode, play, tiny_model
 
 POLICIES = [
@@ -35,3 +36,18 @@ def test_only_unsure_episodes_pay_for_other_hypotheses(env, episodes):
     sure = certainty >= model.config.sdb.confident
     assert rows[:2] == [6, 3 * 2] and mixed.extras[HYPOTHESIS_WEIGHTS][sure].tolist() == [[1, 0, 0]] * 3
     torch.testing.assert_close(mixed.logits_BA, torch.where(sure[:, None], first.logits_BA, fixed.logits_BA))
+
+
+@pytest.mark.parametrize("setting", ["sdb.execution=hard", "sdb.execution=soft", "sdb.confident=0.2"])
+def test_a_trace_names_the_move_of_each_hypothesis_and_the_one_that_was_made(setting, env, episodes):
+    traces = predict(tiny_model(setting, "policy.max_steps=4"), env, episodes).traces
+    decisions = [decision for trace in traces.values() for decision in trace]
+    weighed = [decision for decision in decisions if decision.cues]
+    assert weighed and (len(weighed) < len(decisions)) == ("confident" in setting)
+    assert all(len(decision.hypothesis_moves) == (3 if decision.cues else 0) for decision in decisions)
+    for decision in weighed:
+        probabilities = {-1: decision.stop_probability, **decision.probabilities}
+        if "soft" in setting:
+            assert decision.chosen_hypothesis is None
+        else:
+            assert decision.hypothesis_moves[decision.chosen_hypothesis] == max(probabilities, key=probabilities.get)

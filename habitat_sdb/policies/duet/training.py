@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from habitat_sdb.common import distributed
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.randomness import MASK_STREAM, uniform
 from habitat_sdb.common.shapes import is_static, where_true
 from habitat_sdb.common.tensors import gather_tokens, pick, select_rows
@@ -134,7 +135,7 @@ class PretrainingTask(TrainingTask):
     def _pretraining_loss(self, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor) -> Loss:
         rng = np.random.default_rng(int(distributed.all_reduce(seed_B.sum())))
         task = str(rng.choice(self.proxy_tasks))
-        result = self.task_loss(task, model, episodes, seed_B)
+        result = self.task_loss(task, model, env, episodes, seed_B)
         return Loss(result.loss, {f"{task}_loss": result.loss.detach()}, result.decisions)
 
     @torch.no_grad()
@@ -152,15 +153,16 @@ class PretrainingTask(TrainingTask):
             with distributed.alone(), model.compiler.paused(), model.autocast(device):
                 for start in starts:
                     batch = episodes[start : start + size]
-                    result = self.task_loss(task, model, batch, seed_N[start : start + size])
+                    result = self.task_loss(task, model, self.env, batch, seed_N[start : start + size])
                     totals += len(batch) * torch.stack([result.loss, result.accuracy])
             loss, accuracy = (distributed.all_reduce(totals) / len(episodes)).tolist()
             scores |= {f"{task}_loss": loss, f"{task}_accuracy": accuracy}
         return scores
 
-    def task_loss(self, task: str, model: Model, episodes: Sequence[Episode], seed_B: Tensor) -> TaskLoss:
+    def task_loss(
+        self, task: str, model: Model, env: BatchedEnv, episodes: Sequence[Episode], seed_B: Tensor
+    ) -> TaskLoss:
         """Walks part of each episode's path, and poses the task where that ends."""
-        env = self.env
         graphs = env.graphs
         seeds = zip(episodes, seed_B.tolist(), strict=True)
         paths = [_partial_path(task, episode, env, np.random.default_rng(seed)) for episode, seed in seeds]
@@ -174,15 +176,16 @@ class PretrainingTask(TrainingTask):
             env_state = env_state._replace(
                 node_B=upload(ends, graphs.device), progress_B=upload(progress, graphs.device)
             )
-            predictions = self.predict(task, model, tokens, mapped, env_state)
+            predictions = self.predict(task, model, env, tokens, mapped, env_state)
             loss = distributed.mean(predictions.loss_N.where(predictions.counted_N, 0), predictions.counted_N.sum())
             right_N = predictions.answerable_N & (predictions.gap_N == 0)
             return TaskLoss(loss, right_N.sum() / predictions.answerable_N.sum().clamp_min(1), sum(map(len, paths)))
 
-    def predict(self, task: str, model: Model, tokens: Tokens, mapped: MappedPaths, env_state: EnvState) -> Predictions:
+    def predict(
+        self, task: str, model: Model, env: BatchedEnv, tokens: Tokens, mapped: MappedPaths, env_state: EnvState
+    ) -> Predictions:
         """Runs the network on one proxy task, for agents that stand at the ends of the mapped paths."""
         network = model.policy
-        env = self.env
         if task == "mlm":
             tokenizer = model.tokenizer
             return model.compiler(
@@ -198,6 +201,10 @@ class PretrainingTask(TrainingTask):
             objects = env.assets.objects
             views_BVC = env.assets.panoramas.class_logits(env_state.node_B, is_static() and not env.renders_every_step)
             objects_BOC = objects.class_logits(env_state.node_B, is_static()) if objects else None
+            if views_BVC.size(2) != self.config.pretrain.view_classes:
+                raise UserError(
+                    "The training sets' features do not hold the same class logits. Leave mrc out of pretrain.tasks."
+                )
             return model.compiler(
                 masked_region_classification, network, tokens, mapped, env_state.seed_B, views_BVC, objects_BOC
             )

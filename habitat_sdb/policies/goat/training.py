@@ -41,10 +41,12 @@ class GoatNavigationTask(NavigationTask):
 class GoatPretrainingTask(PretrainingTask):
     """DUET's proxy tasks, and cross-modal feature pooling (cfp)."""
 
-    def predict(self, task: str, model: Model, tokens: Tokens, mapped: MappedPaths, env_state: EnvState) -> Predictions:
+    def predict(
+        self, task: str, model: Model, env: BatchedEnv, tokens: Tokens, mapped: MappedPaths, env_state: EnvState
+    ) -> Predictions:
         if task == "cfp":
             return _contrastive_loss(model.compiler(pooled_streams, model.policy, tokens, mapped))
-        return super().predict(task, model, tokens, mapped, env_state)
+        return super().predict(task, model, env, tokens, mapped, env_state)
 
 
 def pooled_streams(network: Pretraining, tokens: Tokens, mapped: MappedPaths) -> PooledFeatures:

@@ -5,11 +5,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from torch import Tensor
 
-from habitat_sdb.policies.base import HYPOTHESIS_CUES, HYPOTHESIS_WEIGHTS
-
-# TEMPORARY
-CUES = HYPOTHESIS_CUES
-WEIGHTS = HYPOTHESIS_WEIGHTS
+from habitat_sdb.policies.base import HYPOTHESIS_CHOICE, HYPOTHESIS_CUES, HYPOTHESIS_LOGITS, HYPOTHESIS_WEIGHTS
 
 
 class Decision(msgspec.Struct, omit_defaults=True, gc=False):
@@ -21,6 +17,9 @@ class Decision(msgspec.Struct, omit_defaults=True, gc=False):
     hypothesis_weights: list[float] = []
     cues: list[list[float]] = []  # for each hypothesis; empty where adaptive K weighed none
     thought: str | None = None
+    # The viewpoint that each hypothesis would choose, -1 for stop. It is empty where they were not all tried.
+    hypothesis_moves: list[int] = []
+    chosen_hypothesis: int | None = None  # the slot that was acted on, or None for a blend
 
 
 def decisions_of(
@@ -35,6 +34,7 @@ def decisions_of(
     def listed(values: Tensor | None) -> list:
         return [[] for _ in route_BW] if values is None else values.double().round(decimals=4).tolist()
 
+    choice_BK = extras.get(HYPOTHESIS_CHOICE)
     rows = zip(
         route_BW.tolist(),
         action_viewpoint_BA.tolist(),
@@ -42,6 +42,8 @@ def decisions_of(
         listed(extras.get(HYPOTHESIS_WEIGHTS)),
         listed(extras.get(HYPOTHESIS_CUES)),
         thoughts or [None] * len(route_BW),
+        _hypothesis_moves(extras.get(HYPOTHESIS_LOGITS), action_viewpoint_BA),
+        [None] * len(route_BW) if choice_BK is None else choice_BK.argmax(1).tolist(),
         strict=True,
     )
     return [
@@ -52,6 +54,16 @@ def decisions_of(
             weights,
             cues if any(map(any, cues)) else [],
             thought,
+            moves,
+            chosen,
         )
-        for route, viewpoints, probabilities, weights, cues, thought in rows
+        for route, viewpoints, probabilities, weights, cues, thought, moves, chosen in rows
     ]
+
+
+def _hypothesis_moves(logits_BKA: Tensor | None, action_viewpoint_BA: Tensor) -> list[list[int]]:
+    if logits_BKA is None:
+        return [[] for _ in action_viewpoint_BA]
+    best_BK, action_BK = logits_BKA.max(2)
+    rows = zip(action_viewpoint_BA.gather(1, action_BK).tolist(), best_BK.isfinite().all(1).tolist(), strict=True)
+    return [moves if all_tried else [] for moves, all_tried in rows]

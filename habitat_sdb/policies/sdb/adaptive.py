@@ -7,8 +7,6 @@ from torch import Tensor
 from habitat_sdb.common.tensors import select_rows, zip_tensors
 from habitat_sdb.configs.schema import SdbConfig
 from habitat_sdb.policies.base import (
-    HYPOTHESIS_CUES,
-    HYPOTHESIS_WEIGHTS,
     DetailT,
     Evidence,
     HeadOutput,
@@ -42,7 +40,7 @@ class AdaptiveSdb(Sdb[HistoryT, DetailT]):
         anchor_B1LH = self.expansion.contexts(instruction.tokens_BLH[:, None], None, mask_BL, sequence).float()
         anchor = Instruction(anchor_B1LH[:, 0], mask_BL)
         anchor_output = self.backbone.head(anchor, evidence, memory.backbone)
-        output = self.finish_step(anchor_output, self._anchor_extras(memory), anchor, memory)
+        output = self.finish_step(anchor_output, self._anchor_extras(anchor_output, memory), anchor, memory)
 
         unsure = (anchor_output.logits_BA.softmax(1).amax(1) < self.threshold).nonzero()[:, 0]
         if not len(unsure):
@@ -54,12 +52,17 @@ class AdaptiveSdb(Sdb[HistoryT, DetailT]):
         selected = self.select(bank, evidence, memory)
         return zip_tensors(lambda every, some: every.index_copy(0, unsure, some), output, selected)
 
-    def _anchor_extras(self, memory: SdbMemory) -> dict[str, Tensor]:
-        """Returns the extras of a step that the anchor decided: all weight on slot 0, and cues of zero."""
-        extras = {HYPOTHESIS_WEIGHTS: F.one_hot(torch.zeros_like(memory.step_B), self.config.hypotheses).float()}
+    def _anchor_extras(self, anchor_output: HeadOutput, memory: SdbMemory) -> dict[str, Tensor]:
+        """Returns the extras of a step that the anchor decided: all weight on slot 0, no cues and no other trials."""
+        slots = self.config.hypotheses
+        weight_BK = F.one_hot(torch.zeros_like(memory.step_B), slots).float()
+        cues_BK3 = None
+        logits_BKA = None
         if self.selector.cue_count:
-            extras[HYPOTHESIS_CUES] = memory.average_BK.new_zeros(*memory.average_BK.shape, self.selector.cue_count)
-        return extras
+            cues_BK3 = weight_BK.new_zeros(*weight_BK.shape, self.selector.cue_count)
+        if self.selector.needs_logits:
+            logits_BKA = F.pad(anchor_output.logits_BA[:, None], (0, 0, 0, slots - 1), value=-torch.inf)
+        return self.trace_extras(weight_BK, cues_BK3, logits_BKA)
 
     def _complete_bank(
         self,

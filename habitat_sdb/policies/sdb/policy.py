@@ -14,7 +14,9 @@ from habitat_sdb.envs.observation import Observation
 from habitat_sdb.policies.base import (
     AUXILIARY_LOSS,
     CONTEXT,
+    HYPOTHESIS_CHOICE,
     HYPOTHESIS_CUES,
+    HYPOTHESIS_LOGITS,
     HYPOTHESIS_WEIGHTS,
     DetailT,
     Evidence,
@@ -101,7 +103,7 @@ class Sdb(Wrapper[HistoryT, DetailT, SdbMemory]):
         hypotheses = Hypotheses(descriptor_BKH, previous_BH, bank.logits_BKA)
         weight_BK, cues_BK3 = self.selector.weigh(hypotheses, memory.step_B, memory.seed_B)
 
-        if self.training or self.config.execution == "soft":
+        if self.blends:
             # Eq. 13: training acts on the blend.
             with full_precision(weight_BK):
                 context_BLH = (weight_BK[:, None] @ bank.context_BKLH.flatten(2)).view_as(bank.context_BKLH[:, 0])
@@ -111,11 +113,8 @@ class Sdb(Wrapper[HistoryT, DetailT, SdbMemory]):
             weight_BK = self.selector.smooth(memory.average_BK, weight_BK)
             context_BLH, output = self._act_on_slot(bank, weight_BK.argmax(1), evidence, memory)
 
-        extras = {HYPOTHESIS_WEIGHTS: weight_BK}
-        if cues_BK3 is not None:
-            extras[HYPOTHESIS_CUES] = cues_BK3
-
         # Eq. 16 is the backbone's own loss, in trainers/objectives.py, which adds the regulariser of Eqs. 17-20.
+        extras = self.trace_extras(weight_BK, cues_BK3, hypotheses.logits_BKA)
         if self.training and self.regulariser:
             with full_precision(weight_BK):
                 regulariser_B = self.regulariser(descriptor_BKH, weight_BK)
@@ -123,6 +122,11 @@ class Sdb(Wrapper[HistoryT, DetailT, SdbMemory]):
 
         acted_on = Instruction(context_BLH, bank.mask_BL)
         return self.finish_step(output, extras, acted_on, memory._replace(average_BK=weight_BK.detach()))
+
+    @property
+    def blends(self) -> bool:
+        """Whether the backbone acts on the blend of the contexts, rather than on one of them."""
+        return self.training or self.config.execution == "soft"
 
     def run_trials(
         self, context_BKLH: Tensor, mask_BL: Tensor, evidence: Evidence[DetailT], memory: SdbMemory
@@ -150,6 +154,20 @@ class Sdb(Wrapper[HistoryT, DetailT, SdbMemory]):
             return context_BLH, self.backbone.head(Instruction(context_BLH, bank.mask_BL), evidence, memory.backbone)
         rows = torch.arange(len(slot_B), device=slot_B.device) * self.config.hypotheses + slot_B
         return context_BLH, select_rows(bank.trials, rows)
+
+    def trace_extras(self, weight_BK: Tensor, cues_BK3: Tensor | None, logits_BKA: Tensor | None) -> dict[str, Tensor]:
+        """Returns the extras that show how a step was decided.
+
+        They are floats and not indices, because a compiled graph may break a near tie otherwise than its eager check.
+        """
+        extras = {HYPOTHESIS_WEIGHTS: weight_BK}
+        if cues_BK3 is not None:
+            extras[HYPOTHESIS_CUES] = cues_BK3
+        if logits_BKA is not None and not self.training:
+            extras[HYPOTHESIS_LOGITS] = logits_BKA
+        if not self.blends:
+            extras[HYPOTHESIS_CHOICE] = weight_BK
+        return extras
 
     def finish_step(
         self, output: HeadOutput, extras: dict[str, Tensor], acted_on: Instruction, memory: SdbMemory
