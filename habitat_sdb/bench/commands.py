@@ -13,6 +13,8 @@ from habitat_sdb.configs.schema import Config
 
 
 class Size(NamedTuple):
+    """The experiments and amounts that the commands are timed with."""
+
     central: str
     federated: str
     pictures: str
@@ -38,6 +40,7 @@ SIZES = {
 
 
 def command_lines(size: Size) -> dict[str, str]:
+    """Returns what follows `python -m` in each timed command, by name."""
     length = f"train.iterations={size.iterations}"
     clients = " ".join(f"home{n}" for n in range(size.clients))
     lines = {
@@ -66,6 +69,7 @@ def command_lines(size: Size) -> dict[str, str]:
 
 
 def time_commands(config: Config, size: str) -> Iterator[tuple[str, Result]]:
+    """Yields each command's time and peak memory."""
     with workspace(config) as space:
         (space.folder / "scene.glb").symlink_to(rooms_file(SIZES[size].triangles).absolute())
         for name, line in command_lines(SIZES[size]).items():

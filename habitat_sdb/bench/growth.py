@@ -23,7 +23,7 @@ def _records(demo: DataFolder, split: str) -> list[dict[str, Any]]:
 
 
 def _repeated(demo: DataFolder, split: str, count: int, path: Path) -> None:
-    """As PREVALENT's set is laid out: an instruction to a record, with its token ids."""
+    """Writes a split's paths over and over, laid out as PREVALENT's are: an instruction and its ids to a record."""
     plain = _records(demo, split)
     ids = {"instr_encodings": [list(range(1000, 1030))]}
     write_json(path, [record | ids | {"path_id": n} for n, record in enumerate(islice(cycle(plain), count))])
@@ -40,7 +40,7 @@ def _evaluated_episodes(demo: DataFolder, folder: Path, count: int) -> str:
 
 
 def _clients(demo: DataFolder, folder: Path, count: int) -> str:
-    """Copies of one house. Their state goes to disk beyond a budget that ten of them fill."""
+    """Prepares clients that are copies of one house. Their state goes to disk beyond a budget that ten of them fill."""
     records = _records(demo, "train")
     scans = [f"copy{number}" for number in range(count)]
     original = records[0]["scan"]
@@ -81,7 +81,8 @@ KINDS: dict[str, tuple[Callable[[DataFolder, Path, int], str], int]] = {
 
 
 def time_growth(config: Config, kind: str) -> Iterator[tuple[str, Result]]:
-    (prepare, fewer) = KINDS[kind]
+    """Yields the cost of a command at two sizes, and the ratios between them."""
+    prepare, fewer = KINDS[kind]
     demo = open_data(DataConfig(), "demo")
     costs = []
     with workspace(config) as space:

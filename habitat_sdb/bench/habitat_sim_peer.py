@@ -22,7 +22,7 @@ _CUBE_DIRECTIONS = np.radians([[0, 0], [90, 0], [180, 0], [270, 0], [0, 90], [0,
 
 
 class HabitatSimViews:
-    """The 36 views, from 36 cameras or from six cube faces resampled as ours are."""
+    """Renders the 36 views, with 36 cameras or with six cube faces that are resampled as ours are."""
 
     def __init__(self, scene: Path, cameras: int, device: torch.device) -> None:
         gpu, _ = open_context(device)

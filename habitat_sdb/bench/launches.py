@@ -25,6 +25,7 @@ _ITERATIONS = 2
 
 
 def count_launches(config: Config, workloads: Mapping[str, partial]) -> Iterator[tuple[str, Result]]:
+    """Yields the launches and the waits of one iteration of each row."""
     for row in ROWS:
         launches, waits = count_row(config, row, workloads[row])
         yield f"launches_{row}", Result(launches, "launches/iteration")
@@ -32,7 +33,7 @@ def count_launches(config: Config, workloads: Mapping[str, partial]) -> Iterator
 
 
 def count_row(config: Config, row: str, workload: partial) -> tuple[float, float]:
-    """An iteration is one training step without the optimiser, or one batch of an evaluation."""
+    """Returns the launches and waits of one training step without the optimiser, or of one evaluation batch."""
     from habitat_sdb.bench import simulated_gpu as gpu
 
     evaluates = row.endswith("_eval")

@@ -12,12 +12,14 @@ from habitat_sdb.common.tensors import synchronize
 
 
 class Result(NamedTuple):
+    """One measured figure."""
+
     value: float
     unit: str
 
 
 def rate(work: Callable[[], float], device: torch.device) -> float:
-    """`work` returns how much it did."""
+    """Returns how much `work` does in a second. It must return how much it did."""
     synchronize(device)
     start = time.perf_counter()
     amount = work()
@@ -26,7 +28,7 @@ def rate(work: Callable[[], float], device: torch.device) -> float:
 
 
 def median_rate(work: Callable[[int], float], device: torch.device, seconds: float = 6.0, rounds: int = 3) -> float:
-    """`work(i)` does round i and returns how much it did. Round 0 warms up and is not counted."""
+    """Returns the median rate of `work(i)`, which does round i and returns how much it did. Round 0 only warms up."""
     work(0)
     rates: list[float] = []
     deadline = time.perf_counter() + seconds

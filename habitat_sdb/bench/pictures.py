@@ -28,11 +28,13 @@ def _views(triangles: int, device: torch.device) -> Callable[[int, int], Tensor]
 
 
 def render(config: Config, device: torch.device, triangles: int = 1_000_000) -> Result:
+    """Returns how fast the built-in rasteriser draws panoramas, in two houses by turns."""
     views = _views(triangles, device)
     return Result(median_rate(lambda round: len(views(8, round)), device), _UNIT)
 
 
 def render_habitat_sim(config: Config, device: torch.device, cameras: int, triangles: int = 1_000_000) -> Result:
+    """Returns how fast habitat-sim draws the same panoramas."""
     scenes = [str(rooms_file(triangles, seed=seed)) for seed in range(len(HOUSES))]
     command = [sys.executable, "-m", habitat_sim_peer.__name__, str(cameras), str(device), *scenes]
     finished = subprocess.run(command, capture_output=True, text=True)
@@ -48,7 +50,7 @@ def _panoramas_per_round(device: torch.device) -> int:
 
 @torch.no_grad()
 def live(config: Config, device: torch.device) -> Result:
-    """On a GPU a round holds several batches, since one renders while the one before it is encoded."""
+    """Returns how fast panoramas are rendered and encoded. On a GPU, one batch renders while another is encoded."""
     views = _views(1_000_000, device)
     count = _panoramas_per_round(device)
     num_batches = 8 if device.type == "cuda" else 1
@@ -64,7 +66,7 @@ def live(config: Config, device: torch.device) -> Result:
 
 @torch.no_grad()
 def encoder_alone(config: Config, device: torch.device) -> Result:
-    """The bare network, compiled, on ready images. In bf16, unless a CPU is faster without it."""
+    """Returns how fast the bare, compiled network encodes ready images: in bf16, unless a CPU is faster without."""
     dtype = feature_dtype(device)
     count = _panoramas_per_round(device)
     network = torch.compile(TimmEncoder(config.vision).network.to(device, dtype))

@@ -38,7 +38,7 @@ _LOCAL_EPOCHS = 1
 def _setting(
     config: Config, device: torch.device, width: int, split: str = "val_unseen"
 ) -> tuple[Model, BatchedEnv, list[Episode]]:
-    """Weights and features are random, so that no download or scene is needed."""
+    """Returns a model, an environment and episodes. Weights and features are random, so no scene is needed."""
     torch.manual_seed(0)
     data = DataFolder(config.data)
     episodes = read_episodes(data, "r2r", split)
@@ -54,12 +54,14 @@ def _experiment(config: Config, name: str, overrides: Sequence[str]) -> Config:
 
 
 class Workload(NamedTuple):
+    """A model, and the work to time with it."""
+
     model: Model
     work: Callable[[int], int]  # does the round of that number, and returns its decisions
 
 
 def training(config: Config, device: torch.device, experiment: str, overrides: Sequence[str], width: int) -> Workload:
-    """A round is one iteration."""
+    """Returns a workload whose round is one training iteration."""
     model, env, episodes = _setting(_experiment(config, experiment, overrides), device, width)
     learner = Learner(model, env)
 
@@ -79,7 +81,7 @@ def evaluating(
     overrides: Sequence[str] = (),
     repeat: bool = False,
 ) -> Workload:
-    """A round is `evaluate` on some episodes, which with `repeat` are the same each time.
+    """Returns a workload whose round is `evaluate` on some episodes, which with `repeat` are the same each time.
 
     The network runs at every step but the teacher moves, so that the work does not depend on the weights.
     """
@@ -96,6 +98,7 @@ def evaluating(
 
 
 def decision_rate(config: Config, device: torch.device, workload: Callable[[Config, torch.device], Workload]) -> Result:
+    """Returns a workload's decisions a second, once any compiling is over."""
     model, work = workload(config, device)
     for round in range(_COMPILING_ROUNDS if model.compiler.enabled else 0):
         work(round)
@@ -103,7 +106,7 @@ def decision_rate(config: Config, device: torch.device, workload: Callable[[Conf
 
 
 def federated_round(config: Config, device: torch.device, method: str) -> Result:
-    """A steady round of 12 training houses: each already has a model, W and optimiser state, as on a third round."""
+    """Returns the local iterations a second of 12 clients that each have a model, W and optimiser state already."""
     model, env, episodes = _setting(_experiment(config, "pfednavi_r2r", []), device, 2048, "train")
     learner = Learner(model, env)
     strategy = STRATEGIES[method](model.config.federated, model.policy)

@@ -20,10 +20,13 @@ _POLL_S = 0.02
 
 
 class Cost(NamedTuple):
+    """The time and peak memory of one command."""
+
     seconds: float
     peak_gb: float  # resident, with any child processes
 
     def results(self, name: str) -> Iterator[tuple[str, Result]]:
+        """Yields the two figures under this name."""
         yield name, Result(self.seconds, "s")
         yield f"{name}_memory", Result(self.peak_gb, "GB")
 
@@ -35,7 +38,7 @@ class Workspace(NamedTuple):
     roots: Sequence[str]
 
     def run(self, words: Sequence[str], until: str | None = None) -> Cost:
-        """`words` follow `python -m`. With `until`, the command is ended once it has written that file."""
+        """Runs `python -m` with these words and returns the cost. With `until`, it ends once that file exists."""
         roots = os.pathsep.join([*self.roots, str(self.folder / "data")])
         environment = os.environ | {"HABITAT_SDB_DATA": roots, "HABITAT_SDB_CACHE": str(self.folder / "cache")}
         start = time.perf_counter()
@@ -60,5 +63,6 @@ class Workspace(NamedTuple):
 
 @contextmanager
 def workspace(config: Config) -> Iterator[Workspace]:
+    """Yields a workspace that is deleted after the block."""
     with TemporaryDirectory(prefix="habitat-sdb-bench-") as folder:
         yield Workspace(Path(folder), config.data.roots)

@@ -12,7 +12,7 @@ from habitat_sdb.vision.sources.base import CameraPose
 
 
 def rooms_file(triangles: int = 1_000_000, texture_size: int = 2048, seed: int = 0) -> Path:
-    """The rooms as a .glb, which is written once, to the cache folder."""
+    """Returns a .glb of generated rooms, which is written once, to the cache folder."""
     name = f"rooms-{triangles}-{texture_size}-{seed}.glb"
     try:
         return _written(cache_folder() / "bench" / name, triangles, texture_size, seed)
@@ -39,5 +39,5 @@ HOUSES = [unconnected_house(str(seed), camera_positions(1000, seed)) for seed in
 
 
 def mixed_shots(count: int, round: int) -> list[CameraPose]:
-    """New positions each round, in one house and the other by turns."""
+    """Returns camera poses that are new each round, in one house and the other by turns."""
     return [CameraPose(HOUSES[shot % len(HOUSES)], (round * count + shot) % 1000) for shot in range(count)]

@@ -39,19 +39,23 @@ _thread = threading.local()
 
 
 def on_gpu(tensor: Tensor) -> bool:
+    """Returns whether a tensor is on the simulated GPU."""
     return getattr(tensor.untyped_storage(), "on_gpu", False)
 
 
 def placed(tensor: Tensor, gpu: bool = True) -> Tensor:
+    """Marks a tensor's storage as on the GPU or off it, and returns the tensor."""
     tensor.untyped_storage().on_gpu = gpu  # type: ignore[attr-defined]
     return tensor
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    """Returns the tensors in nested containers."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def wait() -> None:
+    """Counts a wait of the host, under the line of this package that caused it."""
     frame: FrameType | None = sys._getframe()
     while frame and ("habitat_sdb" not in frame.f_code.co_filename or frame.f_code.co_filename == __file__):
         frame = frame.f_back
@@ -64,7 +68,7 @@ def _launch(name: str) -> None:
 
 
 class Placement(TorchDispatchMode):
-    """It lies below autograd, so that gradients too are where their inputs are."""
+    """Counts launches, and refuses mixed devices. It lies below autograd, so that gradients follow their inputs."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name = op.overloadpacket.__name__
@@ -86,7 +90,7 @@ class Placement(TorchDispatchMode):
 
 
 class Interface(TorchFunctionMode):
-    """It answers questions about a tensor's device, and carries out transfers and autocast."""
+    """Answers questions about a tensor's device, and carries out transfers and autocast."""
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name = getattr(function, "__name__", "")
@@ -219,24 +223,22 @@ def _as_graph(function: Callable, **options: Any) -> Callable:
 @contextmanager
 def simulated_gpu() -> Iterator[None]:
     """Within the block, this thread sees one GPU. The counters start from zero."""
-    predicted_objects: dict[str, Any] = {
+    # What each of these functions of torch.cuda returns.
+    answers: dict[str, Any] = {
         "is_available": True,
         "device_count": 1,
         "current_device": 0,
         "is_bf16_supported": True,
-    }
-    predicted_objects |= {
         "mem_get_info": (2**33, 2**33),
         "get_device_name": "simulated",
         "is_current_stream_capturing": False,
+        "get_rng_state": None,
+        "set_rng_state": None,
+        "current_stream": _Stream(),
+        "stream": nullcontext(),
     }
-    predicted_objects |= {"get_rng_state": None, "set_rng_state": None}
-    predicted_objects |= {"current_stream": _Stream(), "stream": nullcontext()}
     patches: list[tuple[Any, str, Any]] = [
-        *(
-            (torch.cuda, name, lambda *args, predicted_object=predicted_object, **kwargs: predicted_object)
-            for name, predicted_object in predicted_objects.items()
-        ),
+        *((torch.cuda, name, lambda *args, answer=answer, **kwargs: answer) for name, answer in answers.items()),
         (torch.cuda, "Stream", _Stream),
         (torch.cuda, "synchronize", lambda device=None: wait()),
         (torch.cuda, "default_generators", (torch.default_generator,)),

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from habitat_sdb.bench import commands, growth, launches, pictures, policies, scale
+from habitat_sdb.bench import agents, commands, growth, launches, pictures, policies, scale
 from habitat_sdb.bench.measuring import Result
 from habitat_sdb.configs.schema import Config
 
@@ -61,6 +61,8 @@ SERIES: dict[str, Callable[[Config], Iterator[tuple[str, Result]]]] = {
     "launches": partial(launches.count_launches, workloads=WORKLOADS),
     **{f"commands_{size}": partial(commands.time_commands, size=size) for size in commands.SIZES},
     **{f"growth_{kind}": partial(growth.time_growth, kind=kind) for kind in growth.KINDS},
+    "agents": agents.time_agents,
+    "agent_jobs": agents.time_jobs,
     "scale": scale.time_scale,
 }
 _DEFAULT = (
@@ -76,7 +78,7 @@ PEERS = {
 
 
 def with_peers(names: list[str]) -> list[str]:
-    """The named benchmarks, each followed by those of its peers that can run here."""
+    """Returns the named benchmarks, each followed by those of its peers that can run here."""
     have_sim = find_spec("habitat_sim") is not None
     chosen = []
     for name in names or _DEFAULT:
@@ -85,6 +87,7 @@ def with_peers(names: list[str]) -> list[str]:
 
 
 def measure(name: str, config: Config, device: torch.device) -> Iterator[tuple[str, Result]]:
+    """Runs one benchmark and yields its results by name."""
     if name in SERIES:
         yield from SERIES[name](config)
     else:
@@ -92,6 +95,7 @@ def measure(name: str, config: Config, device: torch.device) -> Iterator[tuple[s
 
 
 def ratios(results: dict[str, Result]) -> dict[str, Result]:
+    """Returns each result divided by each of its peers' that was measured."""
     return {
         f"{name}_vs_{peer.removeprefix(f'{name}_')}": Result(results[name].value / results[peer].value, "x")
         for name, peers in PEERS.items()
@@ -101,6 +105,7 @@ def ratios(results: dict[str, Result]) -> dict[str, Result]:
 
 
 def describe_machine(device: torch.device) -> dict[str, str | int]:
+    """Returns the device and the versions that the figures depend on."""
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
         "threads": torch.get_num_threads(),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from habitat_sdb.cli.options import data_folders, experiment_config, leading_experiment
-from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.errors import UserError, counted
 from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.loading import load_config
 from habitat_sdb.configs.paths import pin_paths
@@ -111,7 +111,8 @@ def _check(arguments: Namespace) -> None:
     if found.problems:
         print(*found.problems, sep="\n")
         raise UserError(f"Problems found: {len(found.problems)}. `habitat-sdb data fetch` downloads the public files.")
-    print(f"Ready: {found.episodes:,} episodes in {len(found.houses)} houses; {picture_label(found.vision)}.")
+    amounts = f"{counted(found.episodes, 'episode')} in {counted(len(found.houses), 'house')}"
+    print(f"Ready: {amounts}; {picture_label(found.vision)}.")
 
 
 def _stand_ins(arguments: Namespace) -> None:

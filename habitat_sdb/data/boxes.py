@@ -25,7 +25,7 @@ _Pixels = Annotated[float, msgspec.Meta(ge=-10_000, le=10_000)]
 
 
 class Boxes(msgspec.Struct, gc=False):
-    """One object at one viewpoint. A box is left, top, width and height."""
+    """One object at one viewpoint, with a box in each view that shows it. A box is left, top, width and height."""
 
     visible_pos: list[Annotated[int, msgspec.Meta(ge=0, lt=VIEWS)]]
     bbox2d: list[tuple[_Pixels, _Pixels, _Pixels, _Pixels]]
@@ -37,7 +37,7 @@ class Boxes(msgspec.Struct, gc=False):
 
     @property
     def _best(self) -> int:
-        """The largest box that the frame does not cut, or failing that the largest."""
+        """The index of the largest box that the frame does not cut or, failing that, of the largest."""
 
         def merit(index: int) -> tuple[bool, float]:
             left, top, width, height = self.bbox2d[index]
@@ -47,18 +47,19 @@ class Boxes(msgspec.Struct, gc=False):
 
     @property
     def size(self) -> tuple[float, float]:
-        """Height and width, as shares of the picture's."""
+        """The best box's height and width, as fractions of the picture's."""
         return self.bbox2d[self._best][3] / HEIGHT, self.bbox2d[self._best][2] / WIDTH
 
     @property
     def direction(self) -> tuple[float, float]:
+        """The heading and elevation of the best box's centre, in the world's frame."""
         heading, elevation = direction_of(self.rays(np.array(0.5), np.array(0.5)))
         return float(heading % math.tau), float(elevation)
 
     def rays(self, across: np.ndarray, down: np.ndarray) -> np.ndarray:
-        """World directions through points of the best box, which runs from 0 to 1 each way. Their depth is 1."""
+        """Returns world directions of depth 1 through points of the best box, which runs from 0 to 1 each way."""
         view = self.visible_pos[self._best]
-        (left, top, width, height) = self.bbox2d[self._best]
+        left, top, width, height = self.bbox2d[self._best]
         x = (left + across * width - WIDTH / 2) / FOCAL
         y = (top + down * height - HEIGHT / 2) / FOCAL
         return np.stack(np.broadcast_arrays(x, y, 1.0), -1) @ camera_axes(VIEW_HEADINGS[view], VIEW_ELEVATIONS[view])
@@ -69,7 +70,7 @@ BoxFile = dict[str, dict[str, Boxes]]
 
 
 def read_boxes(path: Path) -> BoxFile:
-    """DUET's merged file, or the published folder of a file a viewpoint, or an archive of that. Unseen objects go."""
+    """Returns the visible objects in DUET's merged file, in the published folder, or in an archive of that."""
     if path.is_dir():
         parts = {file.stem: read_json(file, BoxFile) for file in path.glob("[!.]*.json")}
     elif ".tar" in path.suffixes:
@@ -87,13 +88,15 @@ def read_boxes(path: Path) -> BoxFile:
 
 def _read_archive(path: Path) -> dict[str, BoxFile]:
     parts = {}
-    room = MAX_JSON_BYTES
+    bytes_left = MAX_JSON_BYTES
     try:
         with tarfile.open(path) as archive:
             for member in archive:
                 match = re.search(r"(?:^|/)BBox/(\w+)\.json$", member.name)
-                if match and member.isfile() and (file := archive.extractfile(member)):
-                    if (room := room - member.size) < 0:
+                file = archive.extractfile(member) if match and member.isfile() else None
+                if match and file:
+                    bytes_left -= member.size
+                    if bytes_left < 0:
                         raise UserError(f"{path} holds more than the limit of 2 GiB of JSON.")
                     parts[match[1]] = parse_json(file.read(), BoxFile, path / member.name)
     except (tarfile.TarError, EOFError, OSError, lzma.LZMAError, zlib.error) as error:

@@ -8,7 +8,7 @@ from habitat_sdb.common.files import read_text
 
 
 class Categories:
-    """Numbered in order of first mention, with one more for all other names, as GOAT's weights expect."""
+    """Numbers categories in order of first mention, with one more for all other names, as GOAT's weights expect."""
 
     def __init__(self, path: Path) -> None:
         rows = [line.split("\t") for line in read_text(path).splitlines()[1:] if line.strip()]
@@ -19,6 +19,7 @@ class Categories:
         self._other = len(numbers)
 
     def __call__(self, name: str) -> int:
+        """Returns the number of the category that an object's name belongs to."""
         words = re.sub(r"\d", "", re.sub(r"[^\w\s]", " ", name.lower().strip()))
         singulars = [] if " " in words else [re.sub("(?<!s)s$", "", words), words.removesuffix("es")]
         forms = [*singulars, words, words.partition(" ")[0]]

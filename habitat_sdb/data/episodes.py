@@ -16,7 +16,7 @@ Direction = tuple[float, float]  # heading and elevation in the world's frame
 
 
 class Target(msgspec.Struct, frozen=True, gc=False):
-    """REVERIE names its object. SOON outlines it, as seen from each goal viewpoint."""
+    """The object to find. REVERIE names it, and SOON outlines it as seen from each goal viewpoint."""
 
     viewpoints: tuple[int, ...]
     object_ids: tuple[str | None, ...]  # at each of them; SOON's are its pseudo-labels, where it has any
@@ -24,6 +24,8 @@ class Target(msgspec.Struct, frozen=True, gc=False):
 
 
 class Episode(msgspec.Struct, frozen=True, gc=False):
+    """One instruction, with the path that it describes."""
+
     instr_id: str
     scan: str
     instruction: str
@@ -37,11 +39,11 @@ class PredictedObject(NamedTuple):
 
     object_id: str | None = None
     direction: Direction | None = None
-    size: tuple[float, float] | None = None  # its box's height and width, as shares of the picture's
+    size: tuple[float, float] | None = None  # its box's height and width, as fractions of the picture's
 
 
 def is_inside(outline: Sequence[Direction], direction: Direction, unwrap: bool = True) -> bool:
-    """Strictly. With `unwrap`, an outline may cross north."""
+    """Returns whether a direction lies strictly inside an outline. With `unwrap`, the outline may cross north."""
     x, y = (np.array(outline) - direction).T
     if unwrap:
         x = (x - x[0] + math.pi) % math.tau - math.pi + (x[0] + math.pi) % math.tau - math.pi
@@ -53,6 +55,7 @@ def is_inside(outline: Sequence[Direction], direction: Direction, unwrap: bool =
 
 
 def is_grounded(target: Target, viewpoint: int, predicted_object: PredictedObject, unwrap: bool = True) -> bool:
+    """Returns whether an agent that stops at this viewpoint has named, or pointed at, the target."""
     if not target.outlines:
         return predicted_object.object_id == target.object_ids[0]
     if predicted_object.direction is None or viewpoint not in target.viewpoints:
@@ -61,7 +64,10 @@ def is_grounded(target: Target, viewpoint: int, predicted_object: PredictedObjec
 
 
 def resample_goal(episode: Episode, house: House, rng: np.random.Generator, shortest: bool = False) -> Episode:
-    """As training sees it: bound for any of its goal viewpoints and, in SOON, facing any way."""
+    """Returns the episode as training sees it: bound for any of its goal viewpoints and, in SOON, facing any way.
+
+    With `shortest`, an episode that has no target object also takes the shortest route to its goal.
+    """
     start = episode.path[0]
     goals = [episode.path[-1]]
     heading = episode.heading
@@ -75,11 +81,11 @@ def resample_goal(episode: Episode, house: House, rng: np.random.Generator, shor
 
 
 def spread_sample(episodes: Sequence[Episode], count: int | None) -> list[Episode]:
-    """At most `count` episodes, evenly spaced through the split."""
+    """Returns at most `count` episodes, evenly spaced through the split."""
     count = min(count or len(episodes), len(episodes))
     return [episodes[index * len(episodes) // count] for index in range(count)]
 
 
 def has_goals(episodes: Sequence[Episode]) -> bool:
-    """Test splits hold their goals back."""
+    """Returns whether the episodes can be scored. Test splits hold their goals back."""
     return any(len(episode.path) > 1 for episode in episodes)

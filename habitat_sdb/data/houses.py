@@ -20,6 +20,8 @@ _FACING_NORTH = np.array([[1.0, 0, 0], [0, 0, 1], [0, -1, 0]])
 
 
 class ConnectivityEntry(msgspec.Struct):
+    """One viewpoint in Matterport3DSimulator's connectivity file."""
+
     image_id: str
     pose: Annotated[list[float], msgspec.Meta(min_length=16, max_length=16)]
     included: bool
@@ -37,6 +39,8 @@ class Edges(NamedTuple):
 
 
 class House:
+    """A house's navigation graph: its viewpoints, their cameras' poses, and which are joined."""
+
     def __init__(
         self,
         scan: str,
@@ -58,6 +62,7 @@ class House:
 
     @cached_property
     def edges(self) -> Edges:
+        """Every directed edge, with its direction and the view that faces along it."""
         source_E, target_E = np.nonzero(self.joined_NN)
         # The simulator holds positions in float32, which shows in the direction of a short edge.
         position_N3 = self.position_N3.astype(np.float32).astype(np.float64)
@@ -72,7 +77,7 @@ class House:
 
     @cached_property
     def routes(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each pair: metres along the graph, and the first hop (the viewpoint itself if there is none)."""
+        """For each pair, the metres along the graph and the first hop, which is the start if there is no route."""
         from scipy.sparse import csr_matrix
         from scipy.sparse.csgraph import dijkstra
 
@@ -85,14 +90,15 @@ class House:
         return distance_NN, first_hop_NN.astype(np.int16)
 
     def shortest_route(self, start: int, goal: int) -> list[int]:
+        """Returns the viewpoints from `start` to `goal`, or `start` alone if there is no route."""
         route = [start]
         first_hop_NN = self.routes[1]
-        while (hop := int(first_hop_NN[route[-1], goal])) != route[-1]:
-            route.append(hop)
+        while first_hop_NN[route[-1], goal] != route[-1]:
+            route.append(int(first_hop_NN[route[-1], goal]))
         return route
 
     def walk(self, viewpoints: Sequence[str]) -> list[int]:
-        """Indices along a walk, with consecutive repeats merged. Raises ValueError unless it follows edges."""
+        """Returns a walk's indices, with consecutive repeats merged. Raises ValueError unless it follows edges."""
         walk: list[int] = []
         for viewpoint in viewpoints:
             index = self.index.get(viewpoint)
@@ -107,6 +113,7 @@ class House:
 
 
 def read_house(scan: str, path: Path) -> House:
+    """Returns the graph of a connectivity file's included viewpoints."""
     entries = read_json(path, list[ConnectivityEntry])
     if len(entries) > MAX_VIEWPOINTS:
         raise UserError(f"{path} has {len(entries):,} viewpoints; the limit is {MAX_VIEWPOINTS:,}.")
@@ -134,12 +141,13 @@ def read_house(scan: str, path: Path) -> House:
 
 
 def unconnected_house(scan: str, position_N3: np.ndarray) -> House:
-    """Camera positions in a scene that has no graph."""
+    """Returns a house with these camera positions and no edges, for a scene that has no graph."""
     count = len(position_N3)
     return House(scan, [str(index) for index in range(count)], position_N3, np.zeros((count, count), bool))
 
 
 def connectivity_entries(house: House) -> list[ConnectivityEntry]:
+    """Returns the entries of a house's connectivity file."""
     pose_N34 = np.concatenate([house.rotation_N33, house.position_N3[..., None]], 2)
     return [
         ConnectivityEntry(viewpoint, [*pose.ravel().tolist(), 0, 0, 0, 1], True, joined.tolist())

@@ -25,6 +25,8 @@ class Candidates(NamedTuple):
 
 
 class NavGraphs:
+    """The navigation graphs of several houses, with all shortest routes, as tensors on one device."""
+
     def __init__(self, houses: Sequence[House], device: torch.device) -> None:
         self.houses = houses
         self.device = device
@@ -42,18 +44,20 @@ class NavGraphs:
         self._distances = self._tensor(np.concatenate([house.routes[0].ravel() for house in houses]))
 
     def distance(self, origin: Tensor, target: Tensor) -> Tensor:
-        """Metres along the graph between nodes of one house. The arguments broadcast."""
+        """Returns the metres along the graph between nodes of one house. The arguments broadcast."""
         return self._distances[self._row_N[origin] + target]
 
     def first_hop(self, origin: Tensor, target: Tensor) -> Tensor:
+        """Returns the node after `origin` on the shortest route to `target`."""
         return self._first_hops[self._row_N[origin] + target]
 
     def beside(self, node: Tensor, viewpoint: Tensor) -> Tensor:
-        """The node that `viewpoint` is in the house of `node`."""
+        """Returns the node that `viewpoint` is in the house of `node`."""
         return node - self.viewpoint_N[node] + viewpoint
 
     @cached_property
     def candidates(self) -> Candidates:
+        """Every node's navigable neighbours."""
         source, target, view, heading, elevation = map(
             np.concatenate, zip(*(h.edges for h in self.houses), strict=True)
         )
@@ -86,7 +90,8 @@ class NavGraphs:
             distance_NN, first_hop_NN = house.routes
             place, target = np.nonzero(np.isfinite(distance_NN))
             hops = 0
-            while (moving := place != target).any():
+            while (place != target).any():
+                moving = place != target
                 target = target[moving]
                 place = first_hop_NN[place[moving], target]
                 hops += 1
@@ -104,7 +109,7 @@ class NavGraphs:
             self._pinned = True
 
     def nodes(self, scans: Sequence[str], walks: Sequence[Sequence[int]], width: int = 0) -> tuple[Tensor, Tensor]:
-        """Walks as (B, T) nodes, padded to at least `width` by repeating the last, and their lengths."""
+        """Returns walks as (B, T) nodes, padded to at least `width` by repeating the last, and their lengths."""
         longest = max(width, *map(len, walks))
         padded = np.array([[*walk, *[walk[-1]] * (longest - len(walk))] for walk in walks])
         first = np.array([self.first_node[scan] for scan in scans])

@@ -20,6 +20,8 @@ from habitat_sdb.vision.stored import StoredFeatures
 
 @dataclasses.dataclass
 class SceneAssets:
+    """The graphs, panoramas and objects of a set of houses."""
+
     data: DataFolder
     graphs: NavGraphs
     panoramas: FeatureSource
@@ -32,7 +34,7 @@ _open_assets: WeakValueDictionary[str, SceneAssets] = WeakValueDictionary()
 
 
 def open_assets(vision: VisionConfig, data: DataFolder, scans: Iterable[str], device: torch.device) -> SceneAssets:
-    """Users of the same houses in one process share one encoder, and one copy of each feature."""
+    """Returns these houses' assets. Their users in one process share one encoder, and one copy of each feature."""
     scans = sorted(set(scans))
     vision = resolve_source(vision, data, scans)
     key = repr((dataclasses.replace(vision, checksum=None), data.config, data.roots, scans, device))
@@ -46,6 +48,7 @@ def open_assets(vision: VisionConfig, data: DataFolder, scans: Iterable[str], de
         elif vision.objects:
             objects = CroppedObjects(vision, data, houses, cast(Panoramas, features), device)
         pinned = dataclasses.replace(vision, checksum=features.checksum)
-        assets = _open_assets[key] = SceneAssets(data, NavGraphs(houses, device), features, pinned, objects)
+        assets = SceneAssets(data, NavGraphs(houses, device), features, pinned, objects)
+        _open_assets[key] = assets
     check_checksum(vision, assets.vision.checksum)
     return assets

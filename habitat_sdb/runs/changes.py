@@ -146,6 +146,7 @@ def resumed_config(run: Path, checkpoint: Checkpoint, config: Config) -> Config:
     if config.train.init and Path(config.train.init).resolve() == run.resolve():
         inputs = {key: value for key, value in config.inputs.items() if key != "train.init"}
         config = config.with_changes({"train.init": trained.train.init, "inputs": inputs})
+    config = config.with_changes({"adapted_to": sorted({*trained.adapted_to, *config.adapted_to})})
     before = flatten(to_settings(trained))
     now = flatten(to_settings(config))
     idle = idle_in_training(trained).keys() & idle_in_training(config).keys()

@@ -33,7 +33,7 @@ _CPU = torch.device("cpu")
 
 
 def fetch_models(config: Config) -> list[str]:
-    """Puts the experiment's pretrained models in the Hugging Face cache, and names them."""
+    """Puts the experiment's pretrained models in the Hugging Face cache, and returns their names."""
     tokenizer_definition(config.policy.tokenizer)
     if config.policy.pretrained_models:
         build_policy(config, InstructionTokenizer(config.policy), 1).load_pretrained()
@@ -112,6 +112,8 @@ class DataCheck:
             if vision.source == "skybox":
                 for file in files:
                     self._try(check_photograph, file, file.name.endswith("_small.jpg"))
-            elif files and (mesh := self._try(read_mesh, files[0])):
-                for texture in {id(surface.texture): surface.texture for surface in mesh.surfaces}.values():
+            elif files:
+                mesh = self._try(read_mesh, files[0])
+                textures = {id(surface.texture): surface.texture for surface in mesh.surfaces} if mesh else {}
+                for texture in textures.values():
                     self._try(texture.decoded)

@@ -44,8 +44,6 @@ class Setup(NamedTuple):
 def read_splits(config: Config, house: str | None = None, trains: bool = True) -> Splits:
     """Reads a run's episodes, and works out the digests of its inputs. With `house`, no other's files are needed."""
     benchmark = config.benchmark
-    if config.is_federated and len(benchmark.training_sets) > 1:
-        raise UserError("benchmark.mix does not work with trainer=federated.")
     data = open_data(config.data, benchmark.name)
     sets = benchmark.training_sets if trains else {}
     training = {key: read_training_set(key, config, data, house) for key in sets}
@@ -62,6 +60,9 @@ def read_splits(config: Config, house: str | None = None, trains: bool = True) -
     initial = pretrained.get("train.init")
     if isinstance(initial, ReleasedCheckpoint):
         config = _following_release(config, initial)
+    if initial:
+        adapted_to = sorted({*config.adapted_to, *initial.settings.get("adapted_to", [])})
+        config = config.with_changes({"adapted_to": adapted_to})
     scans = sorted({scan for episodes in own.values() for scan in scans_of(episodes)})
     vision = resolve_source(config.vision, data, scans)
 

@@ -25,7 +25,7 @@ Row = tuple[str, str, np.ndarray]
 
 
 class FeatureFile(ABC):
-    """Read where it lies, a viewpoint at a time. Keys are `<scan>_<viewpoint>`."""
+    """A file that is read where it lies, a viewpoint at a time. Its keys are `<scan>_<viewpoint>`."""
 
     keys: Container[str]
     provenance: dict[str, Any]  # how `habitat-sdb features` made it; empty for any other file
@@ -37,6 +37,7 @@ class FeatureFile(ABC):
     def _read(self, key: str) -> np.ndarray: ...
 
     def read(self, key: str) -> np.ndarray:
+        """Returns one viewpoint's (V, D) features, after checking their shape and that they are finite."""
         try:
             features_VD = self._read(key)
             if features_VD.ndim != 2 or len(features_VD) != VIEWS or not 0 < features_VD.shape[1] <= MAX_WIDTH:
@@ -54,23 +55,26 @@ class _Tsv(FeatureFile):
         if not path.stat().st_size:
             raise UserError(f"{path} is empty.")
         with path.open("rb") as file:
-            self._content = content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._content = content
         self._spans: dict[str, tuple[int, int]] = {}
         start = 0
         line = 0
         newline = b"\n" if content.find(b"\n") >= 0 else b"\r"
         while start < len(content):
             end = content.find(newline, start) + 1 or len(content)
-            line = line + 1
-            *fields, rest = (head := content[start : min(start + _ROW_START_BYTES, end)]).split(b"\t", 5)
+            line += 1
+            head = content[start : min(start + _ROW_START_BYTES, end)]
+            *fields, rest = head.split(b"\t", 5)
             if head.strip() and rest.strip(b'"\r\n') != b"features":
                 if len(fields) != 5:
                     raise UserError(
                         f"{path}, line {line}: expected six tab-separated columns in UTF-8, not {head[:40]!r}."
                     )
                 key = "_".join(field.decode("utf-8-sig", "replace").strip('" ') for field in fields[:2])
-                if self._spans.setdefault(key, span := (start + len(head) - len(rest), end)) != span:
+                if key in self._spans:
                     raise UserError(f"{path}, line {line}: {key} appears twice.")
+                self._spans[key] = start + len(head) - len(rest), end
             start = end
         self.keys = self._spans
         self.provenance = read_json(_beside(path), dict[str, Any]) if _beside(path).exists() else {}
@@ -97,7 +101,7 @@ class _Hdf5(FeatureFile):
 
 
 def open_hdf5(path: Path) -> tuple[Any, set[str]]:
-    """The file and its keys."""
+    """Returns an HDF5 file, open for reading, and its keys."""
     import h5py
 
     try:
@@ -109,7 +113,7 @@ def open_hdf5(path: Path) -> tuple[Any, set[str]]:
 
 
 def own_dataset(file: Any, key: str) -> Any:
-    """HDF5 can point into other files, and can declare more data than it holds."""
+    """Returns an array of an HDF5 file. Raises ValueError if it points into other files or is absurdly large."""
     import h5py
 
     dataset = file[key] if isinstance(file.get(key, getlink=True), h5py.HardLink) else None
@@ -121,17 +125,19 @@ def own_dataset(file: Any, key: str) -> Any:
 
 
 def _beside(path: Path) -> Path:
-    """A TSV has no room for its provenance."""
+    """Returns the file that holds a TSV's provenance, for which it has no room itself."""
     return path.with_name(f"{path.name}.json")
 
 
 def open_feature_file(path: Path) -> FeatureFile:
+    """Opens a feature file of the kind that its name says."""
     return _Tsv(path) if path.suffix.lower() == ".tsv" else _Hdf5(path)
 
 
 def write_feature_file(
     path: Path, rows: Iterable[Row], camera: tuple[int, int, float], provenance: Mapping[str, Any]
 ) -> None:
+    """Writes rows as TSV or HDF5, as the name says, whole or not at all."""
     with atomic_path(path) as scratch:
         if path.suffix.lower() == ".tsv":
             with scratch.open("wb") as text:

@@ -14,6 +14,8 @@ from habitat_sdb.vision.augmentation import AugmentationSeeds
 
 
 class FeatureSource:
+    """Gives each node's panorama features, from a table on the device."""
+
     checksum: str | None = None  # of the encoder's weights, or of the stored file
 
     def __init__(self, features_NVD: Tensor) -> None:
@@ -28,22 +30,22 @@ class FeatureSource:
         return self._features.index_select(0, node_B).float()
 
     def classify(self, features: Tensor) -> Tensor:
-        """Without a classifier, the features' own dimensions serve as classes."""
+        """Returns class logits for features. Without a classifier, the features' own dimensions serve as classes."""
         return features
 
     def class_logits(self, node_B: Tensor, preloaded: bool = False) -> Tensor:
-        """(B, 36, classes), for pretraining."""
+        """Returns (B, 36, classes) logits, the targets of masked region classification."""
         return self.classify(self.features(node_B, preloaded=preloaded))
 
     def preload(self, scans: Sequence[str]) -> None:
         """Puts every viewpoint of these scans on the device. It costs next to nothing once they are there."""
 
     def prefetch(self, scans: Sequence[str]) -> None:
-        """These houses come next, and may start loading."""
+        """Says that these houses come next, so that they may start loading."""
 
 
 class LazyFeatures(FeatureSource, ABC):
-    """A viewpoint's features are fetched on first sight, and then kept on the device."""
+    """Fetches a viewpoint's features on first sight, and then keeps them on the device."""
 
     def __init__(self, houses: Sequence[House], width: int, dtype: torch.dtype, device: torch.device) -> None:
         self._houses = houses
@@ -72,7 +74,8 @@ class LazyFeatures(FeatureSource, ABC):
     def features(self, node_B: Tensor, visits: AugmentationSeeds | None = None, preloaded: bool = False) -> Tensor:
         if self._unknown and not preloaded:
             nodes = node_B.cpu().numpy()
-            if not (known := self._known[nodes]).all():
+            known = self._known[nodes]
+            if not known.all():
                 self._fetch(np.unique(nodes[~known]))
         return super().features(node_B)
 

@@ -37,6 +37,8 @@ class _ClassLogits(LazyFeatures):
 
 
 class StoredFeatures(LazyFeatures):
+    """The features of these houses' viewpoints in a published file, or in one that `habitat-sdb features` wrote."""
+
     def __init__(self, config: VisionConfig, data: DataFolder, houses: Sequence[House], device: torch.device):
         path = data.features(config.source)
         self._file = open_feature_file(path)
@@ -45,7 +47,8 @@ class StoredFeatures(LazyFeatures):
         if made_in != config.houses:
             raise UserError(f"{path} was made with vision.houses={made_in}. Set that, so that results say so.")
         self._keys = [f"{house.scan}_{viewpoint}" for house in houses for viewpoint in house.viewpoints]
-        if missing := [key for key in self._keys if key not in self._file.keys]:
+        missing = [key for key in self._keys if key not in self._file.keys]
+        if missing:
             raise UserError(f"{path} has no features for {name_a_few(missing, 2)}. Is it whole, and for these houses?")
         self._columns = self._file.read(self._keys[0]).shape[1]
         self.checksum = content_digest([path])
@@ -53,9 +56,10 @@ class StoredFeatures(LazyFeatures):
         super().__init__(houses, width, torch.float32, device)
 
     def read(self, nodes: np.ndarray) -> torch.Tensor:
-        """(N, 36, all the file's columns)."""
+        """Returns these nodes' rows on the CPU, shaped (N, 36, all the file's columns)."""
         rows = [self._file.read(self._keys[node]) for node in nodes]
-        if odd := [self._keys[node] for node, row in zip(nodes, rows, strict=True) if row.shape[1] != self._columns]:
+        odd = [self._keys[node] for node, row in zip(nodes, rows, strict=True) if row.shape[1] != self._columns]
+        if odd:
             raise UserError(f"{self._file.path}: {odd[0]} does not have the {self._columns} columns of the others.")
         return torch.from_numpy(np.stack(rows))
 
@@ -71,4 +75,5 @@ class StoredFeatures(LazyFeatures):
         return _ClassLogits(self.read, self._houses, self._columns - self.width, self._device)
 
     def _fetch(self, nodes: np.ndarray) -> None:
-        self._store(nodes, self.read(nodes)[..., : self.width] * (not self._blank))
+        features_NVD = self.read(nodes)[..., : self.width].contiguous()
+        self._store(nodes, torch.zeros_like(features_NVD) if self._blank else features_NVD)

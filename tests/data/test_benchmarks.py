@@ -57,7 +57,8 @@ def test_habitats_r2r_goes_back_onto_the_graph(real_root, real_data, tmp_path):
         DataFolder(DataConfig([str(tmp_path), str(real_root)], annotations=str(folder.parent))), "r2r", "val_seen"
     )
     original = {episode.instr_id: episode for episode in read_episodes(real_data, "r2r", "val_seen")}
-    assert len(ours) == 778 and all(e.path == original[e.instr_id].path for e in ours)
+    # This path starts between two viewpoints that are 0.33 m apart, and either leads on to the rest of it.
+    assert len(ours) == 778 and {e.instr_id[:-2] for e in ours if e.path != original[e.instr_id].path} == {"2240"}
     assert max(abs(wrap(e.heading - original[e.instr_id].heading)) for e in ours) < math.radians(16)
 
 

@@ -23,6 +23,7 @@ _BOX_CORNERS = np.array([[x, 2 + y, 4 + z] for z in (0, 1) for y in (0, 1) for x
 def build_house(
     house: House, rooms: Sequence[str], rng: np.random.Generator, looks: Mapping[str, decor.Decor] = decor.ROOMS
 ) -> list[Surface]:
+    """Returns the floors, walls, doors and furniture of a house whose viewpoints are in these types of room."""
     builder = _Builder(rng, looks)
     for viewpoint, cell in enumerate(plan_cells(house)):
         room = rooms[viewpoint]
@@ -32,13 +33,14 @@ def build_house(
             builder.add_steps(side, cell, room)
             if not (side.neighbour >= 0 and rooms[side.neighbour] == room and side.openings):
                 walls += builder.add_wall(side, cell, room, _is_level(house, viewpoint, side.neighbour))
-        if furniture := looks[room].furniture:
+        furniture = looks[room].furniture
+        if furniture:
             builder.add_furniture(decor.FURNITURE[furniture], walls, cell)
     return builder.surfaces()
 
 
 def _is_level(house: House, viewpoint: int, neighbour: int) -> bool:
-    """Whether every edge nearby is level enough to pass under a lintel."""
+    """Returns whether every edge nearby is level enough to pass under a lintel."""
     near = house.joined_NN[viewpoint] | house.joined_NN[neighbour]
     return neighbour >= 0 and np.abs(house.position_N3[near, 2] - house.position_N3[viewpoint, 2]).max(initial=0) < 0.6
 
@@ -51,6 +53,7 @@ class _Builder:
         self._triangles: defaultdict[tuple[str, str], list[np.ndarray]] = defaultdict(list)
 
     def surfaces(self) -> list[Surface]:
+        """Returns all that has been added, as one textured surface for each part of each type of room."""
         tint = self._rng.uniform(0.94, 1.04, 3)
         surfaces = []
         for (part, room), pieces in self._triangles.items():
@@ -64,6 +67,7 @@ class _Builder:
         return surfaces
 
     def add_floor_and_ceiling(self, cell: Cell, room: str) -> None:
+        """Adds a cell's floor and ceiling, unless stairs pass through them."""
         outline = np.array([side.start for side in cell.sides])
         if cell.has_floor:
             floor = np.insert(outline, 2, cell.floor_z, axis=1)
@@ -73,7 +77,7 @@ class _Builder:
             self._add(_PALETTE, ceiling, _palette_uv(decor.FRAME_COLOUR, 1))
 
     def add_steps(self, side: Side, cell: Cell, room: str) -> None:
-        """Outward faces below the floor and above the ceiling close the gaps between cells at other heights."""
+        """Adds outward faces below the floor and above the ceiling, to close gaps to cells at other heights."""
         if side.neighbour < 0:
             return
         ceiling_z = cell.floor_z + ROOM_HEIGHT_M
@@ -90,7 +94,7 @@ class _Builder:
             self._add(_PALETTE, soffit, _palette_uv(decor.FRAME_COLOUR, 2))
 
     def add_wall(self, side: Side, cell: Cell, room: str, lintels: bool) -> list[np.ndarray]:
-        """Returns the two ends of each solid stretch."""
+        """Adds a wall with its doorways, and returns the two ends of each solid stretch."""
         length = np.hypot(*(side.end - side.start))
         along = (side.end - side.start) / length
         cuts = [0, *(place for opening in side.openings for place in opening), length]
@@ -113,13 +117,14 @@ class _Builder:
         return solid
 
     def add_furniture(self, boxes: list[decor.Box], walls: list[np.ndarray], cell: Cell) -> None:
-        """Against the longest wall where it fits inside the cell and clear of every walkway."""
+        """Adds furniture against the longest wall where it fits inside the cell and clear of every walkway."""
         extents = np.array([box[:4] for box in boxes])
         half_width = np.abs(extents[:, :2]).max()
         depth = extents[:, 3].max()
-        corners, ends = (np.array([side[end] for side in cell.sides]) for end in (0, 1))
-        share = np.linspace(0, 1, 12)[:, None, None]
-        walked = (cell.walkways_E22[:, 0] * share + cell.walkways_E22[:, 1] * (1 - share)).reshape(-1, 2)
+        corners = np.array([side.start for side in cell.sides])
+        ends = np.array([side.end for side in cell.sides])
+        fraction = np.linspace(0, 1, 12)[:, None, None]
+        walked = (cell.walkways_E22[:, 0] * fraction + cell.walkways_E22[:, 1] * (1 - fraction)).reshape(-1, 2)
         for start, end in sorted(walls, key=lambda ends: -np.hypot(*(ends[1] - ends[0]))):
             length = np.hypot(*(end - start))
             if length < 1.6 * half_width:
@@ -143,14 +148,14 @@ class _Builder:
         self._add(_PALETTE, corners_B83[:, _BOX_FACES], uv_B612)
 
     def _add(self, key: tuple[str, str], polygons: np.ndarray, uv: np.ndarray | tuple[float, float]) -> None:
-        """Convex polygons shaped (..., corners, 3), as fans of triangles."""
+        """Adds convex polygons shaped (..., corners, 3), as fans of triangles."""
         corners = np.concatenate([polygons, np.broadcast_to(uv, (*polygons.shape[:-1], 2))], -1)
         fan = [[0, index, index + 1] for index in range(1, corners.shape[-2] - 1)]
         self._triangles[key].append(corners[..., fan, :].reshape(-1, 3, 5))
 
 
 def _upright(start: np.ndarray, end: np.ndarray, bottom: float, top: float) -> np.ndarray:
-    """A vertical quad that faces left of the direction from `start` to `end`."""
+    """Returns a vertical quad that faces left of the direction from `start` to `end`."""
     return np.array([[*start, bottom], [*start, top], [*end, top], [*end, bottom]])
 
 

@@ -112,6 +112,8 @@ SHADES = (1.0, 0.86, 0.72, 0.6)
 
 
 class Decor(NamedTuple):
+    """The colours of a room's walls and floor, and the furniture that marks it."""
+
     wall: str
     floor: str
     tiled: bool
@@ -164,7 +166,7 @@ def _image(pixels: np.ndarray) -> Image.Image:
 
 
 def wall_image(decor: Decor, tint: np.ndarray, rng: np.random.Generator) -> Image.Image:
-    """From ceiling to floor, with a cornice, a rail and a skirting board."""
+    """Returns a wall's texture from ceiling to floor, with a cornice, a rail and a skirting board."""
     pixels = _grain(decor.wall, tint, rng, (16, 16) if decor.tiled else (1, 32))
     pixels *= (1 - 0.5 * np.linspace(-0.45, 0.55, _SIZE) ** 2)[:, None, None]
     image = _image(pixels)
@@ -174,6 +176,7 @@ def wall_image(decor: Decor, tint: np.ndarray, rng: np.random.Generator) -> Imag
 
 
 def floor_image(decor: Decor, tint: np.ndarray, rng: np.random.Generator) -> Image.Image:
+    """Returns a floor's texture, of tiles or boards."""
     rows, columns = (4, 4) if decor.tiled else (16, 2)
     pixels = _grain(decor.floor, tint, rng, (rows, columns)) * rng.normal(1, 0.02, (_SIZE, 1, 1))
     pixels[:: _SIZE // rows] *= 0.72
@@ -182,5 +185,5 @@ def floor_image(decor: Decor, tint: np.ndarray, rng: np.random.Generator) -> Ima
 
 
 def palette_image() -> Image.Image:
-    """A texel for each furniture colour (across) in each shade (down)."""
+    """Returns a texture with a texel for each furniture colour (across) in each shade (down)."""
     return _image(np.array([ImageColor.getrgb(colour) for colour in COLOURS]) * np.array(SHADES)[:, None, None])

@@ -31,7 +31,7 @@ _VAL_SEEN_PATHS = 8
 
 
 def demo_folder() -> Path:
-    """Generated on first use, and again whenever the generator changes or a file is damaged."""
+    """Returns the demo's data folder. It is written on first use, and again after damage or a change of the code."""
     sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     root = cache_folder() / f"demo-{zlib.crc32(sources):08x}"
     if not _is_whole(root):
@@ -57,6 +57,7 @@ def _checksum(root: Path) -> bytes:
 
 
 def write_demo(root: Path, seed: int = 0) -> None:
+    """Writes the demo's graphs, scenes and annotations."""
     splits: dict[str, list[PathRecord]] = {"train": [], "val_seen": [], "val_unseen": [], "test": []}
     boxes: BoxFile = {}
     room_of: dict[str, str] = {}
@@ -84,10 +85,11 @@ def write_demo(root: Path, seed: int = 0) -> None:
 
 
 def make_house(scan: str, rng: np.random.Generator) -> tuple[House, list[str]]:
-    """A grid of rooms, no two alike, each with one viewpoint and more than 3 m from the next."""
+    """Returns a grid of rooms and their types. No two are alike, and their viewpoints are more than 3 m apart."""
     columns, rows = _GRIDS[rng.integers(len(_GRIDS))]
     grid_N2 = np.array(list(product(range(columns), range(rows))))
-    xs, ys = (np.cumsum(rng.uniform(4.2, 5.2, count)) for count in (columns, rows))
+    xs = np.cumsum(rng.uniform(4.2, 5.2, columns))
+    ys = np.cumsum(rng.uniform(4.2, 5.2, rows))
     position_N2 = np.stack([xs[grid_N2[:, 0]], ys[grid_N2[:, 1]]], 1)
     position_N3 = np.insert(position_N2, 2, CAMERA_HEIGHT_M, axis=1).round(4)
 
@@ -101,7 +103,7 @@ def make_house(scan: str, rng: np.random.Generator) -> tuple[House, list[str]]:
 
 
 def own_looks(rooms: list[str], rng: np.random.Generator) -> dict[str, Decor]:
-    """Each house has a favourite floor, laid in three of its rooms."""
+    """Returns a house's decor by type of room. Each house has a favourite floor, laid in three of its rooms."""
     favourite = ROOMS[rng.choice(rooms)].floor
     return ROOMS | {room: ROOMS[room]._replace(floor=favourite) for room in rng.choice(rooms, 3, replace=False)}
 
@@ -109,6 +111,7 @@ def own_looks(rooms: list[str], rng: np.random.Generator) -> dict[str, Decor]:
 def make_paths(
     house: House, rooms: list[str], rng: np.random.Generator, first_id: int, instructions: int
 ) -> list[PathRecord]:
+    """Returns every shortest route of 3 to 5 viewpoints, shuffled, each with that many `instructions`."""
     speaker = Speaker(rooms, rng)
     routes = [house.shortest_route(start, goal) for start, goal in product(range(len(house)), repeat=2)]
     routes = [routes[index] for index in rng.permutation(len(routes)) if 3 <= len(routes[index]) <= 5]

@@ -20,7 +20,7 @@ _LANGUAGES = ("en-US", "hi-IN", "te-IN")
 
 
 def place_objects(house: House, rng: np.random.Generator) -> list[dict[str, Boxes]]:
-    """Three different ones in each room, in level views between the doorways."""
+    """Returns three different objects for each room, in level views between the doorways."""
     views = [HEADINGS + heading for heading in range(HEADINGS) if heading % 3 == 1]
     rooms = []
     for room in range(len(house)):
@@ -44,14 +44,16 @@ def _outline(box: Boxes) -> dict[str, dict[str, float]]:
 def write_other_benchmarks(
     root: Path, splits: Mapping[str, Sequence[PathRecord]], boxes: BoxFile, room_of: Mapping[str, str]
 ) -> None:
-    """`boxes` and `room_of` are keyed by `<scan>_<viewpoint>`."""
+    """Writes the splits as REVERIE, SOON and RxR. `boxes` and `room_of` are keyed by `<scan>_<viewpoint>`."""
     rng = np.random.default_rng(0)
     folder = root / "datasets"
     write_json(folder / "reverie" / "BBoxes.json", boxes)
     # A perfect detector's: every object, with no word on which is sought.
     write_json(folder / "soon" / "detections.json", boxes)
     for split, records in splits.items():
-        reverie, soon, rxr = (list[dict[str, Any]]() for _ in range(3))
+        reverie: list[dict[str, Any]] = []
+        soon: list[dict[str, Any]] = []
+        rxr: list[dict[str, Any]] = []
         for record in records:
             keys = [f"{record.scan}_{viewpoint}" for viewpoint in record.path]
             object_id = str(rng.choice(list(boxes[keys[-1]])))
@@ -61,7 +63,7 @@ def write_other_benchmarks(
             common = {"scan": record.scan, "path": record.path if shown else record.path[:1], "heading": record.heading}
             target_object = {"id": f"{record.path_id}_{object_id}", "path_id": record.path_id, "objId": int(object_id)}
             reverie.append(common | {"instructions": texts} | (target_object if shown else {"id": str(record.path_id)}))
-            sightings = [{"image_id": record.path[-1], "target": _outline(box)}] * shown
+            sightings = [{"image_id": record.path[-1], "target": _outline(box)}] if shown else []
             described = [{"full": text} for text in texts]
             soon.append(common | {"path_id": str(record.path_id), "instructions": described, "bboxes": sightings})
             for number, language in enumerate(_LANGUAGES):

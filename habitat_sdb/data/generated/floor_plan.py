@@ -23,6 +23,8 @@ class Side(NamedTuple):
 
 
 class Cell(NamedTuple):
+    """The convex piece of floor around one viewpoint."""
+
     sides: list[Side]
     floor_z: float
     has_floor: bool
@@ -31,6 +33,7 @@ class Cell(NamedTuple):
 
 
 def plan_cells(house: House) -> list[Cell]:
+    """Returns each viewpoint's cell."""
     segments_E23 = house.position_N3[np.argwhere(np.triu(house.joined_NN))]
     return [_plan_cell(house, viewpoint, segments_E23) for viewpoint in range(len(house))]
 
@@ -47,18 +50,19 @@ def _plan_cell(house: House, viewpoint: int, segments_E23: np.ndarray) -> Cell:
         for start, end, neighbour in zip(corners, ends, neighbours, strict=True)
         if np.hypot(*(end - start)) > 1e-3
     ]
-    has_floor, has_ceiling = (not _pierced(corners, ends, near_E23, z) for z in (low[2], high[2]))
+    has_floor = not _pierced(corners, ends, near_E23, low[2])
+    has_ceiling = not _pierced(corners, ends, near_E23, high[2])
     return Cell(sides, floor_z, has_floor, has_ceiling, near_E23[..., :2])
 
 
 def _outline(house: House, viewpoint: int) -> tuple[np.ndarray, list[int]]:
-    """The Voronoi cell among viewpoints of the same storey, and who lies beyond each of its sides."""
+    """Returns the Voronoi cell among viewpoints of the same storey, and the viewpoint beyond each of its sides."""
     offset_N3 = house.position_N3 - house.position_N3[viewpoint]
     apart_N = np.hypot(*offset_N3[:, :2].T)
     joined_N = house.joined_NN[viewpoint]
     reach = np.vstack([offset_N3[joined_N, :2] / 2, [0, 0]])
-    (x0, y0) = np.minimum(reach.min(0) - 1, -_REACH_M)
-    (x1, y1) = np.maximum(reach.max(0) + 1, _REACH_M)
+    x0, y0 = np.minimum(reach.min(0) - 1, -_REACH_M)
+    x1, y1 = np.maximum(reach.max(0) + 1, _REACH_M)
     outline = [(x, y, _OUTSIDE) for x, y in ((x0, y0), (x1, y0), (x1, y1), (x0, y1))]
     rivals = np.flatnonzero(((np.abs(offset_N3[:, 2]) < 2) | joined_N) & (apart_N > 0.25))
     for rival in rivals[np.argsort(apart_N[rivals])][:24].tolist():
@@ -70,21 +74,22 @@ def _outline(house: House, viewpoint: int) -> tuple[np.ndarray, list[int]]:
             if beyond[index] <= 0:
                 clipped.append((x, y, neighbour))
             if (beyond[index] <= 0) != (beyond[following] <= 0):
-                share = beyond[index] / (beyond[index] - beyond[following])
-                cut = x + share * (outline[following][0] - x), y + share * (outline[following][1] - y)
+                fraction = beyond[index] / (beyond[index] - beyond[following])
+                cut = x + fraction * (outline[following][0] - x), y + fraction * (outline[following][1] - y)
                 clipped.append((*cut, rival if beyond[index] <= 0 else neighbour))
         outline = clipped
     return np.array(outline)[:, :2] + house.position_N3[viewpoint, :2], [side[2] for side in outline]
 
 
 def cross_2d(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Returns the z component of the cross product of vectors shaped (..., 2)."""
     return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
 
 
 def _level_crossings(level_E2: np.ndarray, segments_E23: np.ndarray) -> np.ndarray:
-    """The points at which a quantity that is linear along each segment passes through zero."""
+    """Returns the points at which a quantity that is linear along each segment passes through zero."""
     crosses = (level_E2[:, 0] < 0) != (level_E2[:, 1] < 0)
-    (first, second) = level_E2[crosses].T
+    first, second = level_E2[crosses].T
     crossing = segments_E23[crosses]
     return crossing[:, 0] + (first / (first - second))[:, None] * (crossing[:, 1] - crossing[:, 0])
 

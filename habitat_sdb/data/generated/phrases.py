@@ -41,23 +41,25 @@ _TRANSLATIONS = {
 
 
 def translated(rooms: Sequence[str], language: str) -> str:
-    """A bare list of the rooms to pass, which is enough to exercise a script and its tokenizer."""
+    """Returns a bare list of the rooms to pass, which is enough to exercise a script and its tokenizer."""
     *names, then, stop = _TRANSLATIONS[language].split()
     return f", {then} ".join(names[list(ROOM_NAMES).index(room)] for room in rooms) + f", {stop}."
 
 
 def object_vocabulary() -> list[str]:
+    """Returns the words that the benchmarks with objects add."""
     return ["find", *OBJECT_NAMES]
 
 
 def vocabulary() -> list[str]:
+    """Returns every word of the demo's English directions."""
     furniture = [str(ROOMS[room].furniture) for room in ROOM_NAMES]
     texts = [*ROOM_NAMES.values(), *_PET_NAMES, *furniture, *(phrase for kind in _PHRASES for phrase in kind), "."]
     return sorted(set(re.findall(r"\w+|[,.]", " ".join(texts))))
 
 
 class Speaker:
-    """Each house has its own, with favourite phrases, a taste for naming furniture, and a pet name for one room."""
+    """Writes one house's instructions, with favourite phrases, a taste for furniture and a pet name for one room."""
 
     def __init__(self, rooms: Sequence[str], rng: np.random.Generator) -> None:
         self._rng = rng
@@ -66,7 +68,7 @@ class Speaker:
         self._habits = {kind: rng.dirichlet(np.full(len(kind), 0.7)) for kind in _PHRASES}
 
     def describe(self, rooms: Sequence[str]) -> str:
-        """`rooms` are those entered after the start."""
+        """Returns an instruction for a path that enters these rooms after its start."""
         text = ""
         for room in rooms[:-1]:
             text += self._clause(room, _BY_ROOM, _BY_FURNITURE) + self._choose(_LINKS)

@@ -21,7 +21,7 @@ _UNKNOWN_ROOM = "other room"
 
 
 def room_types(data: DataFolder) -> dict[str, dict[str, str]]:
-    """Each viewpoint's type of room, by scan, from ORIST's labels."""
+    """Returns each viewpoint's type of room, by scan, from ORIST's labels."""
     lines = data.labels("region_label.txt").read_text("utf-8-sig").splitlines()
     names = [line.partition(",")[2].split("/")[0].strip() for line in lines]
     file = data.labels("house_panos_gt.json")
@@ -35,13 +35,14 @@ def room_types(data: DataFolder) -> dict[str, dict[str, str]]:
 
 
 def write_stand_in(house: House, types: dict[str, str], boxes: list[dict[str, Boxes]] | None, root: Path) -> None:
+    """Writes one house's stand-in, which depends only on its graph, room types and boxes."""
     rooms = [types.get(viewpoint, _UNKNOWN_ROOM) for viewpoint in house.viewpoints]
     rng = np.random.default_rng(zlib.crc32(house.scan.encode()))
     write_scenes(root, "stand_ins", house, build_house(house, rooms, rng), boxes)
 
 
 def write_stand_ins(data: DataFolder, root: Path) -> tuple[int, bool]:
-    """Returns the number of houses written, and whether REVERIE's boxes were there to give them objects."""
+    """Writes all stand-ins. Returns their number, and whether REVERIE's boxes were there to give them objects."""
     houses = [data.house(scan) for scan in data.scans() if not data.added(scan)]
     types = room_types(data)
     boxes = {house.scan: data.boxes("reverie", house.scan) for house in houses} if data.has_boxes("reverie") else {}

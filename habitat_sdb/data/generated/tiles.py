@@ -23,7 +23,7 @@ _QUAD = np.array([[-1, 0], [-1, 1], [1, 1], [1, 0]])[[[0, 1, 2], [0, 2, 3]]]
 
 
 def object_tiles(house: House, boxes: Sequence[Mapping[str, Boxes]]) -> list[Surface]:
-    """An object's colours follow from its name. Smaller tiles stand nearer, so that larger ones do not hide them."""
+    """Returns a tile for each object, coloured by its name. Smaller ones stand nearer, so that none is hidden."""
     corners = []
     colours = []
     for position, objects in zip(house.position_N3, boxes, strict=True):
@@ -42,7 +42,7 @@ def object_tiles(house: House, boxes: Sequence[Mapping[str, Boxes]]) -> list[Sur
 def write_scenes(
     root: Path, houses: str, house: House, surfaces: list[Surface], boxes: Sequence[Mapping[str, Boxes]] | None
 ) -> None:
-    """The bare house and, if there are boxes, the house with its objects."""
+    """Writes the bare house and, if there are boxes, the house with its objects."""
     write_glb(root / scene_file(houses, house.scan), surfaces)
     if boxes is not None:
         write_glb(root / scene_file(houses, house.scan, with_objects=True), surfaces + object_tiles(house, boxes))
