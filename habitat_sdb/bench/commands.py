@@ -20,6 +20,7 @@ class Size(NamedTuple):
     pictures: str
     dataset: str
     scan: str  # a training house
+    unseen_scan: str
     scale: str
     iterations: int
     triangles: int
@@ -28,9 +29,17 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "small": Size("demo", "demo_pfednavi", "demo", "demo", "demo00", "demo", 10, 10_000, "640x360", 3),
+    "small": Size("demo", "demo_pfednavi", "demo", "demo", "demo00", "demo24", "demo", 10, 10_000, "640x360", 3),
     "large": Size(
-        *("duet_sdb_r2r_small", "pfednavi_r2r_small", "stand_ins_small", "r2r", "17DRP5sb8fy", "stand_ins"),
+        *(
+            "duet_sdb_r2r_small",
+            "pfednavi_r2r_small",
+            "stand_ins_small",
+            "r2r",
+            "17DRP5sb8fy",
+            "2azQ1b91cZZ",
+            "stand_ins",
+        ),
         iterations=100,
         triangles=1_000_000,
         video="1920x1080",
@@ -56,6 +65,8 @@ def command_lines(size: Size) -> dict[str, str]:
         "eval_habitat": "eval run --runner habitat",
         "score": f"score run/predictions/val_unseen.json --dataset {size.dataset} --split val_unseen",
         "video": f"video run --size {size.video}",
+        "navigate": f"navigate run stop --scan {size.unseen_scan}",
+        "adapt": f"adapt run --scan {size.unseen_scan} {length} --out adapted",
         "report": "report run other",
         "train_federated": f"train {size.federated} federated.rounds=2 federated.participation=1 "
         "federated.local_epochs=0.2 --out federated",

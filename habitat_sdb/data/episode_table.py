@@ -130,7 +130,7 @@ def _row(episode: Episode) -> tuple:
 
 def _pack(episodes: Iterable[Episode]) -> tuple[list[_Block], dict[str, int]]:
     """Returns the blocks, and the place of each house's longest instruction."""
-    blocks = []
+    blocks: list[_Block] = []
     numbers: dict[str, int] = {}
     longest: dict[str, tuple[int, int]] = {}
     remaining = enumerate(episodes)

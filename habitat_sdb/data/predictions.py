@@ -117,7 +117,7 @@ def soon_description(episode: Episode) -> int | str:
 def _with_episodes(file: Path, episodes: Sequence[Episode], data: DataFolder) -> Iterator[tuple[Episode, Prediction]]:
     """Yields each of a file's predictions with its episode."""
     by_id = {episode.instr_id: episode for episode in episodes}
-    by_start = defaultdict(list)
+    by_start: defaultdict[tuple[str, ...], list[Episode]] = defaultdict(list)
     for episode in episodes:
         by_start[str(soon_description(episode)), data.house(episode.scan).viewpoints[episode.path[0]]].append(episode)
     unknown = []

@@ -106,6 +106,12 @@ def test_continuous_episodes_snap_to_a_connected_walk_and_say_so(tmp_path, split
         read_episodes(data, "r2r", str(write(tmp_path / "far.json", continuous([(0, 0), (9, 9)]))))
 
 
+def test_generated_instructions_are_marked_and_typed_ones_are_not(data, tmp_path):
+    write(tmp_path / "datasets/added/hall_train.json", [path_record(), path_record(2, generated="template")])
+    write(tmp_path / "datasets/added/hall_val.json", [path_record()])
+    assert "Generated" in split_caveats(data, "rxr", "hall_train")[0] and not split_caveats(data, "rxr", "hall_val")
+
+
 @pytest.mark.parametrize("instruction", ["Go on.", ["Go on."]])
 def test_an_identical_repeat_counts_once_and_only_training_takes_another(data, tmp_path, instruction):
     record = path_record(instr_id="1_2", instruction=instruction, instructions=[])

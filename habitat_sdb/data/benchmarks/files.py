@@ -49,11 +49,15 @@ def is_habitats(file: Path) -> bool:
     return bool(re.match(r'\s*\{(?s:.*)"(episodes|instruction_vocab)"\s*:', _head(file)))
 
 
+def is_sampled(file: Path) -> bool:
+    """Returns whether `data add-scan` or `adapt` wrote a file. Theirs have R2R's layout under every benchmark."""
+    return file.parent.match(str(ADDED_EPISODES)) or file.name.endswith(".paths.json")
+
+
 def iter_records(data: DataFolder, dataset: str, file: Path, training: bool = False) -> Iterable[Record]:
     """Returns a file's records. Training may take paths from a benchmark that they could not be scored as."""
     layout = layout_of(dataset)
-    # The paths that `data add-scan` and `adapt` write have R2R's layout under every benchmark.
-    if file.parent.match(str(ADDED_EPISODES)) or file.name.endswith(".paths.json"):
+    if is_sampled(file):
         return read_records(file, PathRecord)
     schema = _RECORDS.get(layout, PathRecord)
     if dataset in REGISTERED:

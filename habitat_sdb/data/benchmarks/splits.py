@@ -7,14 +7,17 @@ from pathlib import Path
 import msgspec
 
 from habitat_sdb.common.errors import UserError, name_a_few
+from habitat_sdb.common.files import read_records
 from habitat_sdb.configs.data import BenchmarkConfig
 from habitat_sdb.configs.datasets import REGISTERED, layout_of
-from habitat_sdb.data.benchmarks.files import is_habitats, is_large, iter_records
+from habitat_sdb.data.benchmarks.files import is_habitats, is_large, is_sampled, iter_records
+from habitat_sdb.data.benchmarks.r2r import PathRecord
 from habitat_sdb.data.benchmarks.records import Record
 from habitat_sdb.data.episode_table import cached_table
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
 
+_GENERATED = "Generated instructions: these scores are not those of instructions that people wrote"
 _ON_THE_GRAPH = "VLN-CE's episodes put back on the graph: these scores are not those of continuous environments"
 
 
@@ -63,7 +66,11 @@ def load_training_split(
 
 def split_caveats(data: DataFolder, dataset: str, split: str) -> list[str]:
     """Returns what a reader must know of a split so as not to take its scores for another benchmark's."""
-    return [_ON_THE_GRAPH] if dataset not in REGISTERED and is_habitats(data.annotations(dataset, split)) else []
+    file = data.annotations(dataset, split)
+    if is_sampled(file):
+        generated = any(record.generated for record in read_records(file, PathRecord))
+        return [_GENERATED] if generated else []
+    return [_ON_THE_GRAPH] if dataset not in REGISTERED and is_habitats(file) else []
 
 
 def _iter_episodes(

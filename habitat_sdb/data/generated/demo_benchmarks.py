@@ -68,7 +68,7 @@ def write_other_benchmarks(
             soon.append(common | {"path_id": str(record.path_id), "instructions": described, "bboxes": sightings})
             for number, language in enumerate(_LANGUAGES):
                 text = translated([room_of[key] for key in keys[1:]], language) if number else record.instructions[0]
-                own = {"instruction_id": len(_LANGUAGES) * int(record.path_id) + number, "path_id": record.path_id}
+                own = {"instruction_id": len(_LANGUAGES) * int(str(record.path_id)) + number, "path_id": record.path_id}
                 rxr.append(common | own | {"language": language, "instruction": text})
         write_json(folder / "reverie" / f"REVERIE_{split}.json", reverie)
         write_json_lines(folder / "soon" / f"{_SOON_SPLITS.get(split, split)}_enc.jsonl", soon)
