@@ -14,7 +14,7 @@ from habitat_sdb.common.files import PathLike
 from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
-from habitat_sdb.scans import UP_AXES
+from habitat_sdb.scans import SPACING_M, UP_AXES
 from habitat_sdb.scans.adding import AddedHouse, add_house
 
 
@@ -37,6 +37,7 @@ def add_scan(
     data: DataFolders = None,
     up: str | None = None,
     scale: float | None = None,
+    spacing: float = SPACING_M,
     replace: bool = False,
 ) -> Scan:
     """Makes a house of a mesh, in the last data folder. `scale` is the metres in one of the mesh's units."""
@@ -44,10 +45,12 @@ def add_scan(
         raise UserError(f"up must be one of {', '.join(UP_AXES)}, not {up!r}.")
     if scale is not None and not 0 < scale < math.inf:
         raise UserError(f"--scale must be above 0, not {scale}. It is the metres in one of the mesh's units.")
+    if not 0.5 <= spacing <= 10:
+        raise UserError(f"--spacing must be from 0.5 to 10 metres, not {spacing}.")
     # The folder that is written to need not exist yet.
     folders = [data] if isinstance(data, str | os.PathLike) else data or []
     folder = DataFolder(DataConfig(roots=list(map(os.fspath, folders))))
-    added = add_house(Path(mesh).expanduser(), name, folder, up, scale, replace)
+    added = add_house(Path(mesh).expanduser(), name, folder, up, scale, spacing, replace)
     return Scan(name, added.connectivity, added.edits, list(map(Picture, added.plans)), added.house, _notes(added))
 
 

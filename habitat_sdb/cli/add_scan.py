@@ -12,6 +12,7 @@ def run(arguments: Namespace) -> None:
         data=arguments.data,
         up=arguments.up,
         scale=arguments.scale,
+        spacing=arguments.spacing,
         replace=arguments.replace,
     )
     print(*scan.notes, sep="\n")

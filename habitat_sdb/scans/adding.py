@@ -35,6 +35,7 @@ class ScanRecord(msgspec.Struct):
 
     mesh: str
     mesh_digest: str
+    spacing: float
     scale: float
     up: str
     tilt_deg: float
@@ -71,7 +72,7 @@ class _Files:
 
 
 def add_house(
-    mesh: Path, scan: str, data: DataFolder, up: str | None = None, scale: float | None = None, replace: bool = False
+    mesh: Path, scan: str, data: DataFolder, up: str | None, scale: float | None, spacing: float, replace: bool
 ) -> AddedHouse:
     """Writes to the data folder that has this house already, or else to the last. A refusal writes nothing."""
     there = data.added(plain_name(scan))
@@ -88,7 +89,7 @@ def add_house(
     centre_3 = np.median(corners_T33[:, 0], axis=0) @ upright.turn_33
     shift_3 = -centre_3.round() if np.abs(centre_3).max() > _NEAR_M else np.zeros(3)
     corners_T33 = _moved(corners_T33, upright.turn_33, shift_3)
-    survey = Survey(scan, corners_T33[np.abs(corners_T33).max((1, 2)) < 2 * _NEAR_M], mesh)
+    survey = Survey(scan, corners_T33[np.abs(corners_T33).max((1, 2)) < 2 * _NEAR_M], mesh, spacing)
     if not edits.is_empty and edits.layout != survey.layout:
         raise UserError(
             f"{files.edits} was written for other plans, so its viewpoints would be the wrong ones. "
@@ -104,7 +105,7 @@ def add_house(
     for path, records in zip(files.episodes, episodes, strict=True):
         write_json(path, records)
     placing = upright.up, upright.tilt_deg, upright.turn_33.tolist(), shift_3.tolist()
-    record = ScanRecord(mesh.name, mesh_digest, scale or 1.0, *placing, files.digests())
+    record = ScanRecord(mesh.name, mesh_digest, spacing, scale or 1.0, *placing, files.digests())
     write_bytes(files.record, msgspec.json.format(msgspec.json.encode(record)))
     if edits.is_empty and edits.layout != survey.layout:
         write_bytes(files.edits, template(survey.layout).encode())

@@ -13,16 +13,18 @@ from habitat_sdb.scans.floor import CELL_M2, Floor
 from habitat_sdb.scans.stairwells import find_stairwells
 from habitat_sdb.scans.voxels import keys_at
 
-_SPACING_M = 1.9
+# These are shares of the spacing that is asked for, which comes out as the mean length of an edge.
+_APART_SHARE = 1.9 / 2.2
+_MERGED_SHARE = 0.46
+LONGEST_EDGE_SHARE = 3.6 / 2.2
 _ELBOW_ROOM_M = 0.35
 # A room too small for this many viewpoints gets them closer together.
 FEWEST_VIEWPOINTS = 3
-_CLOSER_SPACINGS_M = (1.0, 0.6)
-MAX_EDGE_M = 3.6
+_CLOSER_SHARES = (0.53, 0.32)
 _STOREY_M = 2.7
+_ROW_M = 1.9
 # Two neighbours need no edge of their own while the graph's route between them is at most this much longer.
 _DETOUR_M = 3.0
-_CLOSE_SHARE = 0.53
 _STRETCH = 1.2
 
 
@@ -36,29 +38,29 @@ class Layout(NamedTuple):
     indoors_N: np.ndarray  # whether it has a ceiling
 
 
-def lay_out(floor: Floor) -> Layout:
+def lay_out(floor: Floor, spacing_m: float) -> Layout:
     bridges, is_floor_R = find_bridges(floor)
     bridges += find_stairwells(floor, bridges, is_floor_R)
     ends = list(dict.fromkeys(cell for bridge in bridges for cell in (bridge.start, bridge.end)))
-    for spacing_m in (_SPACING_M, *_CLOSER_SPACINGS_M):
-        cells = _spread(floor, ends, is_floor_R[floor.region_C], spacing_m)
+    for share in (1, *_CLOSER_SHARES):
+        cells = _spread(floor, ends, is_floor_R[floor.region_C], _APART_SHARE * share * spacing_m)
         if len(cells) >= FEWEST_VIEWPOINTS:
             break
-    graph = _Graph(floor, cells)
+    graph = _Graph(floor, cells, LONGEST_EDGE_SHARE * spacing_m)
     graph.join_neighbours()
-    graph.merge_close(_CLOSE_SHARE * spacing_m, keep=set(ends))
+    graph.merge_close(_MERGED_SHARE * share * spacing_m, keep=set(ends))
     graph.add_shortcuts()
     return graph.layout(bridges)
 
 
-def _spread(floor: Floor, first: list[int], wanted_C: np.ndarray, spacing_m: float) -> list[int]:
+def _spread(floor: Floor, first: list[int], wanted_C: np.ndarray, apart_m: float) -> list[int]:
     """Takes the most open cell that is not yet a short walk from a viewpoint, until there is none."""
     tree = KDTree(floor.position_C3)
     walk_C = np.where(wanted_C, np.inf, 0)
     cells = []
 
     def take(cell: int) -> None:
-        near = np.array(tree.query_ball_point(floor.position_C3[cell], 1.3 * spacing_m, return_sorted=True))
+        near = np.array(tree.query_ball_point(floor.position_C3[cell], 1.3 * apart_m, return_sorted=True))
         walk = dijkstra(floor.steps_CC[near][:, near], indices=np.searchsorted(near, cell))
         walk_C[near] = np.minimum(walk_C[near], walk)
         cells.append(cell)
@@ -66,7 +68,7 @@ def _spread(floor: Floor, first: list[int], wanted_C: np.ndarray, spacing_m: flo
     for cell in first:
         take(cell)
     # A cramped place gets a viewpoint only if it is further still from the others.
-    needed_C = np.where(floor.clearance_C < _ELBOW_ROOM_M, 1.25 * spacing_m, spacing_m)
+    needed_C = np.where(floor.clearance_C < _ELBOW_ROOM_M, 1.25 * apart_m, apart_m)
     for cell in np.argsort(-floor.clearance_C, kind="stable").tolist():
         if walk_C[cell] > needed_C[cell]:
             take(cell)
@@ -74,7 +76,8 @@ def _spread(floor: Floor, first: list[int], wanted_C: np.ndarray, spacing_m: flo
 
 
 class _Graph:
-    def __init__(self, floor: Floor, cells: list[int]) -> None:
+    def __init__(self, floor: Floor, cells: list[int], longest_m: float) -> None:
+        self._longest_m = longest_m
         self._floor = floor
         self._neighbours: dict[int, dict[int, float]] = {cell: {} for cell in cells}
 
@@ -119,7 +122,7 @@ class _Graph:
     def add_shortcuts(self) -> None:
         """Joins viewpoints that are a straight walk apart, unless the graph already goes nearly straight."""
         cells = np.array(list(self._neighbours))
-        pairs_E2 = cells[KDTree(self._floor.position_C3[cells]).query_pairs(MAX_EDGE_M, output_type="ndarray")]
+        pairs_E2 = cells[KDTree(self._floor.position_C3[cells]).query_pairs(self._longest_m, output_type="ndarray")]
         pairs_E2 = pairs_E2[self._can_join(*pairs_E2.T)]
         length_E = np.linalg.norm(np.subtract(*self._floor.position_C3[pairs_E2.T]), axis=1)
         for length, (start, end) in sorted(zip(length_E.tolist(), pairs_E2.tolist(), strict=True)):
@@ -142,7 +145,7 @@ class _Graph:
         area_N = np.zeros(len(position_N3))
         area_N[: len(cells)] = np.bincount(owner_C[owner_C >= 0], minlength=len(floor))[cells] * CELL_M2
         east_N, north_N, up_N = position_N3.T
-        order_N = np.lexsort((east_N, -north_N // _SPACING_M, np.rint((up_N - up_N.min()) / _STOREY_M)))
+        order_N = np.lexsort((east_N, -north_N // _ROW_M, np.rint((up_N - up_N.min()) / _STOREY_M)))
         number = np.argsort(order_N).tolist()
 
         def numbered(edges: list[tuple[int, int]]) -> set[tuple[int, int]]:
@@ -155,7 +158,7 @@ class _Graph:
 
     def _can_join(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
         start_E3, end_E3 = np.broadcast_arrays(self._floor.position_C3[starts], self._floor.position_C3[ends])
-        return self._floor.can_walk(start_E3, end_E3) & (np.linalg.norm(end_E3 - start_E3, axis=1) <= MAX_EDGE_M)
+        return self._floor.can_walk(start_E3, end_E3) & (np.linalg.norm(end_E3 - start_E3, axis=1) <= self._longest_m)
 
     def _join(self, start: int, end: int) -> None:
         length = float(np.linalg.norm(self._floor.position_C3[start] - self._floor.position_C3[end]))

@@ -12,9 +12,10 @@ from scipy.sparse.csgraph import connected_components
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError, counted, name_a_few
 from habitat_sdb.data.houses import MAX_VIEWPOINTS, House
+from habitat_sdb.scans import SPACING_M
 from habitat_sdb.scans.edits import Edits
 from habitat_sdb.scans.floor import TO_CAMERA_3, Floor
-from habitat_sdb.scans.graph import FEWEST_VIEWPOINTS, MAX_EDGE_M, lay_out
+from habitat_sdb.scans.graph import FEWEST_VIEWPOINTS, LONGEST_EDGE_SHARE, lay_out
 from habitat_sdb.scans.plans import Marks, storey_levels
 from habitat_sdb.scans.voxels import centres, voxelise
 
@@ -26,17 +27,18 @@ _OUTDOOR_WEIGHT = 0.1
 class Survey:
     """Holds every viewpoint that was found or added. `house` is the largest connected part."""
 
-    def __init__(self, scan: str, corners_T33: np.ndarray, source: Path) -> None:
+    def __init__(self, scan: str, corners_T33: np.ndarray, source: Path, spacing_m: float = SPACING_M) -> None:
         self._scan = scan
+        self._longest_m = LONGEST_EDGE_SHARE * spacing_m
         self._floor = Floor(voxelise(corners_T33))
         if not len(self._floor) or np.bincount(self._floor.region_C).max() < _MIN_FLOOR_CELLS:
             raise UserError(
                 f"{source} has no floor: nothing in it is level and clear enough to stand on. "
                 "Check --up and --scale, and that the scan includes the floor."
             )
-        layout = lay_out(self._floor)
+        layout = lay_out(self._floor, spacing_m)
         if len(layout.position_N3) > MAX_VIEWPOINTS:
-            raise UserError(f"{source} needs more than the limit of {MAX_VIEWPOINTS:,} viewpoints. Check --scale.")
+            raise UserError(f"{source} needs more than the limit of {MAX_VIEWPOINTS:,} viewpoints. Raise --spacing.")
         names = [str(number) for number in range(len(layout.position_N3))]
         self.layout = digest(layout.position_N3.round(3).tolist())[:6]
         self.notes: list[str] = []
@@ -147,7 +149,7 @@ class Survey:
         apart_C = np.where(np.abs(offset_C3[:, 2]) < 1.5, np.hypot(offset_C3[:, 0], offset_C3[:, 1]), np.inf)
         if apart_C.min() < 0.15:
             place_3[2] = self._floor.position_C3[apart_C.argmin(), 2]
-        near = [other for other, feet_3 in self._feet.items() if 0.01 < math.dist(feet_3, place_3) <= MAX_EDGE_M]
+        near = [other for other, feet_3 in self._feet.items() if 0.01 < math.dist(feet_3, place_3) <= self._longest_m]
         near_N3 = np.array([self._feet[other] for other in near]).reshape(-1, 3)
         walks_N = self._floor.can_walk(np.broadcast_to(place_3, near_N3.shape), near_N3)
         self._edges |= {frozenset((name, other)) for other, walks in zip(near, walks_N, strict=True) if walks}

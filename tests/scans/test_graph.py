@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial.transform import Rotation
 
 from habitat_sdb.common.errors import UserError
@@ -13,7 +12,8 @@ from habitat_sdb.data.generated.demo import make_house
 from habitat_sdb.data.generated.stand_ins import room_types
 from habitat_sdb.scans.survey import Survey
 from habitat_sdb.scans.upright import find_upright
-from tests.scans.scanned import Y_UP, box, crossings, roughened, share_covered, true_floor, turn, two_storeys
+from tests.scans.coverage import measured
+from tests.scans.scanned import box, true_floor, turn, two_storeys
 
 MESH = Path("scan.ply")
 TO_CAMERA = np.array([0, 0, 1.5])
@@ -28,39 +28,27 @@ def surveyed(triangles):
     return Survey("home", triangles.astype(np.float32), MESH)
 
 
-def edges_of(house, position):
-    return position[np.argwhere(np.triu(house.joined_NN)).T]
-
-
 def check(triangles, floor, rough):
-    mesh = roughened(triangles @ turn(31).T) @ Y_UP.T if rough else triangles
-    upright = find_upright(mesh, MESH, None, False)
-    assert (upright.up, upright.tilt_deg) == ("y" if rough else "z", 0)
-    house = surveyed(mesh @ upright.turn_33).house()
-    position = house.position_N3 @ turn(31) if rough else house.position_N3
-    starts, ends = edges_of(house, position)
-    assert connected_components(house.joined_NN)[0] == 1
-    assert crossings(triangles, starts, ends) == 0
-    assert share_covered(floor, position - TO_CAMERA) >= 0.95
-    assert 1.8 < np.linalg.norm(ends - starts, axis=1).mean() < 2.5
-    return house, position
+    found = measured(triangles, floor, 0 if rough else None)
+    assert found["crossings"] == 0 and found["covered"] >= 0.95 and 1.8 < found["length"] < 2.5
+    return found
 
 
 @pytest.mark.parametrize("rough", [False, True])
 def test_a_demo_house_is_covered_as_densely_as_matterport3ds(rough):
-    house, _ = check(*built(*make_house("demo", np.random.default_rng(0))), rough)
-    assert 3.3 < house.joined_NN.sum(1).mean() < 4.7
+    found = check(*built(*make_house("demo", np.random.default_rng(0))), rough)
+    assert 3.3 < found["neighbours"] < 4.7
 
 
 @pytest.mark.parametrize("rough", [False, True])
 def test_two_storeys_are_joined_by_their_stairs_and_doors_not_their_windows_roof_or_furniture(rough):
-    house, position = check(*two_storeys(), rough)
-    starts, ends = edges_of(house, position)
+    found = check(*two_storeys(), rough)
+    starts, ends = found["starts"], found["ends"]
     through = (starts[:, 0] < 6.55) != (ends[:, 0] < 6.55)
     share = (6.55 - starts[through, 0]) / (ends - starts)[through, 0]
     crossed_at = starts[through, 1] + share * (ends - starts)[through, 1]
     assert len(crossed_at) >= 2 and ((crossed_at > 5) & (crossed_at < 5.8)).all()
-    feet = position - TO_CAMERA
+    feet = found["position"] - TO_CAMERA
     between_floors = np.abs(feet[:, 2:] - [0, 2.9]).min(1) > 0.1
     assert between_floors.any() and (feet[between_floors, 1] < 1).all()
 
@@ -70,6 +58,18 @@ def test_the_stand_ins_with_the_most_tangled_stairs_are_covered(real_data, scan,
     house = real_data.house(scan)
     types = room_types(real_data)[scan]
     check(*built(house, [types.get(name, "other room") for name in house.viewpoints]), rough)
+
+
+def test_a_wider_spacing_puts_one_viewpoint_in_each_of_the_demos_rooms():
+    true, rooms = make_house("demo", np.random.default_rng(0))
+    house = Survey("home", built(true, rooms)[0], MESH, spacing_m=4.7).house()
+    apart = np.linalg.norm(house.position_N3[:, None] - true.position_N3, axis=2)
+    assert apart.min(0).max() < 1.5 and len(house) <= len(true) + 2
+
+
+def test_a_bed_that_is_larger_than_the_floor_beside_it_gets_no_viewpoint():
+    room = np.concatenate([box(0, 3.6, 0, 2.6, 0, 2.6)[:, ::-1], box(1.2, 3.6, 0, 2.6, 0, 0.55)])
+    assert surveyed(room).house().position_N3[:, 2].max() == 1.5
 
 
 def two_rooms(*between):

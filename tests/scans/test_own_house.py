@@ -189,9 +189,10 @@ def test_adapting_trains_a_new_run_and_says_that_it_has_seen_the_house(add, smal
     assert unadapted.scores == pytest.approx(result["before"]["generated"])
     adapted = habitat_sdb.evaluate("adapted", runner="habitat")
     assert adapted.scores == pytest.approx(result["after"]["generated"])
-    assert adapted.details["adapted_to"] == ["home"] and "has seen" in " ".join(adapted.notes)
+    assert adapted.details["adapted_to"] == ["home"] and "not unseen" in " ".join(adapted.notes)
     for notes in (unadapted.notes, adapted.notes):
         assert "added" in notes[2] and "demo" not in notes[2]
+    assert habitat_sdb.evaluate("adapted", split="val_unseen").details["houses"] == "demo"
 
     assert "Choose another --out" in refused(*adapt, "--out", small_run)
     assert "set by `adapt`" in refused(*adapt, "train.init=other", "--out", "third")

@@ -1,7 +1,7 @@
 """The arguments of `data add-scan` and `adapt`."""
 
 from habitat_sdb.cli.parsers.shared import Commands, add_command, add_json, user_path
-from habitat_sdb.scans import UP_AXES
+from habitat_sdb.scans import SPACING_M, UP_AXES
 
 
 def add_scan_task(tasks: Commands) -> None:
@@ -12,6 +12,8 @@ def add_scan_task(tasks: Commands) -> None:
     sub.add_argument("--name", required=True, metavar="ID", help="what to call the house")
     sub.add_argument("--up", choices=UP_AXES, help="the mesh's upward axis, as in --up y or --up=-y (default: found)")
     sub.add_argument("--scale", type=float, metavar="METRES_PER_UNIT", help="0.01 for centimetres (default: metres)")
+    about = f"between viewpoints; match the agent's training (default: {SPACING_M}, as in Matterport3D)"
+    sub.add_argument("--spacing", type=float, default=SPACING_M, metavar="METRES", help=about)
     sub.add_argument("--replace", action="store_true", help="replace a house of this name from another mesh")
 
 
