@@ -46,7 +46,8 @@ def shared_config(sources: Sequence[Path], overrides: Overrides, data: DataFolde
 
 def check_alike(source: Path, own: Config, config: Config) -> None:
     """Refuses a run that was trained on another benchmark, or in other houses, than the first."""
-    if (own.benchmark.name, own.vision.houses) != (config.benchmark.name, config.vision.houses):
+    houses = {own.vision.houses, config.vision.houses} - {"added"}
+    if own.benchmark.name != config.benchmark.name or len(houses) > 1:
         raise UserError(f"{source} was trained on another benchmark or in other houses, so it cannot be compared.")
 
 

@@ -27,10 +27,13 @@ from habitat_sdb.runs.inputs import split_digests
 from habitat_sdb.runs.origin import Origin
 from habitat_sdb.runs.progress import Progress
 from habitat_sdb.runs.tensor_files import tensors_digest
+from habitat_sdb.scans.visiting import config_for_scans
 from habitat_sdb.trainers.evaluation import Evaluation, evaluate_split
 
 
 def default_split(config: Config) -> str:
+    if config.vision.houses == "added" and config.benchmark.validation_splits:
+        return config.benchmark.validation_splits[-1]
     return "val_unseen_house" if layout_of(config.benchmark.name) == "soon" else "val_unseen"
 
 
@@ -53,11 +56,15 @@ class EvaluationJob:
             config = config.with_changes({"eval.episodes": None})
         origin = Origin.of(run, self.checkpoint, config, checkpoint)
         config = config.with_changes({"policy": config.policy.for_split(config, self.split)})
-        self.config = config
-        self.origin = origin._replace(config=config)
         data = open_data(config.data, config.benchmark.name)
         self.annotations = data.annotations(config.benchmark.name, self.split)
         whole = load_split(data, config.benchmark, self.split)
+        # The pictures, and so the captions, follow the houses: an added one has only its mesh.
+        scans = sorted({episode.scan for episode in whole})
+        if config.vision.houses == "added" or config.vision.added or any(map(data.added, scans)):
+            config = config_for_scans(config, scans)
+        self.config = config
+        self.origin = origin._replace(config=config)
         self.split_size = len(whole)
         self.provenance = _provenance(self.origin, self.split, spread_sample(whole, config.eval.episodes), data)
         self.provenance.notes |= {"checkpoint": str(self.checkpoint.path.absolute()), "runner": self.runner}
