@@ -12,7 +12,7 @@ from habitat_sdb.common.files import PathLike, write_bytes
 from habitat_sdb.common.outputs import check_output
 from habitat_sdb.configs.data import DataConfig, check_dataset
 from habitat_sdb.configs.datasets import layout_of
-from habitat_sdb.data.benchmarks.splits import read_episodes, split_caveats
+from habitat_sdb.data.benchmarks.splits import box_misfit, read_episodes, split_caveats
 from habitat_sdb.data.episodes import Episode, has_goals
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Predictions, read_predictions, write_predictions
@@ -59,6 +59,7 @@ def score(
         _write_submission(Path(submission), dataset, read, episodes, folder)
 
     caveats = split_caveats(folder, dataset, split)
+    caveats += filter(None, [box_misfit(folder, dataset, split, episodes)])
     notes = [f"{len(read.trajectories):,} of {len(episodes):,} episodes", *(f"{caveat}." for caveat in caveats)]
     wrong_form = form_problems(file, layout) if dataset in LEADERBOARDS else []
     unfit = [] if scores else split_problems(layout, episodes)

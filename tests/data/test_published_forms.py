@@ -139,7 +139,7 @@ def test_another_benchmarks_file_is_refused_as_that(data, tmp_path, record, name
     assert read_episodes(data, "r2r", str(write(tmp_path / "ours.json", [quoting])))
 
 
-def test_boxes_of_another_release_may_train_but_not_score(data, tmp_path):
+def test_boxes_of_another_release_may_train_but_not_score(data, tmp_path, cli):
     write(
         tmp_path / "datasets/reverie/BBoxes.json", {"hall_v2": {"12": {"visible_pos": [1], "bbox2d": [[1, 1, 9, 9]]}}}
     )
@@ -147,6 +147,9 @@ def test_boxes_of_another_release_may_train_but_not_score(data, tmp_path):
     with pytest.raises(UserError, match=r"BBoxes\.json do not fit the annotations"):
         read_episodes(data, "reverie", "val_seen")
     assert load_training_split(data, BenchmarkConfig("reverie"), "val_seen")[0].target.viewpoints == (2,)
+    write(tmp_path / "datasets/reverie/REVERIE_train.json", [path_record(objId=12)])
+    file = write(tmp_path / "p.json", [{"instr_id": "1_12_0", "trajectory": [["v0"]], "predObjId": 12}])
+    assert "do not fit" in cli("score", file, "--dataset", "reverie", "--split", "train", "--data", tmp_path)[1]
 
 
 def test_duets_pretraining_records_need_only_token_ids(data, tmp_path):

@@ -33,8 +33,9 @@ def read_episodes(
     file = data.annotations(dataset, split)
     episodes = list(_without_repeats(_iter_episodes(data, dataset, file, languages, house, training=False), file))
     # Training draws each goal from the boxes, so it can use a release that they do not quite fit.
-    if layout_of(dataset) == "reverie" and split != "train":
-        _check_boxes(data, file, episodes)
+    misfit = split != "train" and box_misfit(data, dataset, split, episodes)
+    if misfit:
+        raise UserError(f"{misfit}. Use boxes and annotations of the same release.")
     return episodes
 
 
@@ -71,6 +72,17 @@ def split_caveats(data: DataFolder, dataset: str, split: str) -> list[str]:
         generated = any(record.generated for record in read_records(file, PathRecord))
         return [_GENERATED] if generated else []
     return [_ON_THE_GRAPH] if dataset not in REGISTERED and is_habitats(file) else []
+
+
+def box_misfit(data: DataFolder, dataset: str, split: str, episodes: Sequence[Episode]) -> str | None:
+    """Returns a sentence if REVERIE's boxes do not show some objects where their paths end, so that those must fail."""
+    unseen = [e.instr_id for e in episodes if e.target and e.path[-1] not in e.target.viewpoints]
+    if layout_of(dataset) != "reverie" or not unseen:
+        return None
+    return (
+        f"The boxes in {data.box_file('reverie')} do not fit the annotations in {data.annotations(dataset, split)}: "
+        f"they do not show the object at the goal of {name_a_few(unseen)}"
+    )
 
 
 def _iter_episodes(
@@ -110,16 +122,6 @@ def _without_repeats(episodes: Iterable[Episode], file: Path) -> Iterable[Episod
             f"{file} repeats the episodes {name_a_few(dict.fromkeys(clashing))}. Give each path its own path_id."
         )
     return by_id.values()
-
-
-def _check_boxes(data: DataFolder, file: Path, episodes: Sequence[Episode]) -> None:
-    """Refuses boxes by which a described path ends where its object is not seen, since even that path would fail."""
-    unseen = [e.instr_id for e in episodes if e.target and e.path[-1] not in e.target.viewpoints]
-    if unseen:
-        raise UserError(
-            f"The boxes in {data.box_file('reverie')} do not fit the annotations in {file}: they do not show the "
-            f"object at the goal of {name_a_few(unseen)}. Use boxes and annotations of the same release."
-        )
 
 
 def _with_shuffled_instructions(episodes: Sequence[Episode]) -> list[Episode]:
