@@ -13,6 +13,7 @@ from habitat_sdb.data.mesh import GENERATOR, Surface, Texture
 # The format counts a file's bytes in 32 bits, and some are needed for its JSON.
 _MAX_BYTES = 4_000_000_000
 _PHOTOGRAPH_PIXELS = 1024 * 1024
+_PHOTOGRAPH_QUALITY = {"quality": 95, "subsampling": 0}
 
 
 def write_glb(path: Path, surfaces: list[Surface], image_format: str | None = None, generator: str = GENERATOR) -> None:
@@ -66,7 +67,7 @@ class _Writer:
             is_photograph = texture.alpha_mode == "opaque" and image.width * image.height > _PHOTOGRAPH_PIXELS
             image_format = self._image_format or ("jpeg" if is_photograph else "png")
             encoded = io.BytesIO()
-            image.save(encoded, image_format, quality=95, subsampling=0)
+            image.save(encoded, image_format, **({} if self._image_format else _PHOTOGRAPH_QUALITY))
             view = self._view(encoded.getvalue())
             self.document.images.append(gl.Image(bufferView=view, mimeType=f"image/{image_format}"))
             self.document.samplers.append(
