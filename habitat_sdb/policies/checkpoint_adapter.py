@@ -98,7 +98,7 @@ def load_renamed(
     `their_names` gives the tensors that, end to end, make one of ours. If it gives none, ours stays as it is.
     """
     state = module.state_dict()
-    used = set()
+    used: set[str] = set()
     missing = []
     for ours, own in state.items():
         parts = their_names(ours)

@@ -30,9 +30,13 @@ def open_trained(setting: str, source: str, config: Config, device: torch.device
             if getattr(config.policy, key):
                 theirs = theirs.with_changes({f"policy.{key}": getattr(config.policy, key)})
     # Houses, and how their pictures are made, may differ: that is what fine-tuning is for.
-    changed = sorted(set(other_pictures(theirs.vision, config.vision)) & _ENCODING_KEYS)
+    changed = set(other_pictures(theirs.vision, config.vision)) & _ENCODING_KEYS
+    mixed_in = {Path(training_set.source).name for training_set in config.benchmark.mix.values() if training_set.source}
+    if theirs.vision.stored and Path(theirs.vision.source).name in mixed_in:
+        # This run trains on that very file too, beside its own.
+        changed.discard("vision.checksum")
     if changed:
-        raise UserError(f"{setting}={source} was trained with another {name_a_few(changed)}. Match it.")
+        raise UserError(f"{setting}={source} was trained with another {name_a_few(sorted(changed))}. Match it.")
     return checkpoint.model(theirs, device)
 
 

@@ -98,7 +98,10 @@ _LXMERT = (
     (r"^language\.(\d+)\.output", r"encoder.x_layers.\1.lang_output"),
     (r"^lang_encoder|^(local|global)_encoder\.encoder", "encoder"),
 )
-ONLY_IN_PRETRAINING = r"^(mlm_head|image_classifier|obj_classifier)\.|\.lang_(self_att|inter|output)\.|position_ids$"
+# The reference's fine-tuning drops these too. Only ScaleVLN's REVERIE pretraining has token_type_embedding.
+ONLY_IN_PRETRAINING = (
+    r"^(mlm_head|image_classifier|obj_classifier|token_type_embedding)\.|\.lang_(self_att|inter|output)\.|position_ids$"
+)
 
 
 class DuetAdapter(CheckpointAdapter):

@@ -27,7 +27,7 @@ def decisions_of(
     action_viewpoint_BA: Tensor,
     extras: Mapping[str, Tensor],
     route_BW: Tensor,
-    thoughts: Sequence[str] = (),
+    thoughts: Sequence[str | None] = (),
 ) -> list[Decision]:
     """Returns a `Decision` for each row of the tensors."""
 
