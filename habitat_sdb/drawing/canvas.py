@@ -13,6 +13,7 @@ CARD = "#1b222c"
 TEXT = "#f2f5f9"
 MUTED = "#97a3b4"
 AGENT = "#ffb020"
+OTHER_AGENT = "#5ab8ff"
 REFERENCE = "#3ddc97"
 FAILURE = "#ff5d5d"
 SHADOW = "#0b0e13d8"
@@ -89,6 +90,21 @@ class Canvas:
         pill = Box(at[0] - align * width, at[1] - 0.8 * size, width, 1.6 * size)
         self.rectangle(pill, SHADOW, 0.5 * size)
         self.text((pill.left + width / 2, at[1]), text, size, colour, "mm")
+
+    def badge(self, centre: Point, text: str, size: float, fill: str | None = None) -> None:
+        """Draws a viewpoint's number: dark on `fill`, or else light on dark."""
+        width = max(self.text_width(text, size) + 0.7 * size, 1.6 * size)
+        corners = self._scaled([(centre[0] + side * width / 2, centre[1] + side * 0.8 * size) for side in (-1, 1)])
+        self._draw.rounded_rectangle(corners, 0.75 * size * self.scale, fill or SHADOW, TEXT, max(round(self.scale), 1))
+        self.text(centre, text, size, BACKGROUND if fill else TEXT, "mm")
+
+    def fitted_text(self, at: Point, text: str, width: float, largest: int, colour: str = TEXT) -> None:
+        """Draws one line within `width`. It shrinks to half of `largest` if it must, and is then cut short."""
+        text = text[: int(width)]
+        size = max(min(largest, 0.98 * largest * width / max(self.text_width(text, largest), 1)), largest / 2)
+        while len(text) > 4 and self.text_width(text, size) > width:
+            text = f"{text[:-4]}..."
+        self.text(at, text, size, colour)
 
     def paragraph(self, box: Box, text: str, largest: int) -> None:
         """Draws wrapped text at the largest size that fits. What does not fit even small ends in an ellipsis."""

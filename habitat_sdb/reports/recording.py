@@ -2,9 +2,8 @@
 
 import re
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.predictions import Predictions
 from habitat_sdb.drawing.frames import FrameRenderer
 from habitat_sdb.drawing.trace import EpisodeTrace
-from habitat_sdb.envs.metrics import score_predictions
+from habitat_sdb.envs.metrics import Scores, score_predictions
 from habitat_sdb.policies.model import Model
 from habitat_sdb.reports.tables import picture_label
 from habitat_sdb.runs.folder import RunFolder
@@ -73,7 +72,7 @@ def write_video(
     fps: int = DEFAULT_FPS,
     pictures: str | None = None,
 ) -> Path:
-    """Films clips of one episode side by side. Returns the MP4's path; the GIF and the provenance lie beside it."""
+    """Films one clip, or two of one episode side by side. Returns the MP4's path; the GIF lies beside it."""
     _check_format(size, fps, pictures)
     check_writable("--out", [folder])
     traces = [clip.trace for clip in clips]
@@ -85,16 +84,12 @@ def write_video(
     provenance = Provenance(request=request, source={"takes": [clip.source for clip in clips]})
     slot = _slot(folder, clips).taken_for(provenance)
     source = open_source(vision, data, device, finest=True)
-    columns = []
-    for trace in traces:
-        predictions = Predictions({episode.instr_id: trace.trajectory}, {episode.instr_id: trace.predicted_object})
-        scores = score_predictions(data, [episode], predictions, config.metric_options)
-        shown = scores[episode.instr_id] if has_goals([episode]) else {}
-        share = size[0] // len(traces), size[1]
-        renderer = FrameRenderer(trace, data.house(episode.scan), source, shown, picture_label(vision), share, device)
-        columns.append(renderer.frames(fps))
+    scores = [_scores(trace, config, data) for trace in traces]
+    other = (traces[1], scores[1]) if len(traces) > 1 else None
+    house = data.house(episode.scan)
+    renderer = FrameRenderer(traces[0], house, source, scores[0], picture_label(vision), size, device, other=other)
     slot.clear_for(provenance)
-    _write_mp4(slot.path, columns[0] if len(columns) == 1 else _side_by_side(columns, size), size, fps)
+    _write_mp4(slot.path, renderer.frames(fps), size, fps)
     with atomic_path(slot.files[1].absolute()) as scratch:
         command = [
             imageio_ffmpeg.get_ffmpeg_exe(),
@@ -132,14 +127,13 @@ def _slot(folder: Path, clips: Sequence[Clip]) -> Slot:
     return Slot(name, lambda name: [folder / f"{name}.{kind}" for kind in ("mp4", "gif", "provenance.json")])
 
 
-def _side_by_side(columns: Sequence[Iterator[Image.Image]], size: tuple[int, int]) -> Iterator[Image.Image]:
-    """Yields the columns' frames joined. A shorter column holds its last frame."""
-    sheet = Image.new("RGB", size)
-    for frames in zip_longest(*columns):
-        for column, frame in enumerate(frames):
-            if frame is not None:
-                sheet.paste(frame, (column * frame.width, 0))
-        yield sheet
+def _scores(trace: EpisodeTrace, config: Config, data: DataFolder) -> Scores:
+    """Returns a trace's scores, which are empty if its episode has no goal."""
+    episode = trace.episode
+    if not has_goals([episode]):
+        return {}
+    predictions = Predictions({episode.instr_id: trace.trajectory}, {episode.instr_id: trace.predicted_object})
+    return score_predictions(data, [episode], predictions, config.metric_options)[episode.instr_id]
 
 
 def _write_mp4(path: Path, frames: Iterable[Image.Image], size: tuple[int, int], fps: int) -> None:

@@ -5,7 +5,11 @@ from PIL import Image
 
 from habitat_sdb.data.episodes import PredictedObject
 from habitat_sdb.drawing.canvas import Box, Canvas
-from habitat_sdb.drawing.trace import moments, trace_of_trajectory
+from habitat_sdb.drawing.move_cards import MoveCard, move_panel
+from habitat_sdb.drawing.trace import STOP, EpisodeTrace, moments, trace_of_trajectory
+from habitat_sdb.drawing.typography import shaped, shaped_width
+from habitat_sdb.policies.runtime.decisions import Decision
+from tests.reports.scripted import HOSTILE
 
 
 def read_video(path):
@@ -28,7 +32,11 @@ def test_predictions_are_filmed_beside_a_run(trained_run, cli, refused, tmp_path
     options = ["--size", "320x180", "--fps", "2", "--out", tmp_path]
     assert cli("video", predictions, "--compare", trained_run, *options)[0] == 0
     _, frames = read_video(tmp_path / "0_0_compared.mp4")
-    assert np.abs(frames[0, 40:90, :160] - frames[0, 40:90, 160:]).mean() < 8 < frames[0, 40:90].std()
+    left, right = frames[0, 50:100, 4:107], frames[0, 50:100, 213:316]
+    assert np.abs(left - right).mean() < 8 < left.std()
+    # Each run's name stands over its view in its own colour.
+    warmth = frames[-1, ..., 0] - frames[-1, ..., 2]
+    assert warmth[28:38, :107].max() > 40 and warmth[28:38, 213:].min() < -40
     assert "holds the episodes nope" in refused("video", trained_run, "--episode", "nope")
     assert "even sides" in refused("video", trained_run, "--size", "321x180")
 
@@ -48,3 +56,51 @@ def test_only_as_much_of_an_instruction_is_laid_out_as_can_be_shown(monkeypatch)
     monkeypatch.setattr(Canvas, "text_width", lambda self, *given: measured.append(given) or measure(self, *given))
     Canvas(Image.new("RGB", (400, 100)), 1).paragraph(Box(0, 0, 400, 100), "walk on " * 4000, 20)
     assert len(measured) < 4000
+
+
+def test_the_panel_shows_what_each_hypothesis_would_do(episodes):
+    def panel(moves, chosen):
+        weights = [1 / len(moves)] * len(moves)
+        decision = Decision([moves[chosen]], {}, 0.0, weights, hypothesis_moves=moves, chosen_hypothesis=chosen)
+        return move_panel(EpisodeTrace("", episodes[0], [decision, Decision([])]), 0)
+
+    assert [panel(moves, 1).verdict for moves in ([4, 4, 4], [4, 4, 7], [7, 4, 4])] == [
+        "they agree",
+        "they disagree",
+        "they change the move",
+    ]
+    assert panel([STOP, 4], 1).cards == [
+        MoveCard(STOP, "anchor, weight 0.50", False),
+        MoveCard(4, "shift 1, weight 0.50", True),
+    ]
+    # Of many hypotheses, it keeps the anchor, the chosen one and those that differ.
+    many = panel([4, 4, 4, 4, 4, 7, 4, 9], 6)
+    assert [card.move for card in many.cards] == [4, 7, 4, 9] and many.heading.startswith("4 OF")
+
+
+def test_a_stop_is_told_from_the_step_limit(episodes):
+    def trace(last):
+        return EpisodeTrace("", episodes[0], [Decision([3], {3: 0.9}, 0.1), last])
+
+    lasts = [Decision([], {5: 0.4}, 0.6), Decision([2], {5: 0.4}, 0.6), Decision([], {5: 0.9}, 0.1), Decision([5])]
+    assert [trace(last).action(1) for last in lasts] == [
+        "stop",
+        "stop, ends at 2",
+        "step limit",
+        "step limit, ends at 5",
+    ]
+
+
+def test_videos_shape_telugu_and_hindi():
+    import matplotlib
+
+    if matplotlib.__version_info__ < (3, 11):
+        pytest.skip("needs Matplotlib 3.11")
+    # A conjunct stacks or fuses, and so is far narrower than its letters side by side.
+    for conjunct, letters in (("ట్ట", "టట"), ("क्ष", "कष")):
+        assert shaped_width(conjunct, 40) < 0.8 * shaped_width(letters, 40)
+    assert shaped("క", 40).tobytes() != shaped("గ", 40).tobytes()
+    for text in HOSTILE:
+        canvas = Canvas(Image.new("RGB", (400, 100)), 1)
+        canvas.paragraph(Box(0, 0, 400, 100), f"é {text}", 20)
+        assert (np.asarray(canvas.image)[..., 0] > 128).sum() > 300
