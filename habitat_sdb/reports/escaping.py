@@ -5,8 +5,12 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 
-_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
-_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
+# The report's script escapes by these two as well.
+FORMULA_START = r"\s*[=+@-]"
+LATEX = {char: f"\\{char}" for char in "&%$#_{}"}
+LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "*": "{*}"}
+LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}"}
+LATEX |= {"±": r"$\pm$", "↑": r"$\uparrow$", "↓": r"$\downarrow$"}
 
 
 def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
@@ -17,7 +21,7 @@ def csv_bytes(rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
     for row in rows:
-        writer.writerow(f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) else cell for cell in row)
+        writer.writerow(f"'{cell}" if isinstance(cell, str) and re.match(FORMULA_START, cell) else cell for cell in row)
     return text.getvalue().encode("utf-8-sig")
 
 
@@ -26,4 +30,4 @@ def markdown(text: str) -> str:
 
 
 def latex(text: str) -> str:
-    return "".join(_LATEX.get(char, f"\\{char}" if char in "&%$#_{}" else char) for char in " ".join(text.split()))
+    return "".join(LATEX.get(char, char) for char in " ".join(text.split()))

@@ -1,163 +1,167 @@
-"""The report, in headless Chromium."""
+"""The page on trained runs and on a user's own agent, in headless Chromium."""
 
-import csv
+import base64
+import io
 import json
-import shutil
+import re
 
-import numpy as np
+import imageio_ffmpeg
 import pytest
 from PIL import Image
 
-from habitat_sdb.configs.data import DataConfig
+import habitat_sdb
+from habitat_sdb.cli.main import main
+from habitat_sdb.configs.data import BenchmarkConfig, DataConfig
+from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.folder import open_data
-from habitat_sdb.drawing.canvas import Box, Canvas
-from habitat_sdb.drawing.typography import shaped, shaped_width
+from tests.reports.scripted import csv_rows, overflows, saved, table_of
 
-HOSTILE = [
-    '</script><img src=x onerror="alert(1)"> <!--',
-    "=HYPERLINK(A1)+1",
-    r"$\frac{1}{$ \input{x} 50%",
-    "స్నానాలగది దాటి ఆగండి",
-]
+FIGURES = ["learning", "spcr", "routes", "steps", "clients", "layers", "houses"]
 
 
 @pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=path, args=["--disable-background-networking", "--disable-component-update"]
-        )
+def runs(tmp_path_factory, own_cache):
+    """A folder with NavGPT-2 + SDB, a federation of two houses, and the report on both."""
+    folder = tmp_path_factory.mktemp("runs")
+    short = ["train.batch_size=8", "eval.episodes=48", "train.sample_weight=0"]
+    thinker = ["policy=navgpt2", "train.iterations=3", "eval.thoughts=true", "benchmark.validation_splits=[val_unseen]"]
+    habitat_sdb.train("demo", [*short, *thinker], out=folder / "thinker")
+    federated = ["rounds=3", "participation=1", "clients=[demo00,demo01]", "local_epochs=1"]
+    habitat_sdb.train("demo_pfednavi", [*short, *(f"federated.{key}" for key in federated)], out=folder / "homes")
+    arguments = [folder / "thinker", folder / "homes", "--out", folder / "r.html", "--figures", folder / "figures"]
+    assert main(["report", *map(str, arguments)]) == 0
+    return folder
 
 
 @pytest.fixture
-def opened(browser):
-    """Opens a page. Afterwards, it must have asked for nothing else and complained of nothing."""
-    page, problems = browser.new_page(), []
-    page.on("console", lambda message: problems.append(message.text))
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
-    page.on("request", lambda r: r.url.startswith("data:") or r.is_navigation_request() or problems.append(r.url))
-    yield lambda path: (page.goto(path.as_uri()), page)[1]
-    assert not problems
+def page(opened, runs):
+    return opened(runs / "r.html")
 
 
-def test_two_runs_and_every_control(cli, opened, tmp_path):
-    short = ["train.batch_size=8", "eval.episodes=48", "train.sample_weight=0"]
-    cli(
-        "train",
-        "demo",
-        "policy=navgpt2",
-        *short,
-        "train.iterations=3",
-        "eval.thoughts=true",
-        "--out",
-        tmp_path / "thinker",
+def scored(cli, run, split, tmp_path):
+    """Returns `score`'s rows for a run's predictions, by episode."""
+    file = next((run / "predictions").glob(f"{split}*"))
+    cli("score", file, "--dataset", "demo", "--split", split, "--partial", "--per-episode", tmp_path / "each.json")
+    return {row["instr_id"]: row for row in json.loads((tmp_path / "each.json").read_text())}
+
+
+def test_scores_and_filters_agree_with_the_scorer(page, runs, cli, tmp_path):
+    thinker, homes = (
+        [row["sr"] for row in scored(cli, runs / run, "val_unseen", tmp_path).values()] for run in ("thinker", "homes")
     )
-    federated = [
-        "federated.rounds=3",
-        "federated.participation=1",
-        "federated.clients=[demo00,demo01]",
-        "federated.local_epochs=1",
+    head, *rows = csv_rows(saved(page, "#scores", "CSV"))
+    assert [row[head.index("SR (%) ↑")] for row in rows[:2]] == [
+        f"{100 * sum(own) / 48:.1f}" for own in (thinker, homes)
     ]
-    cli("train", "demo_pfednavi", *short, *federated, "--out", tmp_path / "homes")
+    disagreements = sum(map(float.__ne__, thinker, homes))
+    for choice, count in (("success of homes", sum(homes)), ("disagreement on success", disagreements)):
+        page.select_option("#show", label=choice)
+        assert len(table_of(page, "#list")) == count > 0
+
+
+def test_it_says_what_each_run_is_and_how_they_differ(page):
+    about = dict(table_of(page, "#runs"))
+    assert "navgpt2 with SDB (K = 3), trained for 3 iterations" in about["thinker"]
+    assert "envdrop without SDB, federated by pfednavi for 3 rounds, in generated demo houses" in about["homes"]
+    settings = {key: values for key, *values in table_of(page, "#settings")}
+    assert settings["sdb.hypotheses"] == ["3", "0"] and settings["trainer"] == ["central", "federated"]
+    assert not {"train.batch_size", "train.iterations", "federated.rounds"} & settings.keys()
+
+
+def test_both_runs_and_the_controls_fit_a_laptop_with_their_pictures(page):
+    page.click("nav >> text=Episodes")
+    for part in ("#search", "#next", "#map svg", ".walk >> nth=0", ".walk >> nth=1"):
+        box = page.locator(part).bounding_box()
+        assert 0 <= box["y"] < box["y"] + box["height"] <= 680, part
+    assert page.eval_on_selector("#walks", "walks => walks.scrollHeight <= walks.clientHeight")
+    assert page.eval_on_selector(".panorama img", "picture => picture.decode().then(() => picture.naturalWidth)") == 640
+    assert page.locator("#map image").count() and "confidence" in page.inner_text(".hypotheses")
+
+
+def test_a_federation_has_a_sortable_table_of_houses_whose_episodes_open(page, runs, cli, tmp_path):
+    head, *rows = csv_rows(saved(page, "#houses-1", "CSV"))
+    houses = {row[0]: dict(zip(head, row, strict=True)) for row in rows}
+    own = scored(cli, runs / "homes", "val_seen", tmp_path)
+    # The exported global model is scored apart from the report.
+    habitat_sdb.export(runs / "homes", out=tmp_path / "global")
+    shared = habitat_sdb.evaluate(tmp_path / "global", split="val_seen").episodes
+    last_round = [row for row in map(json.loads, (runs / "homes" / "metrics.jsonl").open()) if row["kind"] == "round"][
+        -1
+    ]
+    assert list(houses) == ["demo00", "demo01"]
+    for client in last_round["clients"]:
+        house = houses[client["house"]]
+        here = [row for row in shared if row["scan"] == client["house"]]
+        assert house["Visits"] == "3" and house["Personalised layers"] == ", ".join(client["fused"]).replace("_", " ")
+        assert house["Global SPL (%) ↑"] == f"{100 * sum(row['spl'] for row in here) / len(here):.1f}"
+        assert house["Own SPL (%) ↑"] == f"{100 * sum(own[row['instr_id']]['spl'] for row in here) / len(here):.1f}"
+
+    for order in (["demo00", "demo01"], ["demo01", "demo00"]):
+        page.locator("#houses-1 thead button").first.press("Enter")
+        assert [row[0] for row in table_of(page, "#houses-1")] == order
+    page.click("#houses-1 >> text=demo01")
+    page.wait_for_selector("#episode-name >> text=demo01")
+    assert page.locator(".walk h3").all_inner_texts() == ["own models", "global model"]
+    assert len(table_of(page, "#list")) == int(houses["demo01"]["Validation episodes"])
+
+
+def test_every_figure_is_shown_saved_and_legible_on_a_phone(page, runs):
     assert (
-        cli(
-            "report",
-            tmp_path / "thinker",
-            tmp_path / "homes",
-            "--out",
-            tmp_path / "r.html",
-            "--figures",
-            tmp_path / "figures",
-        )[0]
+        page.eval_on_selector_all(
+            "figure", "all => all.filter(f => f.querySelector('img').naturalWidth).map(f => f.id)"
+        )
+        == FIGURES
+    )
+    assert all((runs / "figures" / f"{name}.{kind}").stat().st_size for name in FIGURES for kind in ("pdf", "png"))
+    # Matplotlib leaves each label in an SVG file as a comment.
+    learning, layers = (
+        re.findall("<!-- (.*) -->", saved(page, name, "SVG").decode()) for name in ("#learning", "#layers")
+    )
+    assert {"SPL (%) ↑ on val_unseen", "Imitation loss ↓", "iteration", "round"} <= set(learning)
+    assert {"demo00", "demo01"} <= set(layers) and any(label.endswith("(always)") for label in layers)
+    assert Image.open(io.BytesIO(saved(page, "#routes", "PNG"))).width > 1000
+
+    assert not overflows(page)
+    page.wait_for_selector("#learning img")
+    for name in FIGURES:
+        shown = "async picture => (await picture.decode(), [picture.currentSrc, picture.width])"
+        address, pixels = page.eval_on_selector(f"#{name} img", shown)
+        points = float(re.search(r'width="([\d.]+)pt"', base64.b64decode(address.split(",")[1]).decode())[1])
+        assert 9 * pixels / points > 10, f"the 9-point text of {name} is too small"
+
+
+def test_an_agents_folder_shows_its_thoughts_objects_and_errors(cli, opened, tmp_path):
+    data = open_data(DataConfig(), "demo_reverie")
+    episodes = {e.instr_id: e for e in load_split(data, BenchmarkConfig(name="demo_reverie"), "val_unseen")}
+    first = next(iter(episodes))
+
+    class Finder:
+        def reset(self):
+            self.hops = 0
+
+        def act(self, observations):
+            episode = episodes[observations["episode_id"]]
+            if episode.instr_id != first:
+                raise RuntimeError("<quota> exceeded")
+            self.hops += 1
+            if self.hops < len(episode.path):
+                return {"action": data.house(episode.scan).viewpoints[episode.path[self.hops]], "thought": "<i>On</i>"}
+            return next(seen.action for seen in observations["objects"] if seen.object_id in episode.target.object_ids)
+
+    from habitat_sdb.agents.evaluation import evaluate_agent
+
+    result = evaluate_agent(Finder, habitat_sdb.load_config("demo_reverie", {"eval.episodes": 2}), tmp_path / "finder")
+    assert cli("report", tmp_path / "finder", "--out", tmp_path / "r.html")[0] == 0
+    page = opened(tmp_path / "r.html", f"#episode={first}")
+    assert "Finder" in page.inner_text("#runs") and "RGS (%) ↑" in page.inner_text("#scores")
+    assert page.inner_text(".thought") == "<i>On</i>"
+    assert f"names object {episodes[first].target.object_ids[0]}, right object" in page.inner_text(".outcome")
+    page.select_option("#show", label="the agent raised an error")
+    assert "<quota> exceeded" in page.inner_text(".error") and "raises an error" in page.inner_text(".action")
+
+    (failed,) = result.failures
+    assert (
+        cli("video", tmp_path / "finder", "--episode", failed, "--size", "320x180", "--fps", "1", "--out", tmp_path)[0]
         == 0
     )
-    page, names = opened(tmp_path / "r.html"), ["learning", "spcr", "routes", "steps", "clients", "layers", "houses"]
-    assert (
-        page.eval_on_selector_all("figure", "all => all.filter(f => f.firstChild.naturalWidth).map(f => f.id)") == names
-    )
-    assert all((tmp_path / "figures" / f"{name}.{kind}").stat().st_size for name in names for kind in ("pdf", "png"))
-
-    scores = {}
-    for run in ("thinker", "homes"):
-        file = next((tmp_path / run / "predictions").glob("val_unseen*"))
-        cli(
-            "score",
-            file,
-            "--dataset",
-            "demo",
-            "--split",
-            "val_unseen",
-            "--partial",
-            "--per-episode",
-            tmp_path / "each.json",
-        )
-        scores[run] = np.array([row["sr"] for row in json.loads((tmp_path / "each.json").read_text())])
-        assert f"{100 * scores[run].mean():.1f}" in page.locator("#scores tr", has_text=run).first.inner_text()
-    for choice, count in (
-        ("success of homes", scores["homes"].sum()),
-        ("disagreement on success", (scores["homes"] != scores["thinker"]).sum()),
-        ("all episodes", 48),
-    ):
-        page.select_option("#outcome", label=choice)
-        assert page.locator("#list tbody tr").count() == count > 0
-    page.select_option("#house", "demo25")
-    assert {row.split("\t")[1] for row in page.locator("#list tbody tr").all_inner_texts()} == {"demo25"}
-
-    trajectory = next(
-        p for p in json.loads(file.read_text()) if p["instr_id"].startswith("25") and len(p["trajectory"]) > 2
-    )
-    page.fill("#search", trajectory["instr_id"])
-    page.locator("#list tbody tr").first.click()
-    for act, step in (
-        (lambda: None, 0),
-        (lambda: page.click("#next"), 1),
-        (lambda: page.keyboard.press("ArrowRight"), 2),
-        (lambda: page.click("#back"), 1),
-        (lambda: page.fill("#step", "0"), 0),
-    ):
-        act()
-        assert page.locator(".walk").last.get_attribute("data-viewpoint") == trajectory["trajectory"][step][0]
-    thinker = page.locator(".walk").first
-    assert thinker.locator("image").count() and "%" in thinker.locator(".options").inner_text()
-    assert "confidence" in thinker.locator(".hypotheses").inner_text() and page.locator("#map polyline").count() > 5
-
-
-def test_a_bare_file_needs_no_pictures_and_hostile_text_stays_text(cli, opened, tmp_path):
-    demo = open_data(DataConfig(), "demo")
-    record = json.loads(demo.annotations("demo", "val_unseen").read_text())[0] | {"instructions": HOSTILE}
-    (tmp_path / "datasets" / "r2r").mkdir(parents=True)
-    (tmp_path / "datasets" / "r2r" / "R2R_val_unseen.json").write_text(json.dumps([record]))
-    (tmp_path / "connectivity").symlink_to(demo.roots[0] / "connectivity")
-    nested = [{"instr_id": f"{record['path_id']}_{n}", "trajectory": [[v] for v in record["path"]]} for n in range(4)]
-    (file := tmp_path / "<b>$\\x$.json").write_text(json.dumps(nested))
-    assert cli("report", file, "--data", tmp_path, "--out", tmp_path / "r.html", "--figures", tmp_path)[0] == 0
-    page = opened(tmp_path / "r.html")
-    assert page.inner_text("h1") == file.name and page.locator("#list td.words").all_inner_texts() == HOSTILE
-    for number, text in enumerate(HOSTILE):
-        page.locator("#list tbody tr").nth(number).click()
-        assert page.inner_text("#instruction") == text
-    assert page.evaluate("document.fonts.ready.then(fonts => [...fonts].map(font => font.status))") == ["loaded"]
-    cells = [
-        row["instruction"] for row in csv.DictReader((tmp_path / "episodes.csv").read_text("utf-8-sig").splitlines())
-    ]
-    assert cells == [HOSTILE[0], f"'{HOSTILE[1]}", *HOSTILE[2:]]
-
-
-def test_videos_shape_telugu_and_hindi():
-    import matplotlib
-
-    if matplotlib.__version_info__ < (3, 11):
-        pytest.skip("needs Matplotlib 3.11")
-    # A conjunct stacks or fuses, and so is far narrower than its letters side by side.
-    for conjunct, letters in (("ట్ట", "టట"), ("क्ष", "कष")):
-        assert shaped_width(conjunct, 40) < 0.8 * shaped_width(letters, 40)
-    assert shaped("క", 40).tobytes() != shaped("గ", 40).tobytes()
-    for text in HOSTILE:
-        canvas = Canvas(Image.new("RGB", (400, 100)), 1)
-        canvas.paragraph(Box(0, 0, 400, 100), f"é {text}", 20)
-        assert (np.asarray(canvas.image)[..., 0] > 128).sum() > 300
+    assert imageio_ffmpeg.count_frames_and_secs(next(tmp_path.glob(f"{failed}*.mp4")))[0] == 3

@@ -1,46 +1,78 @@
-"""One agent's results on a split, from a run or from a bare predictions file."""
+"""What a report shows: agents' results on a split, and each federation's results in its clients' houses."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from habitat_sdb.common.files import read_json
-from habitat_sdb.configs.schema import MetricOptions
+from habitat_sdb.configs.schema import Config, MetricOptions
 from habitat_sdb.data.episodes import Episode, has_goals
 from habitat_sdb.data.folder import DataFolder
-from habitat_sdb.data.predictions import read_predictions
-from habitat_sdb.drawing.trace import EpisodeTrace, trace_of_trajectory
+from habitat_sdb.data.predictions import Predictions
+from habitat_sdb.drawing.trace import EpisodeTrace
 from habitat_sdb.envs.metrics import Scores, score_predictions
-from habitat_sdb.policies.runtime.decisions import Decision
-from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.runs.log import read_log
+
+# Green and red are kept for the reference path, success and failure.
+COLOURS = ("#0b62c4", "#d95f02", "#7b3fb8", "#c2277f", "#0089a8", "#8c5a1e", "#4b5563", "#998100")
 
 
-class Agent(NamedTuple):
-    """One column of the report: an agent's traces, scores and training log."""
+@dataclass(frozen=True, eq=False)
+class Agent:
+    """One agent's traces and scores by episode, with what is known of how it was made."""
 
     name: str
+    colour: str
     traces: dict[str, EpisodeTrace]
     scores: dict[str, Scores]  # empty on a test split
-    log: list[dict[str, Any]]
+    about: str = ""
+    config: Config | None = None  # None for a bare predictions file
+    log: list[dict[str, Any]] = field(default_factory=list)
+    step: int | None = None  # that of the checkpoint
 
     def logged(self, kind: str) -> list[dict[str, Any]]:
         return [row for row in self.log if row["kind"] == kind]
 
 
-def read_agent(
-    name: str, file: Path, run: RunFolder | None, episodes: Sequence[Episode], data: DataFolder, options: MetricOptions
-) -> Agent:
-    """Reads and scores a predictions file, with the traces and the log of the run that holds it, if any."""
-    trajectories, predicted_objects = predictions = read_predictions(file, episodes, data, partial=True)
-    slot = RunFolder.slot_of(file)
-    decisions = read_json(slot.files[1], dict[str, list[Decision]]) if slot and slot.files[1].exists() else {}
-    traces = {}
-    for episode in (episode for episode in episodes if episode.instr_id in trajectories):
-        trajectory = trajectories[episode.instr_id]
-        predicted_object = predicted_objects[episode.instr_id]
-        traced = EpisodeTrace(name, episode, decisions.get(episode.instr_id, []), predicted_object)
-        fits = traced.decisions and traced.trajectory == trajectory
-        traces[episode.instr_id] = traced if fits else trace_of_trajectory(name, episode, trajectory, predicted_object)
-    scores = score_predictions(data, episodes, predictions, options) if has_goals(episodes) else {}
-    return Agent(name, traces, scores, read_log(run.path) if run else [])
+class Comparison(NamedTuple):
+    """Some agents on one split. `episodes` holds those that any of them ran."""
+
+    split: str
+    agents: list[Agent]
+    episodes: list[Episode]
+
+    @classmethod
+    def of(cls, split: str, agents: list[Agent], episodes: Sequence[Episode]) -> "Comparison":
+        run = [episode for episode in episodes if any(episode.instr_id in agent.traces for agent in agents)]
+        return cls(split, agents, run)
+
+
+class Federation(NamedTuple):
+    """A federated run, and how its models do in its clients' houses."""
+
+    run: Agent
+    personal_houses: list[str]  # those whose own model serves there
+    # Any own models and then the global one, or None if there are no episodes to validate on.
+    in_houses: Comparison | None
+
+    @property
+    def visits(self) -> dict[str, list[dict[str, Any]]]:
+        """Each client's entries in the log, one for every round that it took part in."""
+        listed = self.run.config.federated.clients if self.run.config else []
+        episodes = self.in_houses.episodes if self.in_houses else []
+        visits: dict[str, list[dict[str, Any]]] = {scan: [] for scan in listed or (e.scan for e in episodes)}
+        for row in self.run.logged("round"):
+            for client in row["clients"]:
+                if "house" in client:
+                    visits.setdefault(client["house"], []).append(client)
+        return dict(sorted(visits.items()))
+
+
+def score_traces(traces: Sequence[EpisodeTrace], data: DataFolder, options: MetricOptions) -> dict[str, Scores]:
+    """Returns each trace's scores by its episode's id, or nothing if the episodes have no goals."""
+    episodes = [trace.episode for trace in traces]
+    if not has_goals(episodes):
+        return {}
+    predictions = Predictions(
+        {trace.episode.instr_id: trace.trajectory for trace in traces},
+        {trace.episode.instr_id: trace.predicted_object for trace in traces},
+    )
+    return score_predictions(data, episodes, predictions, options)

@@ -1,10 +1,9 @@
-"""Putting the page together."""
+"""Putting the page together, and saving its figures."""
 
 import base64
 import hashlib
 import io
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,41 +13,33 @@ from typing import Any
 import jinja2
 import matplotlib
 import msgspec
-import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image
 from tqdm import tqdm
 
-from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.errors import UserError, counted
 from habitat_sdb.common.files import atomic_path, write_bytes
 from habitat_sdb.common.outputs import check_output
-from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.drawing import typography
-from habitat_sdb.envs.metrics import mean_scores, summarise_by_house
-from habitat_sdb.reports import tables
 from habitat_sdb.reports.escaping import csv_bytes
-from habitat_sdb.reports.page import charts, episode_figures
-from habitat_sdb.reports.page.agents import Agent
-from habitat_sdb.vision.rays import Rays
-from habitat_sdb.vision.sources.base import CameraPose
-from habitat_sdb.vision.sources.factory import for_filming, open_source
+from habitat_sdb.reports.page import charts, episode_figures, house_figures, summaries
+from habitat_sdb.reports.page.agents import Comparison, Federation
+from habitat_sdb.reports.page.glossary import SCORES, with_unit
+from habitat_sdb.reports.page.hypotheses import hypotheses_table
+from habitat_sdb.reports.page.pictures import HousePictures, Photographer
+from habitat_sdb.reports.page.plotting import PAGE_WIDTH, PHONE_WIDTH, STYLE, Chart
+from habitat_sdb.reports.page.viewer_data import featured_episode, viewer_data
 
 _FOLDER = Path(__file__).parent
-_STRIP = (640, 160)
-_STRIPS_AT_ONCE = 16
+# In the order in which they are joined. The last one starts the page.
+_SCRIPTS = ("elements", "episodes", "saving", "sections", "address", "list", "walks", "map", "route_file", "viewer")
 _FIGURES = ("learning", "spcr", "routes", "steps", "clients", "layers", "houses")
 _TABLE = "episodes.csv"
 _MARK = b"default-src 'none'; img-src data:; font-src data:; style-src 'unsafe-inline'; script-src 'sha256-"
-# A dollar sign in an instruction is not mathematics.
-_STYLE = {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3, "axes.titlesize": 10, "pdf.fonttype": 42}
-
-
-def _encoded(content: bytes) -> str:
-    return base64.b64encode(content).decode()
+_PIXELS_PER_INCH = 112
 
 
 def check_outputs(page: Path, figures: Path | None) -> None:
@@ -61,193 +52,143 @@ def check_outputs(page: Path, figures: Path | None) -> None:
             )
 
 
-def _figure_files(folder: Path, names: Sequence[str] = _FIGURES) -> list[Path]:
-    return [folder / f"{name}.{kind}" for name in names for kind in ("pdf", "png")]
-
-
 class Report:
-    """The page for some agents on one split. Building it renders the panoramas."""
+    """The page for some agents on one split. Building it renders the pictures."""
 
     def __init__(
         self,
-        agents: Sequence[Agent],
-        episodes: Sequence[Episode],
-        split: str,
+        comparison: Comparison,
+        federations: Sequence[Federation],
         config: Config,
         data: DataFolder,
         pictures: str | None = None,
         featured: str | None = None,
     ) -> None:
-        self._agents = agents
-        self._split = split
+        self._comparison = comparison
+        self._federations = federations
         self._config = config
         self._data = data
-        self._episodes = [episode for episode in episodes if any(episode.instr_id in agent.traces for agent in agents)]
-        self._houses = {scan: data.house(scan) for scan in sorted({episode.scan for episode in self._episodes})}
-        self._vision = for_filming(config.vision, data, self._episodes[0].scan, pictures)
-        if featured and all(episode.instr_id != featured for episode in self._episodes):
-            raise UserError(f"No agent has episode {featured} of {split}. Check --episode and --split.")
-        self._featured = max(
-            self._episodes, key=lambda episode: (episode.instr_id == featured, *self._interest(episode))
-        )
-        self._strips: dict[str, dict[int, bytes]] = defaultdict(dict)
-        try:
-            self._draw_strips()
-        except UserError as error:
-            if pictures:
-                raise
-            print(f"Some panoramas are left out: {error}", file=sys.stderr)
+        self._featured = _episode_named(featured, comparison) if featured else featured_episode(comparison)
+        self._sets = {0: (comparison.split, comparison)}
+        for number, federation in enumerate(federations, 1):
+            if federation.in_houses:
+                self._sets[number] = f"the houses of {federation.run.name}", federation.in_houses
+        stood = defaultdict(set)
+        for _, own in self._sets.values():
+            for trace in (trace for agent in own.agents for trace in agent.traces.values()):
+                stood[trace.episode.scan].update(trace.trajectory)
+        self._houses = {scan: data.house(scan) for scan in sorted(stood)}
+        self._photographer = Photographer(config, data, pictures)
+        self._pictures: dict[str, HousePictures] = {}
+        # The featured episode's house comes last, and stays in memory for its figures.
+        for scan in tqdm(sorted(stood, key=self._featured.scan.__eq__), "Pictures", unit="house", disable=None):
+            self._pictures[scan] = self._photographer.draw(self._houses[scan], stood[scan], scan == self._featured.scan)
 
     def write(self, path: Path, figures_folder: Path | None = None) -> None:
         """Writes the page and, into any `figures_folder`, each figure and the table of episodes."""
-        drawn = []
         if figures_folder:
             # An earlier report's figures would be taken for this one's.
             for file in _figure_files(figures_folder):
                 file.unlink(missing_ok=True)
-            write_bytes(figures_folder / _TABLE, csv_bytes(self._episode_rows()))
-        with matplotlib.rc_context({**_STYLE, "font.family": typography.families()}):
-            for name, title, figure in self._figures():
-                if figure is None:
-                    continue
-                picture = io.BytesIO()
-                figure.savefig(picture, format="svg", bbox_inches="tight")
-                drawn.append({"name": name, "title": title, "svg": _encoded(picture.getvalue())})
-                if not figures_folder:
-                    continue
-                for file in _figure_files(figures_folder, [name]):
-                    with atomic_path(file) as scratch:
-                        figure.savefig(scratch, dpi=200, bbox_inches="tight")
+            write_bytes(figures_folder / _TABLE, csv_bytes(summaries.episode_rows(self._comparison.agents)))
+        with matplotlib.rc_context({**STYLE, "font.family": typography.families()}):
+            figures = [_drawn(chart, figures_folder) for chart in self._charts() if chart]
+        write_bytes(path, self._page(figures).encode())
 
-        # No "<" is left in the data, so no text can end its element.
-        data = msgspec.json.encode(self._viewer_data()).decode().replace("<", "\\u003c")
-        script = (_FOLDER / "viewer.js").read_text("utf-8")
-        config = self._config
-        pictures = tables.picture_label(self._config.vision)
-        page = jinja2.Template((_FOLDER / "page.html").read_text("utf-8"), autoescape=True).render(
-            agents=list(zip(self._agents, charts.COLOURS, strict=False)),
-            about=f"{config.benchmark.name} {self._split}; {pictures}; protocol={config.protocol}",
-            scores=self._score_table(),
-            figures=drawn,
+    def _charts(self) -> Iterator[Chart | None]:
+        agents = self._comparison.agents
+        yield charts.learning_curves(agents, self._comparison.split)
+        yield charts.plan_changes(agents, self._config.eval.boilerplate)
+        house = self._houses[self._featured.scan]
+        label = self._photographer.labels.get(house.scan, "")
+        source = self._photographer.source_for(house) if label else None
+        yield episode_figures.routes(agents, self._featured, house, source, label)
+        yield episode_figures.steps(agents, self._featured, house, source, label, self._photographer.device)
+        if not self._federations:
+            return
+        yield charts.client_bands(agents)
+        yield house_figures.personalised_layers(self._federations)
+        benchmark = self._config.benchmark
+        clients = {scan for federation in self._federations for scan in federation.visits}
+        # A federation's server need not have the clients' episodes.
+        with suppress(UserError):
+            training = [e for e in load_split(self._data, benchmark, benchmark.train_split) if e.scan in clients]
+            yield house_figures.heterogeneity(benchmark.train_split, training, self._data) if training else None
+
+    def _page(self, figures: list[dict[str, Any]]) -> str:
+        comparison = self._comparison
+        agents = comparison.agents
+        data = _embedded(viewer_data(self._sets, self._featured, self._houses, self._photographer.labels))
+        script = "\n".join((_FOLDER / "scripts" / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+        federation_tables = []
+        for number, federation in enumerate(self._federations, 1):
+            federation_tables += [summaries.personal_gain(federation, number), summaries.houses(federation, number)]
+        templates = jinja2.Environment(loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, trim_blocks=True)
+        return templates.get_template("page.html").render(
+            agents=agents,
+            about=self._about(),
+            runs=summaries.runs(agents),
+            scores=summaries.scores(comparison),
+            glossary={with_unit(key): SCORES[key] for key in summaries.score_keys(agents)},
+            differences=summaries.differences(comparison),
+            settings=summaries.settings(agents),
+            sdb=hypotheses_table(agents, self._houses),
+            federation_tables=federation_tables,
+            figures=figures,
             fonts=[
-                _encoded(font.read_bytes()) for font, letters in typography.FONTS.items() if re.search(letters, data)
+                _base64(font.read_bytes()) for font, letters in typography.FONTS.items() if re.search(letters, data)
             ],
             data=data,
+            pictures={scan: _embedded(own._asdict()) for scan, own in self._pictures.items()},
             script=script,
-            script_hash=_encoded(hashlib.sha256(script.encode()).digest()),
+            script_hash=_base64(hashlib.sha256(script.encode()).digest()),
         )
-        write_bytes(path, page.encode())
 
-    def _interest(self, episode: Episode) -> tuple[int, int, int]:
-        """Ranks an episode for the figures: all agents ran it, they disagree on it, and it is of middling length."""
-        traces = [agent.traces[episode.instr_id] for agent in self._agents if episode.instr_id in agent.traces]
-        verdicts = {agent.scores[episode.instr_id]["sr"] for agent in self._agents if episode.instr_id in agent.scores}
-        return len(traces), len(verdicts), -sum(abs(len(trace.decisions) - 6) for trace in traces)
-
-    def _draw_strips(self) -> None:
-        stood = defaultdict(set)
-        for trace in (trace for agent in self._agents for trace in agent.traces.values()):
-            stood[trace.episode.scan].update(trace.trajectory)
-        device = resolve_device(self._config.device)
-        source = open_source(self._vision, self._data, device, finest=True)
-        rays = Rays.of_strip(*_STRIP, device)
-        for scan, house in tqdm(self._houses.items(), "Panoramas", unit="house", disable=None):
-            viewpoints = sorted(stood[scan])
-            for start in range(0, len(viewpoints), _STRIPS_AT_ONCE):
-                batch = viewpoints[start : start + _STRIPS_AT_ONCE]
-                strips = source.look([CameraPose(house, viewpoint) for viewpoint in batch], rays).cpu().numpy()
-                for viewpoint, pixels in zip(batch, strips, strict=True):
-                    picture = io.BytesIO()
-                    Image.fromarray(pixels).save(picture, "jpeg", quality=70)
-                    self._strips[scan][viewpoint] = picture.getvalue()
-            source.release(house)
-
-    def _figures(self) -> Iterator[tuple[str, str, Figure | None]]:
-        agents = self._agents
-        episode = self._featured
-        house = self._houses[self._featured.scan]
-        yield "learning", "Learning", charts.learning_curves(agents, self._split)
-        yield (
-            "spcr",
-            "How much the plan changes, step by step",
-            charts.plan_changes(agents, self._config.eval.boilerplate),
+    def _about(self) -> str:
+        """Returns the sentences under the heading, which say what was scored and where the pictures come from."""
+        episodes = self._comparison.episodes
+        amount = f"{counted(len(episodes), 'episode')} in {counted(len({e.scan for e in episodes}), 'house')}"
+        split = Path(self._comparison.split).name
+        labels = "; ".join(dict.fromkeys(self._photographer.labels.values()))
+        pictures = f"Pictures on this page: {labels}." if labels else "The houses' pictures were not found."
+        return (
+            f"{amount}, from {self._config.benchmark.name} {split}, with protocol={self._config.protocol}. {pictures}"
         )
-        title = f"Episode {episode.instr_id} from above, with the described path in green"
-        yield "routes", title, episode_figures.routes(agents, episode, house)
-        strips = {viewpoint: Image.open(io.BytesIO(jpeg)) for viewpoint, jpeg in self._strips[house.scan].items()}
-        yield (
-            "steps",
-            f"Episode {episode.instr_id}, step by step",
-            episode_figures.views_and_thoughts(agents, episode, house, strips),
-        )
-        yield "clients", "Mean and standard deviation over clients", charts.client_bands(agents)
-        yield "layers", "Which layers each client personalised", charts.personalised_layers(agents)
-        split = self._split
-        episodes = self._episodes
-        with suppress(UserError):
-            episodes = load_split(self._data, self._config.benchmark, self._config.benchmark.train_split)
-            split = self._config.benchmark.train_split
-        yield "houses", f"How the houses of {split} differ", charts.heterogeneity(episodes, self._data)
 
-    def _score_table(self) -> list[list[str]]:
-        rows = []
-        for agent in (agent for agent in self._agents if agent.scores):
-            episodes = [trace.episode for trace in agent.traces.values()]
-            means = mean_scores(list(agent.scores.values()))
-            for name, scores in tables.split_rows(
-                agent.name, means, summarise_by_house(episodes, agent.scores)
-            ).items():
-                count = f"{len(episodes):,}" if scores is means else ""
-                rows.append([name, count, *(tables.cell(key, value) for key, value in scores.items())])
-        return [["", "Episodes", *map(tables.heading, means)], *rows] if rows else []
 
-    def _episode_rows(self) -> Iterator[list[Any]]:
-        keys = next((list(scores) for agent in self._agents for scores in agent.scores.values()), [])
-        yield ["agent", "instr_id", "house", "instruction", *keys]
-        for agent in self._agents:
-            for instr_id, trace in agent.traces.items():
-                yield [
-                    agent.name,
-                    instr_id,
-                    trace.episode.scan,
-                    trace.episode.instruction,
-                    *agent.scores.get(instr_id, {}).values(),
-                ]
+def _episode_named(instr_id: str, comparison: Comparison) -> Episode:
+    for episode in comparison.episodes:
+        if episode.instr_id == instr_id:
+            return episode
+    raise UserError(f"No agent has episode {instr_id} of {comparison.split}. Check --episode and --split.")
 
-    def _viewer_data(self) -> dict[str, Any]:
-        def walk(agent: Agent, episode: Episode) -> dict[str, Any] | None:
-            trace = agent.traces.get(episode.instr_id)
-            if not trace:
-                return None
-            scores = agent.scores.get(episode.instr_id, {})
-            return {
-                "steps": trace.decisions,
-                **{key: round(scores[key], 3) for key in ("sr", "ne", "spl", "rgs") if key in scores},
-            }
 
-        houses = {
-            scan: {
-                "names": house.viewpoints,
-                "positions": house.position_N3.round(2).tolist(),
-                "floors": episode_figures.storeys(house).tolist(),
-                "neighbours": [np.flatnonzero(row).tolist() for row in house.joined_NN],
-                "strips": self._strips[scan],
-            }
-            for scan, house in self._houses.items()
-        }
-        episodes = [
-            {"id": e.instr_id, "house": e.scan, "text": e.instruction, "heading": e.heading, "path": e.path}
-            | {"walks": [walk(agent, e) for agent in self._agents]}
-            for e in self._episodes
-        ]
-        agents = [
-            {"name": agent.name, "colour": colour} for agent, colour in zip(self._agents, charts.COLOURS, strict=False)
-        ]
-        cues = ["alignment", "confidence", "stability"]
-        return {
-            "agents": agents,
-            "houses": houses,
-            "episodes": episodes,
-            "featured": self._featured.instr_id,
-            "cues": cues,
-        }
+def _figure_files(folder: Path, names: Sequence[str] = _FIGURES) -> list[Path]:
+    return [folder / f"{name}.{kind}" for name in names for kind in ("pdf", "png")]
+
+
+def _drawn(chart: Chart, folder: Path | None) -> dict[str, Any]:
+    """Draws a chart for the template, and saves it in any folder."""
+    figure = chart.draw(PAGE_WIDTH)
+    drawn = {"chart": chart, "svg": _svg(figure), "width": round(_PIXELS_PER_INCH * figure.get_figwidth())}
+    if chart.reflows:
+        drawn["phone_svg"] = _svg(chart.draw(PHONE_WIDTH))
+    for file in _figure_files(folder, [chart.name]) if folder else []:
+        with atomic_path(file) as scratch:
+            figure.savefig(scratch, dpi=250)
+    return drawn
+
+
+def _svg(figure: Figure) -> str:
+    file = io.BytesIO()
+    figure.savefig(file, format="svg")
+    return _base64(file.getvalue())
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()
+
+
+def _embedded(value: Any) -> str:
+    """Returns JSON with no "<" left in it, so that no text can end its element."""
+    return msgspec.json.encode(value).decode().replace("<", "\\u003c")

@@ -1,0 +1,157 @@
+// The episode from above. Its looks are all in attributes, so that it can be saved as a file.
+
+const MAP_SIDE = 360;
+const MAP_MARGIN_M = 2.5;
+const LANE_WIDTH = 3.6;
+const INK = "#18181b";
+const FONT = { "font-family": "Helvetica, Arial, sans-serif", "font-size": 12 };
+const HALO = { stroke: "white", "stroke-width": 3, "paint-order": "stroke" };
+const ROUND = { fill: "none", "stroke-linecap": "round", "stroke-linejoin": "round" };
+const REFERENCE_LINE = { ...ROUND, stroke: "#22c55e", "stroke-width": 13, opacity: 0.6 };
+const OTHER_FLOOR_LINE = { ...ROUND, "stroke-width": 1.5, "stroke-dasharray": "1 4" };
+
+const startMark = ([x, y]) => svg("rect", { x: x - 6, y: y - 6, width: 12, height: 12, fill: INK, stroke: "white" });
+const agentMark = ([cx, cy], fill) => svg("circle", { class: "agent", cx, cy, r: 6, fill, stroke: "white" });
+const partingMark = ([cx, cy], r = 14) => svg("circle", { cx, cy, r, fill: "none", stroke: "#f59e0b", "stroke-width": 3 });
+
+function goalMark([x, y], radius = 14) {
+  const points = Array.from({ length: 10 }, (_, corner) => {
+    const reach = corner % 2 ? 0.42 * radius : radius;
+    return [x + reach * Math.sin((TAU * corner) / 10), y - reach * Math.cos((TAU * corner) / 10)];
+  });
+  return svg("polygon", { points: points.join(" "), fill: "#15803d", stroke: "white" });
+}
+
+function numberMark([x, y], viewpoint) {
+  const width = 10 + 7 * String(viewpoint).length;
+  return svg(
+    "g",
+    { class: "number" },
+    svg("rect", { x: x - width / 2, y: y - 8, width, height: 16, rx: 8, fill: "white", stroke: INK }),
+    svg("text", { x, y: y + 4, "text-anchor": "middle", "font-weight": "bold" }, String(viewpoint)),
+  );
+}
+
+/** Returns the viewpoints of the reference path and of the shown runs. */
+function passedViewpoints({ episode, runs }) {
+  return [...episode.path, ...runs.flatMap(({ walk }) => (walk ? trajectoryOf(episode, walk) : []))];
+}
+
+/** Returns the map's scale, and where a position or a viewpoint lies on it. North is up. */
+function projectionOf(view) {
+  const positions = [...new Set(passedViewpoints(view))].map((viewpoint) => view.house.positions[viewpoint]);
+  const [west, south] = [0, 1].map((axis) => Math.min(...positions.map((position) => position[axis])));
+  const [east, north] = [0, 1].map((axis) => Math.max(...positions.map((position) => position[axis])));
+  const scale = MAP_SIDE / (Math.max(east - west, north - south) + 2 * MAP_MARGIN_M);
+  const at = ([x, y]) => [MAP_SIDE / 2 + scale * (x - (west + east) / 2), MAP_SIDE / 2 - scale * (y - (south + north) / 2)];
+  return { scale, at, place: (viewpoint) => at(view.house.positions[viewpoint]) };
+}
+
+/** Returns each hop's two ends, moved `offset` to the right of its way so that shared stretches and returns show. */
+function laneOf(points, offset) {
+  return points.slice(1).map(([toX, toY], hop) => {
+    const [fromX, fromY] = points[hop];
+    const share = offset / (Math.hypot(toX - fromX, toY - fromY) || 1);
+    const shifted = (x, y) => [x - share * (toY - fromY), y + share * (toX - fromX)];
+    return [shifted(fromX, fromY), shifted(toX, toY)];
+  });
+}
+
+/** Returns a line through those hops of a lane for which `isDrawn` holds. */
+function laneLine(lane, isDrawn, attributes) {
+  const parts = lane.map(([from, to], hop) => (isDrawn(hop) ? `${hop && isDrawn(hop - 1) ? "L" : "M"}${from}L${to}` : ""));
+  return svg("path", { d: parts.join(""), ...attributes });
+}
+
+/** Returns a floor's picture and its graph. */
+function floorLayers({ episode, house }, floor, { scale, at, place }) {
+  const layers = [svg("rect", { width: MAP_SIDE, height: MAP_SIDE, fill: "white" })];
+  const plan = picturesOf(episode.house).plans[floor];
+  if (plan) {
+    const [x, y] = at([plan.west, plan.north]);
+    const size = { width: scale * (plan.east - plan.west), height: scale * (plan.north - plan.south) };
+    layers.push(svg("image", { x, y, ...size, href: jpegAddress(plan.picture) }));
+  }
+  const isHere = (viewpoint) => house.floors[viewpoint] === floor;
+  const edges = house.neighbours.flatMap((others, from) =>
+    others.filter((to) => to > from && isHere(from) && isHere(to)).map((to) => `M${place(from)}L${place(to)}`));
+  return [...layers, svg("path", { d: edges.join(""), stroke: INK, opacity: 0.25 })];
+}
+
+/** Returns one floor's map at a step. The way still to come is faint, and the step's candidates are numbered. */
+function floorMap(view, floor, step) {
+  const { episode, house, runs, parting } = view;
+  const projection = projectionOf(view);
+  const { place, scale } = projection;
+  const isHere = (viewpoint) => house.floors[viewpoint] === floor;
+  const hopIsHere = (trajectory) => (hop) => isHere(trajectory[hop]) || isHere(trajectory[hop + 1]);
+  const lines = [laneLine(laneOf(episode.path.map(place), 0), hopIsHere(episode.path), REFERENCE_LINE)];
+  const marks = [];
+  if (isHere(episode.path[0])) marks.push(startMark(place(episode.path[0])));
+  if (episode.path.length > 1 && isHere(episode.path.at(-1))) marks.push(goalMark(place(episode.path.at(-1))));
+  if (parting && isHere(parting.viewpoint)) marks.push(partingMark(place(parting.viewpoint)));
+
+  const candidates = new Set();
+  const marked = new Set([episode.path[0], episode.path.at(-1)]);
+  const agents = [];
+  for (const [index, { agent, walk }] of runs.entries()) {
+    if (!walk) continue;
+    const whole = trajectoryOf(episode, walk);
+    const hopsMade = trajectoryOf(episode, walk, step).length - 1;
+    const here = whole[hopsMade];
+    const lane = laneOf(whole.map(place), runs.length > 1 ? (index + 0.5) * LANE_WIDTH : 0);
+    const solid = { ...ROUND, stroke: agent.colour, "stroke-width": 3 };
+    lines.push(
+      laneLine(lane, (hop) => !hopIsHere(whole)(hop), { ...OTHER_FLOOR_LINE, stroke: agent.colour }),
+      laneLine(lane, hopIsHere(whole), { ...solid, opacity: 0.5 }),
+      laneLine(lane.slice(0, hopsMade), hopIsHere(whole), { ...solid, class: "route" }),
+    );
+    // Runs that stand on one viewpoint stand side by side.
+    const [x, y] = place(here);
+    if (isHere(here)) agents.push(agentMark([x + 7 * (index - (runs.length - 1) / 2), y], agent.colour));
+    marked.add(here);
+    if (walk.steps[step]) candidatesOf(house, here, walk.steps[step]).forEach((viewpoint) => candidates.add(viewpoint));
+  }
+  const numbers = [...candidates].filter(isHere).map((viewpoint) => {
+    const [x, y] = place(viewpoint);
+    return numberMark([x, marked.has(viewpoint) ? y - 17 : y], viewpoint);
+  });
+  const metres = scale > 18 ? 2 : 5;
+  const captions = [
+    svg("text", { x: 8, y: 18, ...HALO }, house.floorNames[floor]),
+    svg("path", { d: `M10 ${MAP_SIDE - 10}h${metres * scale}`, stroke: INK, "stroke-width": 2 }),
+    svg("text", { x: 10, y: MAP_SIDE - 16, ...HALO }, `${metres} m`),
+    svg("rect", { width: MAP_SIDE, height: MAP_SIDE, fill: "none", stroke: "#d4d4d8" }),
+  ];
+  const attributes = { viewBox: `0 0 ${MAP_SIDE} ${MAP_SIDE}`, role: "img", "aria-label": "The house from above" };
+  return svg("svg", { ...attributes, ...FONT }, floorLayers(view, floor, projection), lines, marks, numbers, agents, captions);
+}
+
+const floorsOf = (house, viewpoints) =>
+  [...new Set(viewpoints.map((viewpoint) => house.floors[viewpoint]))].sort((lower, upper) => lower - upper);
+
+/** Returns the legend's entries. Each is a small picture, and its meaning. */
+function legendOf(view, describeRun) {
+  const middle = [12, 9];
+  const stroke = (attributes) => svg("path", { d: "M6 9H18", ...ROUND, ...attributes });
+  const entries = view.runs
+    .filter((run) => run.walk)
+    .map((run) => [stroke({ stroke: run.agent.colour, "stroke-width": 4 }), describeRun(run)]);
+  entries.push([startMark(middle), "start"]);
+  if (view.episode.path.length > 1) entries.push([goalMark(middle, 9), "goal"], [stroke(REFERENCE_LINE), "reference path"]);
+  if (view.parting) entries.push([partingMark(middle, 6), "where the runs part"]);
+  if (floorsOf(view.house, passedViewpoints(view)).length > 1) {
+    entries.push([stroke({ ...OTHER_FLOOR_LINE, stroke: INK }), "on another floor"]);
+  }
+  return entries.map(([mark, meaning]) => [svg("svg", { width: 24, height: 18 }, mark), meaning]);
+}
+
+/** Shows each floor that a run now stands on. */
+function showMap(view) {
+  const { episode, house, runs, step } = view;
+  const standing = runs.filter((run) => run.walk).map((run) => trajectoryOf(episode, run.walk, step).at(-1));
+  const floors = floorsOf(house, standing.length ? standing : episode.path.slice(0, 1));
+  byId("map").replaceChildren(...floors.map((floor) => floorMap(view, floor, step)));
+  const legend = legendOf(view, (run) => run.agent.name);
+  byId("map-legend").replaceChildren(...legend.map((entry) => html("span", {}, entry)));
+}
