@@ -10,10 +10,21 @@ from habitat_sdb.data.angles import camera_axes
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
 
-_STOREY_M = 2.0
+STOREY_GAP_M = 1.8
 _ALTITUDE_M = 40.0
 _CUT_ABOVE_CAMERA_M = 0.4
 _FLOOR_BELOW_CAMERA_M = 1.5
+
+
+def storey_levels(height_N: np.ndarray) -> list[float]:
+    """Returns the heights at which many viewpoints lie, from the lowest."""
+    levels: list[float] = []
+    while len(height_N):
+        ordered_N = np.sort(height_N)
+        crowd_N = np.searchsorted(ordered_N, ordered_N + 0.2) - np.searchsorted(ordered_N, ordered_N - 0.2)
+        levels.append(float(ordered_N[crowd_N.argmax()]))
+        height_N = height_N[np.abs(height_N - levels[-1]) > STOREY_GAP_M]
+    return sorted(levels)
 
 
 class Floors(NamedTuple):
@@ -24,14 +35,8 @@ class Floors(NamedTuple):
 
     @classmethod
     def of(cls, house: House) -> "Floors":
-        """Takes for floors the commonest heights of viewpoints that lie a storey apart."""
         height_N = house.position_N3[:, 2]
-        company_N = (np.abs(height_N[:, None] - height_N) < 0.25).sum(1)
-        heights: list[float] = []
-        for height in height_N[np.argsort(-company_N, kind="stable")].tolist():
-            if all(abs(height - level) > _STOREY_M for level in heights):
-                heights.append(height)
-        heights.sort()
+        heights = storey_levels(height_N)
         return cls(heights, np.abs(height_N[:, None] - heights).argmin(1))
 
     def name(self, floor: int) -> str:
