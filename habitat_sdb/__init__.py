@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from habitat_sdb.common import habitat_import
 
 if TYPE_CHECKING:
-    from habitat_sdb.api.scans import add_scan as add_scan
     from habitat_sdb.api.adapting import adapt as adapt
     from habitat_sdb.api.evaluation import evaluate as evaluate
     from habitat_sdb.api.exporting import export as export
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from habitat_sdb.api.results import Result as Result
     from habitat_sdb.api.results import Route as Route
     from habitat_sdb.api.results import Run as Run
+    from habitat_sdb.api.scans import add_scan as add_scan
     from habitat_sdb.api.scoring import score as score
     from habitat_sdb.api.training import train as train
     from habitat_sdb.common.errors import UserError as UserError
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from habitat_sdb.policies.base import HeadOutput as HeadOutput
     from habitat_sdb.policies.base import Instruction as Instruction
     from habitat_sdb.policies.base import Policy as Policy
+    from habitat_sdb.policies.checkpoint_adapter import CheckpointAdapter as CheckpointAdapter
     from habitat_sdb.runs.agent import CheckpointAgent as CheckpointAgent
     from habitat_sdb.trainers.navigation import NavigationTask as NavigationTask
     from habitat_sdb.trainers.task import TrainingTask as TrainingTask
@@ -45,6 +46,7 @@ __version__ = "0.4.0"
 
 # Each name's module. It is loaded on first use, since most bring in PyTorch or Habitat.
 _EXPORTS = {
+    "CheckpointAdapter": "policies.checkpoint_adapter",
     "CheckpointAgent": "runs.agent",
     "Evidence": "policies.base",
     "HeadOutput": "policies.base",

@@ -68,3 +68,13 @@ def test_links_lead_somewhere(page):
         assert path.exists()
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_architecture_page_names_only_files_and_functions_that_exist():
+    sources = {path.as_posix(): path.read_text() for path in (ROOT / "habitat_sdb").rglob("*.py")}
+    words = set(re.findall(r"\w+", " ".join(sources.values())))
+    for name in re.findall(r"`([\w./]+)`", (ROOT / "docs" / "architecture.md").read_text()):
+        if name.endswith(".py"):
+            assert any(path.endswith(f"/{name}") for path in sources), name
+        else:
+            assert set(re.findall(r"\w+", name)) <= words, name

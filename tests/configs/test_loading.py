@@ -63,4 +63,6 @@ def test_mistakes_are_named(override, message):
 def test_every_setting_is_documented(experiment):
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     documented = set(re.findall(r"`([\w.]+)`", manual))
-    assert {experiment, *flatten(to_settings(load_config(experiment)))} - documented == set()
+    # The sets under benchmark.mix have names of the user's own.
+    keys = [re.sub(r"^benchmark\.mix\.\w+\.", "", key) for key in flatten(to_settings(load_config(experiment)))]
+    assert {experiment, *keys} - documented == set()
