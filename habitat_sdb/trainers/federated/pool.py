@@ -42,6 +42,10 @@ class ClientPool(ABC):
     # Whether every client that trained reports its loss. Remote clients withhold it when privacy is on.
     always_reports_loss = True
 
+    def shares_optimiser(self, progress: Progress) -> bool:
+        """Returns whether one optimiser state passes through all clients, in a run that has come this far."""
+        return False
+
     @abstractmethod
     def start(self, model: Model, strategy: Strategy, run: RunFolder, progress: Progress) -> None:
         """Prepares the clients to go on from `progress`."""

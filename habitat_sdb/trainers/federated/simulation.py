@@ -52,11 +52,16 @@ class SimulatedClients(ClientPool):
             "no training episodes, so the global model serves there": empty,
             "fewer episodes than a batch, so they repeat within it": small,
         }
-        if config.paper.shared_optimiser and distributed.world_size() > 1:
-            raise UserError("With protocol=paper, FedVLN's clients follow one another, so it runs on one rank only.")
+
+    def shares_optimiser(self, progress: Progress) -> bool:
+        """Follows `paper.shared_optimiser` in a new run. One whose clients have trained goes on as it began."""
+        return _SHARED_OPTIMISER in progress.clients if progress.clients else self.config.paper.shared_optimiser
 
     def start(self, model: Model, strategy: Strategy, run: RunFolder, progress: Progress) -> None:
         """Builds the learner, and opens the store of client states that `progress` lists."""
+        self._shares_optimiser = self.shares_optimiser(progress)
+        if self._shares_optimiser and distributed.world_size() > 1:
+            raise UserError("With protocol=paper, clients follow one another, so a federation runs on one rank only.")
         examples = sum(map(len, self._episodes.values()))
         self._learner = Learner(model, self.env, iterations=expected_iterations(self.config, examples))
         self._strategy = strategy
@@ -70,20 +75,19 @@ class SimulatedClients(ClientPool):
 
     def train(self, clients: Sequence[str], global_weights: Weights, round: int, epochs: float) -> Iterator[Reply]:
         """Runs each client's local round from its stored state, and stores its new state as pending."""
-        # FedVLN's code passes one optimiser through all its clients, which leaks between them.
-        shares_optimiser = self.config.paper.shared_optimiser
 
         def local_round(client: str) -> Reply:
             state = self._store.get(client)
-            if shares_optimiser:
-                state = state._replace(optimiser=self._store.get(_SHARED_OPTIMISER).optimiser)
+            # FedVLN's code passes one optimiser through all its clients, which leaks between them.
+            if self._shares_optimiser:
+                state = state._replace(optimiser=state.optimiser | self._store.get(_SHARED_OPTIMISER).optimiser)
             state, message, report = client_update(
                 self._learner, self._strategy, global_weights, state, self._episodes[client], round, epochs
             )
             if message:
                 self._store.put(client, state, str(round))
-                if shares_optimiser:
-                    self._store.put(_SHARED_OPTIMISER, NEW_CLIENT._replace(optimiser=state.optimiser), str(round))
+                if self._shares_optimiser:
+                    self._pass_on(state.optimiser, round)
             if self.config.privacy.mode == "local":
                 message = privacy.privatise_update(message, self._strategy.shared(global_weights), self.config.privacy)
             return Reply(client, message, report)
@@ -131,6 +135,12 @@ class SimulatedClients(ClientPool):
             return self._store.get(client, ("weights",)).weights
 
         return PersonalModels(self._learner.model.policy, global_weights, self._with_personal_model, weights_of)
+
+    def _pass_on(self, optimiser: Weights, round: int) -> None:
+        """Stores a client's optimiser state for the next client, apart from that of its private tensors."""
+        private = self._strategy.private
+        shared = {key: tensor for key, tensor in optimiser.items() if key.rpartition("/")[0] not in private}
+        self._store.put(_SHARED_OPTIMISER, NEW_CLIENT._replace(optimiser=shared), str(round))
 
     def _run_on_ranks(self, clients: Sequence[str], local_round: Callable[[str], Reply]) -> Iterator[Reply]:
         """Runs each local round on one rank. Every rank yields all the replies, in the order of `clients`."""

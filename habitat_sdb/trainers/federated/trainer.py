@@ -49,6 +49,8 @@ class FederatedTrainer:
                 raise UserError(f"{self.run.path} was begun by `{command}`, and only that has its clients' state.")
             if is_finished(self.run, resumed, "federated.rounds", self._federated.rounds):
                 return Trained(self.config, self._progress)
+            shares_optimiser = self._pool.shares_optimiser(self._progress)
+            self.config = self.config.with_changes({"paper.shared_optimiser": shares_optimiser})
             self._model = starting_model(self.config, self._pool.feature_width, resumed)
             self._strategy = build_strategy(self._model)
             self._global_weights = {name: tensor.clone() for name, tensor in self._model.policy.state_dict().items()}
