@@ -17,7 +17,7 @@ from habitat_sdb.runs.tensor_files import prefixed, read_metadata, read_tensors,
 Weights = dict[str, Tensor]
 
 # The fields of a ClientState that hold tensors. They are also the prefixes of the tensors' names in its file.
-_PARTS = ("weights", "fusion", "optimiser")
+_PARTS = ("weights", "fusion", "optimiser", "extra")
 
 
 def count_bytes(weights: Weights) -> int:
@@ -25,13 +25,20 @@ def count_bytes(weights: Weights) -> int:
     return sum(tensor.nbytes for tensor in weights.values())
 
 
+def cloned(tensors: Weights) -> Weights:
+    """Returns copies on the same device, where the client's next round needs them."""
+    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
 class ClientState(NamedTuple):
     """All that a client carries from one of its rounds to the next."""
 
     participations: int  # The number of rounds that it has trained in.
     weights: Weights  # Its personal model, which is empty if the strategy keeps none.
-    fusion: Weights  # pFedNavi's W, for each tensor that has ever been fused.
+    fusion: Weights  # pFedNavi's or FedALA's W, for each tensor that has ever been fused.
     optimiser: Weights
+    # Any other tensors that its strategy keeps. A state is replaced and never written to, so the default is safe.
+    extra: Weights = {}  # noqa: RUF012
 
     @property
     def nbytes(self) -> int:

@@ -10,7 +10,7 @@ from habitat_sdb.policies.envdrop.policy import DECODER_GROUPS
 from habitat_sdb.runs.clients import NEW_CLIENT, ClientState, ClientStore
 from habitat_sdb.trainers.federated import personalise
 from habitat_sdb.trainers.federated.client import client_update
-from habitat_sdb.trainers.federated.factory import STRATEGIES
+from habitat_sdb.trainers.federated.factory import BUILT_IN
 from habitat_sdb.trainers.federated.personalise import fit_alpha, fit_fusion, has_converged
 from habitat_sdb.trainers.federated.server import Message, aggregate
 from habitat_sdb.trainers.learner import Learner
@@ -19,18 +19,18 @@ from tests.helpers import make_env, random_episodes, random_house, tiny_model
 EXACT = {"atol": 0, "rtol": 0}
 
 
-def strategy_for(method, policy):
-    return STRATEGIES[method](FederatedConfig(), policy)
+def strategy_for(method, policy, **settings):
+    return BUILT_IN[method](FederatedConfig(**settings), policy)
 
 
 class Federation:
-    def __init__(self, *overrides, method="pfednavi"):
+    def __init__(self, *overrides, method="pfednavi", **settings):
         houses = [random_house(seed) for seed in range(3)]
         self.model = tiny_model(
             *(overrides or ["policy=envdrop", "sdb.hypotheses=0"]), "train.batch_size=3", scramble=False
         )
         self.learner = Learner(self.model, make_env(houses))
-        self.strategy = strategy_for(method, self.model.policy)
+        self.strategy = strategy_for(method, self.model.policy, **settings)
         self.episodes = [random_episodes([house], 2 + 2 * index) for index, house in enumerate(houses)]
         self.weights = {name: tensor.clone() for name, tensor in self.model.policy.state_dict().items()}
         self.states = [NEW_CLIENT] * 3

@@ -6,12 +6,15 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from habitat_sdb.cli.main import main
+from habitat_sdb.configs.federated import STRATEGIES
 from habitat_sdb.configs.loading import load_config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.envs.metrics import SCORE_KEYS, mean_scores, summarise_by_house
 from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.runs.clients import ClientState, ClientStore, read_client
+from habitat_sdb.trainers.federated.simulation import SimulatedClients
 from tests.helpers import stored_weights
+from tests.small_runs import write_data
 from tests.trainers.test_central import logged
 
 FEW = ["federated.clients=[demo00,demo01,demo02,demo03]", "federated.participation=0.5", "federated.local_epochs=0.2"]
@@ -108,16 +111,19 @@ def test_p9_the_log_times_every_stage_and_admits_an_unreached_target(federated_r
     assert "Loss 0: not reached" in again[1]
 
 
-@pytest.mark.parametrize("method", ["pfednavi", "pfednavi_all_layers", "fedvln", "fedvln_finetune", "alone"])
+@pytest.mark.parametrize("method", STRATEGIES.built_in)
 def test_p10_four_rounds_equal_two_a_stop_and_two_more_on_disk(method, cli, tmp_path):
-    command = ["train", "demo_pfednavi", *FEW, "eval.episodes=4", f"federated.method={method}"]
+    data = write_data(tmp_path / "data", 0, ["demo00", "demo01", "demo02", "demo03"])
+    command = ["train", "demo_pfednavi", f"--data={data}", *FEW, "eval.episodes=4", f"federated.method={method}"]
+    command += ["train.batch_size=1", "policy.max_steps=3", "benchmark.validation_splits=[val_unseen]"]
+    command += ["federated.ala_sample=0.2", "federated.ala_max_passes=2"] if method == "fedala" else []
     command += ["federated.finetune_epochs=0.1"] if method == "fedvln_finetune" else []
     assert cli(*command, "federated.rounds=4", "--out", tmp_path / "whole")[0] == 0
     for rounds in (2, 4):
         cli(*command, f"federated.rounds={rounds}", "federated.memory_gb=0", "--out", tmp_path / "parts")
     torch.testing.assert_close(stored_weights(tmp_path / "parts"), stored_weights(tmp_path / "whole"), atol=0, rtol=0)
     personal = Checkpoint.open(tmp_path / "parts" / "checkpoints" / "latest.safetensors").progress.personal
-    assert bool(personal) == (method != "fedvln")
+    assert bool(personal) == (method not in ("fedvln", "fedprox"))
 
 
 def test_p11_the_presets_hold_the_papers_settings():
@@ -183,15 +189,37 @@ def test_a_crash_between_checkpoints_leaves_the_last_one_whole(tmp_path):
     assert ClientStore(tmp_path, listed, 0).get("a").weights["w"].tolist() == [1, 1]
 
 
-@pytest.mark.parametrize(("protocol", "expected"), [("corrected", [2, 2]), ("paper", [3, 4])])
-def test_p10_only_the_papers_fedvln_passes_one_optimiser_through_its_clients(protocol, expected, cli, tmp_path):
-    # Two clients take one step each in each of two rounds. The run is resumed between the rounds.
-    command = ["train", "demo_fedvln", f"protocol={protocol}", "federated.clients=[demo00,demo01]"]
-    command += ["federated.participation=1", "federated.local_epochs=0.001", "train.batch_size=2", "eval.episodes=2"]
-    for rounds in (1, 2):
-        assert cli(*command, f"federated.rounds={rounds}", "--out", tmp_path)[0] == 0
-    steps = []
-    for client in ("demo00", "demo01"):
-        state = read_client(tmp_path / "checkpoints" / "clients", f"{client}.2.safetensors")
-        steps.append(max(int(tensor) for name, tensor in state.optimiser.items() if name.endswith("step")))
-    assert steps == expected
+def optimiser_steps(cli, run, *settings, rounds):
+    """Two clients take one step each a round. Returns each one's count of steps for the projection and the critic."""
+    command = ["train", "demo_pfednavi", *settings, "federated.clients=[demo00,demo01]", "federated.participation=1"]
+    command += ["federated.local_epochs=0.001", "federated.w_max_steps=1", "train.batch_size=2", "policy.max_steps=2"]
+    command += ["benchmark.validation_splits=[]"]
+    assert cli(*command, f"federated.rounds={rounds}", "--out", run)[0] == 0
+    states = [read_client(run / "checkpoints" / "clients", f"demo0{n}.{rounds}.safetensors") for n in (0, 1)]
+    return [[int(s.optimiser[f"{name}.weight/step"]) for s in states] for name in ("projection", "critic.0")]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (["federated.method=fedvln"], [[2, 2], [2, 2]]),
+        (["federated.method=fedvln", "protocol=paper"], [[3, 4], [3, 4]]),
+        (["protocol=paper"], [[3, 4], [2, 2]]),
+    ],
+)
+def test_p10_the_papers_protocol_passes_on_the_optimiser_state_of_all_that_is_sent(settings, expected, cli, tmp_path):
+    optimiser_steps(cli, tmp_path, *settings, rounds=1)
+    assert optimiser_steps(cli, tmp_path, *settings, rounds=2) == expected
+
+
+def test_p10_a_run_that_began_with_private_optimisers_keeps_them(cli, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(SimulatedClients, "shares_optimiser", lambda *_: False)
+        optimiser_steps(cli, tmp_path, "protocol=paper", rounds=1)
+    assert optimiser_steps(cli, tmp_path, "protocol=paper", rounds=2) == [[2, 2], [2, 2]]
+    assert "shared_optimiser: false" in (tmp_path / "config.yaml").read_text()
+
+
+def test_a_methods_settings_are_refused_with_any_other(refused):
+    assert "without federated.method=fedprox" in refused("train", "demo_fedvln", "federated.prox_mu=1")
+    assert "without federated.method=fedper or fedala" in refused("train", "demo_pfednavi", "federated.head=[text]")

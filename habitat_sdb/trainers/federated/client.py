@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.runs.checkpoint import all_finite, load_optimiser, optimiser_tensors
-from habitat_sdb.runs.clients import ClientState, Weights
+from habitat_sdb.runs.clients import ClientState, Weights, cloned
 from habitat_sdb.trainers.federated.server import Message
 from habitat_sdb.trainers.federated.strategy import LocalRound, Strategy
 from habitat_sdb.trainers.learner import Learner
@@ -47,7 +47,7 @@ def client_update(
     report = {"house": scan, "examples": len(episodes), "iterations": steps}
     local = LocalRound(learner, global_weights, state, episodes, seed, dict(report))
 
-    # Start from the global model. pFedNavi selects and fuses layers here.
+    # Start from the global model. pFedNavi and FedALA blend in the client's own layers here.
     strategy.initialise(local)
 
     # Train on the client's episodes, with the client's own optimiser state.
@@ -56,18 +56,29 @@ def client_update(
         load_optimiser(learner.optimiser, policy, state.optimiser)
         strategy.train(local, steps)
         means = learner.take_means()
-    seconds = local.stopwatch.take()
     if not (all(map(math.isfinite, means.values())) and all_finite(policy.state_dict())):
+        return ClientUpdate(state, None, report | {"seconds": local.stopwatch.take()})
+    trained = strategy.snapshot(policy)
+    optimiser = cloned(optimiser_tensors(learner.optimiser, policy))
+
+    # Work out the model that serves in this house. Ditto trains its second one here.
+    personal: Weights = {}
+    if fine_tune:
+        personal = trained
+    elif strategy.keeps_personal_model:
+        # Private tensors have no other home, so they are kept whatever the strategy returns.
+        personal = {name: tensor for name, tensor in trained.items() if name in strategy.private}
+        with local.stopwatch.section("train"):
+            personal |= strategy.personalise(local, trained, steps)
+        # Losses from here must not count among the next client's.
+        learner.take_means()
+    seconds = local.stopwatch.take()
+    if personal and not all_finite(personal):
         return ClientUpdate(state, None, report | {"seconds": seconds})
 
     # Keep the new state, and upload the shared weights.
-    weights = _cloned({name: tensor for name, tensor in policy.state_dict().items() if name not in strategy.frozen})
-    new_state = local.state._replace(
-        participations=state.participations + 1,
-        weights=weights if strategy.keeps_personal_model or fine_tune else {},
-        optimiser=_cloned(optimiser_tensors(learner.optimiser, policy)),
-    )
-    message = Message(strategy.shared(weights), len(episodes))
+    new_state = local.state._replace(participations=state.participations + 1, weights=personal, optimiser=optimiser)
+    message = Message(strategy.shared(trained), len(episodes))
     return ClientUpdate(new_state, message, local.report | {"seconds": seconds, "loss": means["teacher_loss"]})
 
 
@@ -76,8 +87,3 @@ def expected_iterations(config: Config, examples: int) -> int:
     federated = config.federated
     epochs = federated.rounds * federated.participation * federated.local_epochs
     return math.ceil(epochs * examples / config.train.batch_size)
-
-
-def _cloned(tensors: Weights) -> Weights:
-    """Returns copies on the same device, where the client's next round needs them."""
-    return {name: tensor.detach().clone() for name, tensor in tensors.items()}

@@ -1,7 +1,7 @@
 """Fitting pFedNavi's mixing coefficients: alpha for layer selection (Eq. 1), and W for parameter fusion (Eq. 2).
 
-Each step writes a mixture of the global and personal weights into the network, and the chain rule turns the
-network's gradient into alpha's or W's. Shapes: G parameter groups, which are the paper's layers.
+FedALA's W takes the same steps. Each step writes a mixture of the global and personal weights into the network, and
+the chain rule turns the network's gradient into alpha's or W's. Shapes: G parameter groups, the paper's layers.
 """
 
 import statistics
@@ -71,12 +71,7 @@ def fit_fusion(
     fused = {name: parameters[name] for name in names}
     if not fused:
         return {}, 0
-    fusion = {}
-    for name, parameter in fused.items():
-        if name in previous_fusion:
-            fusion[name] = previous_fusion[name].to(parameter.device, copy=True)
-        else:
-            fusion[name] = torch.full_like(parameter, config.w_init)
+    fusion = starting_fusion(fused, previous_fusion, config.w_init)
     optimiser = _fusion_optimiser(fusion, config)
     max_steps = config.w_max_steps if to_convergence else config.w_steps
     losses: list[float] = []
@@ -84,18 +79,41 @@ def fit_fusion(
     while steps < max_steps and not has_converged(losses):
         mix_into(fused, personal, global_weights, fusion)
         loss = batch_loss(config.alpha_steps + steps)
-        for name, gradient in _gradients(loss, fused).items():
-            # dL/dW = dL/dtheta * (global - personal).
-            fusion[name].grad = (global_weights[name] - personal[name]).mul_(gradient)
-        optimiser.step()
-        for w in fusion.values():
-            w.clamp_(0, 1)
+        step_fusion(loss, fused, global_weights, personal, fusion, optimiser)
         steps += 1
         # Reading the loss makes the host wait for the GPU, so only the fit that needs it does.
         if to_convergence:
             losses.append(loss.item())
     mix_into(fused, personal, global_weights, fusion)
     return fusion, steps
+
+
+def starting_fusion(fused: Mapping[str, nn.Parameter], previous: Weights, initial: float) -> Weights:
+    """Returns each parameter's W: a copy of the client's last one, or else `initial` in every element."""
+    fusion = {}
+    for name, parameter in fused.items():
+        if name in previous:
+            fusion[name] = previous[name].to(parameter.device, copy=True)
+        else:
+            fusion[name] = torch.full_like(parameter, initial)
+    return fusion
+
+
+def step_fusion(
+    loss: Tensor,
+    fused: Mapping[str, nn.Parameter],
+    global_weights: Weights,
+    personal: Weights,
+    fusion: Weights,
+    optimiser: torch.optim.Optimizer,
+) -> None:
+    """Takes one step on W, given the loss of the network that holds its fusion, and clamps W to [0, 1]."""
+    for name, gradient in _gradients(loss, fused).items():
+        # dL/dW = dL/dtheta * (global - personal).
+        fusion[name].grad = (global_weights[name] - personal[name]).mul_(gradient)
+    optimiser.step()
+    for w in fusion.values():
+        w.clamp_(0, 1)
 
 
 @torch.no_grad()

@@ -33,9 +33,8 @@ class PFedNavi(Strategy):
             return
         device = local.learner.env.graphs.device
         personal = {name: tensor.to(device) for name, tensor in local.state.weights.items()}
-        policy = local.learner.model.policy
-        policy.train()
-        with dropout_off(policy):
+        local.policy.train()
+        with dropout_off(local.policy):
             with local.stopwatch.section("alpha"):
                 selected = self.select_layers(local, personal)
             with local.stopwatch.section("fusion"):
@@ -43,7 +42,7 @@ class PFedNavi(Strategy):
 
     def select_layers(self, local: LocalRound, personal: Weights) -> dict[str, list[str]]:
         """Stage 1 fits each layer's alpha, and returns the layers whose alpha reaches the threshold (Eq. 1)."""
-        parameters = dict(local.learner.model.policy.named_parameters())
+        parameters = dict(local.policy.named_parameters())
         alpha = fit_alpha(
             parameters, self.selectable, local.global_weights, personal, local.imitation_loss, self.config
         )
@@ -53,7 +52,7 @@ class PFedNavi(Strategy):
     def fuse_layers(self, local: LocalRound, personal: Weights, layers: dict[str, list[str]]) -> None:
         """Stage 2 fits W for these layers and leaves their fusion (Eq. 2) in the network. The client keeps W."""
         fusion, steps = fit_fusion(
-            parameters=dict(local.learner.model.policy.named_parameters()),
+            parameters=dict(local.policy.named_parameters()),
             names=[name for names in layers.values() for name in names],
             global_weights=local.global_weights,
             personal=personal,

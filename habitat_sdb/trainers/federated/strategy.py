@@ -15,23 +15,31 @@ from habitat_sdb.common.timing import Stopwatch
 from habitat_sdb.configs.federated import FederatedConfig
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.policies.base import Trainable
-from habitat_sdb.runs.clients import ClientState, Weights
+from habitat_sdb.runs.clients import ClientState, Weights, cloned
 from habitat_sdb.trainers.federated import server
 from habitat_sdb.trainers.learner import Learner
 from habitat_sdb.trainers.objectives import imitation_loss
+
+# The parameter groups that score the actions: EnvDrop's, and that of the policies with a graph map.
+_HEAD_GROUPS = ("candidate_scoring", "heads")
 
 
 @dataclass
 class LocalRound:
     """What a strategy works with during one client's part of one round."""
 
-    learner: Learner  # Its policy is the network that the client trains.
+    learner: Learner
     global_weights: Weights
     state: ClientState  # The client's state from its last round. A strategy may put a new one here.
     episodes: Sequence[Episode]
     seed: int
     report: dict[str, Any]  # The client's entry in the round's log.
     stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch("alpha", "fusion", "train"))
+
+    @property
+    def policy(self) -> Trainable:
+        """The network that the client trains."""
+        return self.learner.model.policy
 
     def imitation_loss(self, step: int) -> Tensor:
         """Returns the network's teacher-forced loss on the batch of this number, in an order apart from training's."""
@@ -48,8 +56,6 @@ class Strategy:
     must remember belongs in its `ClientState`.
     """
 
-    # Whether a client keeps the model that it trained, which then serves in its house.
-    keeps_personal_model = False
     # Whether every client fine-tunes the last global model, and keeps the result.
     fine_tunes = False
 
@@ -65,6 +71,11 @@ class Strategy:
         self._groups = _parameter_names_by_group(policy)
         self._roles = policy.federated_roles()
 
+    @property
+    def keeps_personal_model(self) -> bool:
+        """Whether a client keeps a model of its own, which then serves in its house. A subclass may set it to True."""
+        return bool(self.private)
+
     def sample_clients(self, clients: list[str], seed: int, round: int) -> list[str]:
         """Returns the clients that take part in a round: a uniform sample that depends only on the seed and round."""
         count = max(1, math.floor(self.participation * len(clients) + 1e-9))
@@ -74,7 +85,7 @@ class Strategy:
     def initialise(self, local: LocalRound) -> None:
         """Loads the weights that local training starts from: the global ones, and the client's private ones."""
         private = {name: tensor for name, tensor in local.state.weights.items() if name in self.private}
-        local.learner.model.policy.load_state_dict(local.global_weights | private)
+        local.policy.load_state_dict(local.global_weights | private)
 
     def train(self, local: LocalRound, steps: int) -> None:
         """Takes this many optimiser steps on the client's episodes."""
@@ -82,6 +93,14 @@ class Strategy:
             if preemption.requested():
                 raise preemption.Preempted
             local.learner.step(local.episodes, local.seed, step)
+
+    def personalise(self, local: LocalRound, trained: Weights, steps: int) -> Weights:
+        """Returns the client's personal model, given the weights that it has just trained for `steps` steps.
+
+        It is called only if clients keep one. Of the tensors that it leaves out, private ones are kept as trained, and
+        for the others the newest global ones serve.
+        """
+        return trained
 
     def shared(self, weights: Weights) -> Weights:
         """Returns those of the weights that clients upload and the server aggregates."""
@@ -97,6 +116,10 @@ class Strategy:
             return global_weights
         return AGGREGATORS[self.config.aggregator](global_weights, received)
 
+    def snapshot(self, policy: Trainable) -> Weights:
+        """Returns copies of the network's weights, apart from the frozen ones."""
+        return cloned({name: tensor for name, tensor in policy.state_dict().items() if name not in self.frozen})
+
     def groups_with_role(self, *roles: str) -> dict[str, list[str]]:
         """Returns the names of the trainable tensors in each parameter group that has one of these federated roles."""
         groups = {}
@@ -106,6 +129,14 @@ class Strategy:
                 groups[group] = trainable
         return groups
 
+    def head(self) -> list[str]:
+        """Returns the names of the trainable tensors in the groups of `federated.head`, or in the policy's own head."""
+        trainable = self.groups_with_role("shared", "fused", "selectable", "local")
+        groups = self.config.head or [group for group in _HEAD_GROUPS if group in trainable]
+        if not groups or not set(groups) <= set(trainable):
+            raise UserError(f"federated.head must list some of this policy's parameter groups: {', '.join(trainable)}.")
+        return [name for group, names in trainable.items() if group in groups for name in names]
+
 
 class FedAvgFineTune(Strategy):
     """FedAvg, after whose last round every client fine-tunes the global model for its own house."""
@@ -113,10 +144,22 @@ class FedAvgFineTune(Strategy):
     fine_tunes = True
 
 
+class FedPer(Strategy):
+    """FedPer (Arivazhagan et al., 2019): clients average the base of the network, and each keeps a head of its own."""
+
+    def __init__(self, config: FederatedConfig, policy: Trainable) -> None:
+        super().__init__(config, policy)
+        # A critic is an output layer too.
+        critic = [name for names in self.groups_with_role("local").values() for name in names]
+        self.private = frozenset([*self.head(), *critic])
+
+    def personalise(self, local: LocalRound, trained: Weights, steps: int) -> Weights:
+        """Adds nothing to the private head, which therefore serves on the newest global base."""
+        return {}
+
+
 class LocalOnly(Strategy):
     """Local training with no federation: every client continues its own model and sends nothing."""
-
-    keeps_personal_model = True
 
     def __init__(self, config: FederatedConfig, policy: Trainable) -> None:
         super().__init__(config, policy)
