@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from habitat_sdb.common.errors import UserError
+from habitat_sdb.vision.meshes import obj
 from habitat_sdb.vision.meshes.formats import read_mesh, scene_files
 from habitat_sdb.vision.meshes.polygons import triangulate
 from tests.vision.exported import COLOURS, WALLS, assert_walls, encoded, gltf_room, views
@@ -107,6 +108,16 @@ def test_textures_are_found_anywhere_in_the_folder_and_all_count_as_the_scene(tm
     assert_walls(path)
     expected = {tmp_path / name for name in ["room.obj", "mat/deep/room.mtl", *places.values()]}
     assert {file.resolve() for file in scene_files(path)} == expected
+
+
+def test_a_large_obj_is_searched_for_its_libraries_only_once_until_it_changes(tmp_path, monkeypatch):
+    padding = "v 0 0 0\n" * 2**17
+    path = write_obj(tmp_path, extra=padding)
+    assert scene_files(path) == [path, tmp_path / "room.mtl"]
+    write_obj(tmp_path, library="another.mtl", extra=padding)
+    assert scene_files(path) == [path, tmp_path / "another.mtl"]
+    monkeypatch.setattr(obj, "_library_names", None)
+    assert scene_files(path) == [path, tmp_path / "another.mtl"]
 
 
 def test_an_mtl_gives_opacity_by_a_factor_or_a_map(tmp_path):

@@ -1,6 +1,7 @@
 """Reads Wavefront OBJ files and their MTL material libraries. Shapes: V vertices, F faces, C corners, T triangles."""
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageChops
 
+from habitat_sdb.common import disk_cache
 from habitat_sdb.data.mesh import GL_CLAMP_TO_EDGE, GL_REPEAT, EncodedImage, Surface, Texture, plain_texture
 from habitat_sdb.vision.meshes.companions import UNCOLOURED, decode_name, encoded_image, find_companion
 from habitat_sdb.vision.meshes.polygons import gather, group_by, triangulate
@@ -18,6 +20,7 @@ from habitat_sdb.vision.meshes.polygons import gather, group_by, triangulate
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 # An option before a texture's name takes up to three numbers, or else one word.
 _MAP_OPTION = re.compile(rf"-([a-z]+)((?:\s+{_NUMBER}(?=\s)){{1,3}}|\s+\S+)\s+")
+_LARGE_FILE_BYTES = 1 << 20
 
 
 class _TextureMap(NamedTuple):
@@ -46,7 +49,7 @@ class _Geometry(NamedTuple):
 
 
 def companion_files(path: Path) -> Iterator[Path]:
-    libraries = _libraries(path, _read_text(path))
+    libraries = [find_companion(path, name) for name in _remembered_library_names(path)]
     yield from libraries
     for material in _read_materials(path, libraries).values():
         yield from (texture_map.file for texture_map in (material.colour_map, material.opacity_map) if texture_map)
@@ -54,7 +57,7 @@ def companion_files(path: Path) -> Iterator[Path]:
 
 def read(path: Path) -> Iterator[Surface]:
     text = _read_text(path)
-    materials = _read_materials(path, _libraries(path, text))
+    materials = _read_materials(path, [find_companion(path, name) for name in _library_names(text)])
     geometry = _parse(text, list(materials))
     position_C3 = gather(geometry.position_V3, geometry.vertex_C)
     corner_T3, face_T = triangulate(position_C3, geometry.size_F)
@@ -97,11 +100,23 @@ def _read_text(path: Path) -> bytes:
     return re.sub(rb"#(?:[ \t].*|(?=\n))", b"", text).replace(b"\\\n", b" ")
 
 
-def _libraries(path: Path, text: bytes) -> list[Path]:
-    """Returns the MTL files. One line may name several, or one whose name has spaces."""
+def _library_names(text: bytes) -> list[str]:
+    """Returns the MTL files' names. One line may have several, or one with spaces."""
     lines = dict.fromkeys(match[1] for match in _statements(text, b"mtllib"))
-    names = [name for line in lines for name in re.split(r"(?i)(?<=\.mtl)\s+", decode_name(line)) if name]
-    return [find_companion(path, name) for name in names]
+    return [name for line in lines for name in re.split(r"(?i)(?<=\.mtl)\s+", decode_name(line)) if name]
+
+
+def _remembered_library_names(path: Path) -> list[str]:
+    """Returns the MTL files' names. A large file's are cached, since every run asks for every house's as it starts."""
+    stat = path.stat()
+    if stat.st_size < _LARGE_FILE_BYTES:
+        return _library_names(_read_text(path))
+    entry = "mtllib", disk_cache.digest(str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    names = disk_cache.read_checked(entry)
+    if names is None:
+        names = json.dumps(_library_names(_read_text(path))).encode()
+        disk_cache.write_checked(entry, names)
+    return json.loads(names)
 
 
 def _statements(text: bytes, keyword: bytes) -> Iterator[re.Match[bytes]]:
