@@ -31,9 +31,11 @@ class ReleasedCheckpoint(Checkpoint):
 
     @property
     def weights_digest(self) -> str:
+        """A digest of the network's weights in the file."""
         return tensors_digest(self.weights)
 
     def model(self, config: Config, device: torch.device) -> Model:
+        """Builds the configured policy, and lets the adapter load the weights into it."""
         self.adapter.validate(config, self.path)
         # A pretraining file leaves some weights fresh, and those must be the same every time.
         with torch.random.fork_rng(devices=[]):

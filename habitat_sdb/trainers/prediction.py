@@ -25,7 +25,7 @@ from habitat_sdb.trainers.feedback import Feedback, argmax
 from habitat_sdb.trainers.rollout import RolloutOptions, rollout, shapes_for
 from habitat_sdb.trainers.trajectory import Rollout
 
-# With static shapes, this many batches follow one another through the same places.
+# With static shapes, this many batches follow one another through the same rows.
 _BATCHES_PER_ROLLOUT = 32
 _USUAL_SHARE = 0.75
 

@@ -53,7 +53,7 @@ class RolloutOptions(NamedTuple):
     labels: bool = False  # whether to record what the losses need
     inputs: bool = False  # whether to record what a replay needs, in place of the network's outputs
     think: bool = False
-    batch_size: int | None = None  # with static shapes, further episodes wait for a place in the batch
+    batch_size: int | None = None  # with static shapes, further episodes wait for a free row of the batch
     text_width: int | None = None  # by default, what the episodes need
 
 
@@ -226,7 +226,7 @@ class _Runner:
         return state._replace(live_B=upload(index_B == rows, device))
 
     def _refill(self, state: RolloutState, rows: np.ndarray, waiting: RolloutState, first: int) -> RolloutState:
-        """Puts the waiting episodes from `first` on in the places of those that have ended."""
+        """Puts the waiting episodes from `first` on in the rows of those that have ended."""
         with stopwatch.section("policy"):
             index = upload(rows, self._env.graphs.device)
             fresh = map_tensors(lambda values: values[first : first + len(rows)], waiting)

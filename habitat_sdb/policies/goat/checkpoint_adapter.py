@@ -161,8 +161,8 @@ def _dictionary_settings(checkpoint: Path) -> dict[str, Any]:
     # A download cache links to files of other names, so the path is tried as it was given before it is resolved.
     folders = [checkpoint.absolute().parent, checkpoint.resolve().parent]
     for key, saved in _SAVED_DICTIONARIES.items():
-        places = [place for folder in folders for place in (folder / saved.name, folder / ".." / saved, folder / saved)]
-        found = next(filter(Path.is_file, places), None)
+        paths = [path for folder in folders for path in (folder / saved.name, folder / ".." / saved, folder / saved)]
+        found = next(filter(Path.is_file, paths), None)
         if found:
             settings[f"policy.{key}"] = str(found.resolve())
     if "policy.front_dictionary" in settings:

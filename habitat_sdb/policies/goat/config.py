@@ -44,6 +44,7 @@ class GoatConfig(DuetConfig):
 
     @property
     def has_pooling_heads(self) -> bool:
+        """True, since GOAT has CFP's heads."""
         return True
 
     def validate(self, config: Config) -> None:

@@ -97,6 +97,7 @@ class Goat(Duet[Tensor]):
         return self.empty_gmap(seed_B, self.config.width), torch.zeros_like(instruction.tokens_BLH[:, 0])
 
     def evidence(self, panorama: Panorama, embedding_BMH: Tensor, offer: Offer[GraphMapLayout]) -> Evidence[DuetDetail]:
+        """Returns DUET's evidence, with the gmap already adjusted unless it must first take the memory."""
         evidence = super().evidence(panorama, embedding_BMH, offer)
         # A gmap that does not depend on the memory passes its front door once, however often the head is called.
         return evidence if self.object_head else self._adjust_gmap(evidence)
@@ -158,6 +159,7 @@ class Goat(Duet[Tensor]):
             self.text.adjusting = self.panorama.adjusting = self.config.adjust
 
     def load_language_model(self, network: nn.Module) -> None:
+        """Loads RoBERTa or METER, as `policy.bert` names, into this policy or into a wrapper around it."""
         if self.config.bert:
             checkpoint_adapter.load_roberta_or_meter(network, self.config.bert)
 

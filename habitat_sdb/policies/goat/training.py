@@ -44,6 +44,7 @@ class GoatPretrainingTask(PretrainingTask):
     def predict(
         self, task: str, model: Model, env: BatchedEnv, tokens: Tokens, mapped: MappedPaths, env_state: EnvState
     ) -> Predictions:
+        """Runs the cfp task itself, and leaves the others to DUET's pretraining."""
         if task == "cfp":
             return _contrastive_loss(model.compiler(pooled_streams, model.policy, tokens, mapped))
         return super().predict(task, model, env, tokens, mapped, env_state)
