@@ -11,9 +11,10 @@ from habitat_sdb.reports.recording import Clip, write_video
 def film(result: AgentResult, count: int) -> list[Path]:
     """Films episodes that are spread evenly through the result, and returns the MP4 files."""
     files = []
-    for episode in spread_sample(result.episodes, count) if count else []:
-        decisions = result.records[episode.instr_id].decisions
-        trace = EpisodeTrace(result.name, episode, decisions, result.paths.predicted_objects[episode.instr_id])
-        clip = Clip(trace, [], result.provenance.source, {"error": result.failures.get(episode.instr_id)})
+    for episode in spread_sample(result.episodes, count):
+        record = result.records[episode.instr_id]
+        predicted_object = result.paths.predicted_objects[episode.instr_id]
+        trace = EpisodeTrace(result.name, episode, record.decisions, predicted_object, error=record.error)
+        clip = Clip(trace, [], result.provenance.source, {"error": record.error})
         files.append(write_video([clip], result.config, result.data, result.folder.videos))
     return files

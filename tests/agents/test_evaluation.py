@@ -208,4 +208,4 @@ def test_video_and_report_take_an_agents_folder(config, cli):
     result = evaluate_agent(oracle(config), config.with_changes({"eval.episodes": 1}), "out")
     assert cli("video", "out", "--size=320x180", "--fps=1")[0] == 0
     assert [video.stem for video in Path("out/videos").glob("*.mp4")] == [result.episodes[0].instr_id]
-    assert cli("report", result.predictions)[0] == 0 and "hop 1" in Path("report.html").read_text()
+    assert cli("report", "out")[0] == 0 and "hop 1" in Path("report.html").read_text()
