@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from habitat_sdb.common.plugins import register_aggregator as register_aggregator
     from habitat_sdb.common.plugins import register_cue as register_cue
     from habitat_sdb.common.plugins import register_loss_term as register_loss_term
+    from habitat_sdb.configs.federated import register_strategy as register_strategy
     from habitat_sdb.configs.loading import load_config as load_config
     from habitat_sdb.configs.policies import PolicyConfig as PolicyConfig
     from habitat_sdb.configs.policies import register_policy as register_policy
@@ -38,7 +39,10 @@ if TYPE_CHECKING:
     from habitat_sdb.policies.base import Instruction as Instruction
     from habitat_sdb.policies.base import Policy as Policy
     from habitat_sdb.policies.checkpoint_adapter import CheckpointAdapter as CheckpointAdapter
+    from habitat_sdb.policies.checkpoint_adapter import Release as Release
     from habitat_sdb.runs.agent import CheckpointAgent as CheckpointAgent
+    from habitat_sdb.trainers.federated.strategy import LocalRound as LocalRound
+    from habitat_sdb.trainers.federated.strategy import Strategy as Strategy
     from habitat_sdb.trainers.navigation import NavigationTask as NavigationTask
     from habitat_sdb.trainers.task import TrainingTask as TrainingTask
 
@@ -51,12 +55,15 @@ _EXPORTS = {
     "Evidence": "policies.base",
     "HeadOutput": "policies.base",
     "Instruction": "policies.base",
+    "LocalRound": "trainers.federated.strategy",
     "NavigationTask": "trainers.navigation",
     "Policy": "policies.base",
     "PolicyConfig": "configs.policies",
+    "Release": "policies.checkpoint_adapter",
     "Result": "api.results",
     "Route": "api.results",
     "Run": "api.results",
+    "Strategy": "trainers.federated.strategy",
     "Trainer": "configs.trainers",
     "TrainingTask": "trainers.task",
     "UserError": "common.errors",
@@ -74,6 +81,7 @@ _EXPORTS = {
     "register_cue": "common.plugins",
     "register_loss_term": "common.plugins",
     "register_policy": "configs.policies",
+    "register_strategy": "configs.federated",
     "render": "api.rendering",
     "score": "api.scoring",
     "sheet": "api.rendering",

@@ -1,10 +1,12 @@
 """Small generated inputs. Those used by tests/assets/reference_*.json must not change."""
 
+import json
 import re
 import sys
 import zlib
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 from safetensors.torch import load_file
@@ -165,3 +167,37 @@ def stored_weights(run):
     """Everything in the latest checkpoint, clients' state too."""
     checkpoint = Checkpoint.open(run / "checkpoints" / "latest.safetensors")
     return {path.name: load_file(path) for path in (checkpoint.path, *checkpoint.client_files)}
+
+
+def write_lmdb(folder, records):
+    """A store as the reference code writes one, with arrays in msgpack-numpy's form."""
+    import lmdb
+
+    def packed(array):
+        return {b"nd": True, b"type": array.dtype.str, b"kind": b"", b"shape": array.shape, b"data": array.tobytes()}
+
+    folder.mkdir(parents=True)
+    with lmdb.open(str(folder), map_size=1 << 28) as store, store.begin(write=True) as transaction:
+        for key, record in records.items():
+            transaction.put(key.encode(), msgspec.msgpack.encode(record, enc_hook=packed))
+    return folder
+
+
+def write_patch_tokens(root, houses):
+    """NavGPT-2's download: 5 tokens for each view with a neighbour, in the views' order, and the index to them."""
+    records, listed = {}, {}
+    for house in houses:
+        edges = house.edges
+        for source, viewpoint in enumerate(house.viewpoints):
+            key = f"{house.scan}_{viewpoint}"
+            own = edges.source_E == source
+            views = sorted(set(edges.view_E[own].tolist()))
+            records[key] = seeded(key, (len(views), 5, 16)).half().numpy()
+            neighbours = zip(edges.target_E[own], edges.view_E[own].tolist(), strict=True)
+            listed[key] = {
+                house.viewpoints[n]: [view, views.index(view), 1.0, 0, 0, [0, 0, 0]] for n, view in neighbours
+            }
+    write_lmdb(root / "R2R" / "features" / "MP3D_eva_clip_g_can.lmdb", records)
+    (root / "R2R" / "annotations").mkdir(exist_ok=True)
+    (root / "R2R" / "annotations" / "scanvp_candidates.json").write_text(json.dumps(listed))
+    return records, listed

@@ -12,7 +12,6 @@ _AUGMENTATION = ("vision.jitter_m", "vision.jitter_deg", "vision.lighting", "vis
 _PRIVACY = ("privacy.clip", "privacy.noise", "privacy.delta", "privacy.max_epsilon")
 _BACK_TRANSLATION = ("back_translation.dropout", "back_translation.teacher_weight")
 _ACTOR_CRITIC = ("train.discount", "train.entropy_weight")
-_ALPHA = ("federated.alpha_lr", "federated.alpha_steps", "federated.alpha_threshold")
 
 
 def idle_in_training(config: Config) -> dict[str, str]:
@@ -43,15 +42,10 @@ def unread_overrides(config: Config) -> dict[str, str]:
         (("train.expert",), config.train.objective == "dagger", "train.objective=dagger"),
         _own_section(config, "speaker"),
         _own_section(config, "pretrain"),
-        (_ALPHA, not federated or method == "pfednavi", "federated.method=pfednavi"),
-        (
-            ("federated.finetune_epochs",),
-            not federated or method == "fedvln_finetune",
-            "federated.method=fedvln_finetune",
-        ),
         (("privacy.mode",), not federated or method != "alone", "a federated.method that sends weights"),
     )
-    return {key: switch for keys, on, switch in switches if not on for key in keys}
+    unread = {key: switch for keys, on, switch in switches if not on for key in keys}
+    return unread | config.federated.unread_settings()
 
 
 def _own_section(config: Config, trainer: str) -> tuple[tuple[str], bool, str]:

@@ -43,9 +43,9 @@ def pin_paths(config: Config) -> Config:
         if isinstance(location, str):
             pinned[f"data.{name}"] = absolute(location)
     if vision.stored:
-        pinned["vision.source"] = _absolute_if(os.path.isfile, vision.source)
+        pinned["vision.source"] = _absolute_if(os.path.exists, vision.source)
     if vision.stored_objects:
-        pinned["vision.objects"] = _absolute_if(os.path.isfile, str(vision.objects))
+        pinned["vision.objects"] = _absolute_if(os.path.exists, str(vision.objects))
     for kind, exists in (("file_keys", os.path.isfile), ("folder_keys", os.path.isdir)):
         for key in config.keys_of(kind):
             value = pinned.get(key, attrgetter(key)(config))

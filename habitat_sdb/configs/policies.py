@@ -40,6 +40,11 @@ class PolicyConfig(Section):
         return False
 
     @property
+    def reads_patch_tokens(self) -> bool:
+        """Whether a policy that wants pixels can take its vision model's stored tokens in their place."""
+        return False
+
+    @property
     def pretrained_models(self) -> list[str]:
         """The models that the policy downloads when it is built or loads its first weights."""
         return []

@@ -142,7 +142,10 @@ class Config(Section):
             raise UserError("benchmark.name=demo and vision.houses=demo only work together.")
         if len(self.benchmark.training_sets) > 1 and self.is_federated:
             raise UserError("benchmark.augmented and benchmark.mix do not work with trainer=federated.")
-        if self.policy.wants_pixels and (self.vision.tune or self.vision.stored or self.back_translation.speaker):
+        if self.vision.patch_tokens and not self.policy.reads_patch_tokens:
+            raise UserError(f"{self.vision.source} holds a vision model's tokens, which this policy cannot read.")
+        stored_features = self.vision.stored and not self.vision.patch_tokens
+        if self.policy.wants_pixels and (self.vision.tune or stored_features or self.back_translation.speaker):
             raise UserError(
                 f"This policy={self.policy.name} encodes live pixels itself: no stored features, tune or speaker."
             )
@@ -171,7 +174,7 @@ class Config(Section):
         switches = []
         if self.protocol == "paper":
             switches = ["soon_as_published", *self.policy.paper_switches(self)]
-            if self.is_federated and self.federated.method.startswith("fedvln"):
+            if self.is_federated and self.federated.method != "alone":
                 switches.append("shared_optimiser")
         return self.with_changes(
             {

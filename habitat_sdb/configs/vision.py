@@ -47,10 +47,10 @@ class VisionConfig(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not (self.stored or self.source in ("auto", "mesh", "skybox")):
-            self.refuse("source", "auto, mesh, skybox, or a .tsv or .hdf5 file")
+            self.refuse("source", "auto, mesh, skybox, a .tsv or .hdf5 file, or an .lmdb store")
         if self.objects and not (self.stored_objects or self.objects in WITH_OBJECTS):
-            self.refuse("objects", "reverie, soon or an .hdf5 file")
-        if self.stored and (self.augment or self.gives_pixels):
+            self.refuse("objects", "reverie, soon, an .hdf5 file or ScaleVLN's obj_gtmax_* store")
+        if self.stored and (self.augment or (self.gives_pixels and not self.patch_tokens)):
             raise UserError("Stored features hold no pixels to augment or encode. Use vision.source=mesh or skybox.")
         if self.tune and self.encoder == "colours":
             raise UserError("vision.encoder=colours has no weights for vision.tune to train. Name a timm model.")
@@ -62,11 +62,22 @@ class VisionConfig(Section):
 
     @property
     def stored(self) -> bool:
-        return self.source.lower().endswith(FEATURE_SUFFIXES)
+        return self.source.lower().endswith(FEATURE_SUFFIXES) or self.patch_tokens
+
+    @property
+    def patch_tokens(self) -> bool:
+        """Returns whether the source is an LMDB store of a vision model's tokens, which stand in for pixels."""
+        return PurePath(self.source).suffix.lower() == ".lmdb"
+
+    @property
+    def objects_in_lmdb(self) -> bool:
+        """Returns whether the objects are in ScaleVLN's LMDB store, a folder with no suffix."""
+        path = PurePath(str(self.objects))
+        return path.name.startswith("obj_gtmax_") and not path.suffix
 
     @property
     def stored_objects(self) -> bool:
-        return str(self.objects).lower().endswith(FEATURE_SUFFIXES[1:])
+        return str(self.objects).lower().endswith(FEATURE_SUFFIXES[1:]) or self.objects_in_lmdb
 
     @property
     def camera(self) -> tuple[int, int, float]:

@@ -203,11 +203,11 @@ class DataFolder:
     def features(self, name: str) -> Path:
         """Returns a feature file by its path or, failing that, by its name in a data folder."""
         path = Path(name).expanduser()
-        # An LMDB store is a folder.
-        if path.exists():
-            return path
-        folders = self._folders(self.config.features, *_FEATURE_FOLDERS)
-        return _find(folders, [glob.escape(path.name)], "Give its path, or its folder as data.features.")
+        if not path.exists():
+            folders = self._folders(self.config.features, *_FEATURE_FOLDERS)
+            path = _find(folders, [glob.escape(path.name)], "Give its path, or its folder as data.features.")
+        # An LMDB store is a folder, and all its content is in this file.
+        return _find([path], ["data.mdb"], "Is it an LMDB store?") if path.is_dir() else path
 
     def labels(self, name: str) -> Path:
         """Returns one of the files of room types."""

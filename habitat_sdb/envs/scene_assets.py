@@ -15,7 +15,7 @@ from habitat_sdb.vision.features import FeatureSource
 from habitat_sdb.vision.objects import CroppedObjects, Objects, StoredObjects
 from habitat_sdb.vision.panoramas import Panoramas
 from habitat_sdb.vision.sources.factory import resolve_source
-from habitat_sdb.vision.stored import StoredFeatures
+from habitat_sdb.vision.stored import stored_source
 
 
 @dataclasses.dataclass
@@ -41,7 +41,7 @@ def open_assets(vision: VisionConfig, data: DataFolder, scans: Iterable[str], de
     assets = _open_assets.get(key)
     if assets is None:
         houses = [data.house(scan) for scan in scans]
-        features = (StoredFeatures if vision.stored else Panoramas)(vision, data, houses, device)
+        features = (stored_source(vision) if vision.stored else Panoramas)(vision, data, houses, device)
         objects: Objects | None = None
         if vision.stored_objects:
             objects = StoredObjects(vision, data, houses, device)

@@ -77,7 +77,7 @@ class CheckpointAgent(habitat.Agent):
         policy = navigator.navigating_policy(self.model)
         if self._state is None:
             features = observations["features"]
-            if features.ndim != (4 if config.vision.gives_pixels else 2):
+            if (features.ndim > 2) != config.vision.gives_pixels:
                 raise UserError(
                     "The environment gives pixels for features, or the reverse. Use the run's habitat.yaml."
                 )

@@ -19,7 +19,7 @@ from habitat_sdb.common.files import PathLike, atomic_path, can_write, write_byt
 from habitat_sdb.common.hub import download_run, is_hub_name
 from habitat_sdb.common.outputs import Slot, check_writable
 from habitat_sdb.configs.habitat import habitat_yaml
-from habitat_sdb.configs.loading import to_settings
+from habitat_sdb.configs.loading import import_plugins, to_settings
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.policies.model import Model
 from habitat_sdb.runs.changes import evaluation_config, resumed_config
@@ -124,6 +124,8 @@ class RunFolder:
 
     def open(self, checkpoint: str = "best", changes: Mapping[str, Any] = {}) -> tuple[Checkpoint, Config]:
         """Returns a checkpoint and its config, with settings for evaluation laid over that."""
+        # A plug-in's policy may be the one that can open a released file.
+        import_plugins(changes.get("plugins", []))
         opened = self.checkpoint(checkpoint)
         return opened, evaluation_config(opened, changes)
 

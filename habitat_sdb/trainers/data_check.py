@@ -27,7 +27,7 @@ from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.objects import StoredObjects
 from habitat_sdb.vision.sources.factory import open_source, resolve_source
 from habitat_sdb.vision.sources.skybox import check_photograph
-from habitat_sdb.vision.stored import StoredFeatures
+from habitat_sdb.vision.stored import stored_source
 
 _CPU = torch.device("cpu")
 
@@ -102,7 +102,7 @@ class DataCheck:
         elif vision.objects:
             self._try(data.boxes, vision.objects, houses[0].scan)
         if vision.stored:
-            stored = self._try(StoredFeatures, vision, data, houses, torch.device("meta"))
+            stored = self._try(stored_source(vision), vision, data, houses, torch.device("meta"))
             for node in tqdm(range(sum(map(len, houses)) if stored else 0), "Checking", disable=None):
                 self._try(stored.read, [node])
             return

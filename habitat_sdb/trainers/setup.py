@@ -139,7 +139,7 @@ def _pretrained_checkpoints(config: Config) -> dict[str, Checkpoint]:
 
 def _following_release(config: Config, released: ReleasedCheckpoint) -> Config:
     changes: dict[str, Any] = {"policy": config.policy.following_release(released.settings["policy"])}
-    if config.vision.source == "auto" and not config.vision.pixels:
+    if config.vision.source == "auto":
         # Released weights mean something only on the features that they were trained on.
         changes["vision.source"] = released.settings["vision"]["source"]
     return config.with_changes(changes)

@@ -101,6 +101,7 @@ class PictureCheck:
 
     def _against_stored(self) -> Iterator[Finding]:
         name = self._vision.source if self._vision.stored else PUBLISHED_FEATURES.get(self._vision.encoder)
+        name = None if self._vision.patch_tokens else name
         if not (name and self.views and (self._vision.stored or finds(self._data.features, [name]))):
             return
         nodes = torch.from_numpy(self.viewpoints[:_ENCODED_VIEWPOINTS]).to(self._device)

@@ -23,6 +23,7 @@ from habitat_sdb.data.houses import House
 from habitat_sdb.vision import cache
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.feature_files import HDF5_ERRORS, open_hdf5, own_dataset
+from habitat_sdb.vision.lmdb_features import objects_as_hdf5
 from habitat_sdb.vision.panoramas import Panoramas
 from habitat_sdb.vision.rays import Rays
 from habitat_sdb.vision.sources.base import CameraPose
@@ -179,8 +180,9 @@ class StoredObjects(Objects):
     def __init__(self, vision: VisionConfig, data: DataFolder, houses: Sequence[House], device: torch.device):
         self._path = data.features(str(vision.objects))
         self._blank = vision.blank
-        self._file, present = open_hdf5(self._path)
         self._keys = [f"{house.scan}_{viewpoint}" for house in houses for viewpoint in house.viewpoints]
+        in_lmdb = vision.objects_in_lmdb
+        self._file, present = objects_as_hdf5(self._path, self._keys) if in_lmdb else open_hdf5(self._path)
         if present.isdisjoint(self._keys):
             raise UserError(f"{self._path} has no objects in any of these houses. Is it the right file?")
         self._columns = 0

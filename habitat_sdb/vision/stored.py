@@ -13,6 +13,7 @@ from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.feature_files import open_feature_file
 from habitat_sdb.vision.features import LazyFeatures
+from habitat_sdb.vision.lmdb_features import PatchTokens
 
 # Many published files end in class logits, ImageNet's or a detector's, which are not part of the feature.
 _WIDTH_BEFORE_LOGITS = {width + 1000: width for width in (512, 640, 768, 1024, 2048)} | {2048 + 1601: 2048}
@@ -77,3 +78,8 @@ class StoredFeatures(LazyFeatures):
     def _fetch(self, nodes: np.ndarray) -> None:
         features_NVD = self.read(nodes)[..., : self.width].contiguous()
         self._store(nodes, torch.zeros_like(features_NVD) if self._blank else features_NVD)
+
+
+def stored_source(config: VisionConfig) -> type[StoredFeatures] | type[PatchTokens]:
+    """Returns the class that reads the stored features which the settings name."""
+    return PatchTokens if config.patch_tokens else StoredFeatures

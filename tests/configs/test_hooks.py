@@ -19,7 +19,7 @@ def test_the_papers_protocol_turns_on_only_the_switches_of_that_policy_and_metho
     envdrop = {"soon_as_published", "pool_over_padding", "mask_visited_on_test", "shortest_route_teacher"}
     assert switches("fedvln_r2r") == set()
     assert switches("goat_r2r", "protocol=paper") == {"soon_as_published", "spl_by_described_path"}
-    assert switches("pfednavi_rxr", "protocol=paper") == envdrop
+    assert switches("pfednavi_rxr", "protocol=paper") == {*envdrop, "shared_optimiser"}
     assert switches("fedvln_r2r", "protocol=paper") == {*envdrop, "count_turns", "shared_optimiser"}
     with pytest.raises(sdb.UserError, match="protocol=paper"):
         sdb.load_config("demo", {"paper.count_turns": True})

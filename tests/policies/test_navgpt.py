@@ -32,6 +32,7 @@ from tests.helpers import (
     seeded,
     start,
     tiny_model,
+    write_patch_tokens,
 )
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "assets" / "reference_navgpt2.json").read_text())
@@ -176,9 +177,17 @@ def test_instructblip_sees_candidates_as_in_transformers(blip):
     )
     ours = torch.stack(model.policy.language._image_tokens([PromptInput("Enter the kitchen.", [0, 0], pixels)]))
     assert torch.cosine_similarity(ours, expected.pooler_output, dim=2).min() > 0.995
+    # The published tokens are the vision model's before its last norm, which the first stage trains.
+    network.vision_model.post_layernorm = torch.nn.Identity()
+    with torch.no_grad():
+        stored = network.vision_model(processor(list(pixels.numpy()), return_tensors="pt").pixel_values)[0]
+    ours = torch.stack(model.policy.language._image_tokens([PromptInput("Enter the kitchen.", [0, 0], stored)]))
+    torch.testing.assert_close(ours, expected.pooler_output, atol=1e-4, rtol=1e-4)
 
 
-def test_a_released_navgpt_runs_on_live_pixels_through_both_runners(blip, cli, refused, tmp_path):
+def test_a_released_navgpt_runs_on_live_pixels_or_its_published_tokens_through_both_runners(
+    blip, cli, refused, tmp_path
+):
     _, settings = blip
     bridge = build_model(load_config("demo", [*settings, "sdb.hypotheses=0"]), 1).policy.language.bridge
     names = {"queries": "query_tokens", "picture_norm": "ln_vision", "projection": "t5_proj", "qformer": "Qformer.bert"}
@@ -190,6 +199,8 @@ def test_a_released_navgpt_runs_on_live_pixels_through_both_runners(blip, cli, r
     }
     torch.save({"model": lavis, "epoch": 19}, tmp_path / "qformer.pth")
     weights = reference_weights(REFERENCE) | {"img_embeddings.token_merge.weight": torch.ones(1, 3, 1)}
+    # What --fusion dynamic adds, and what every file has.
+    weights |= {"policy.local_sap_head.net.0.bias": torch.ones(16), "llm.vp_pos_embeddings.0.bias": torch.ones(16)}
     torch.save({"NavGPT": {"epoch": 3, "state_dict": weights}, "critic": {"state_dict": {}}}, tmp_path / "best")
     (tmp_path / "prompt_template.py").write_text(
         'raise SystemExit\nNavGPT_PROMPT = "[INST]{instruction}[/INST] {candidate}"'
@@ -222,3 +233,15 @@ def test_a_released_navgpt_runs_on_live_pixels_through_both_runners(blip, cli, r
         json.loads(cli("eval", run, "--runner", runner, "--json")[1]) for runner in ("batched", "habitat")
     )
     assert batched["tl"] == pytest.approx(stock["tl"])
+
+    demo = open_data(DataConfig(), "demo")
+    write_patch_tokens(tmp_path / "data", [demo.house(scan) for scan in demo.scans()])
+    (tmp_path / "data" / "R2R" / "connectivity").symlink_to(demo.roots[0] / "connectivity")
+    (tmp_path / "data/R2R/annotations/R2R_val_unseen_enc.json").symlink_to(demo.annotations("demo", "val_unseen"))
+    (tmp_path / "blip" / "tokenizer.json").write_text(checkpoint.tokenizer)
+    evaluate = ["eval", tmp_path / "best", "--data", tmp_path / "data", "--out", tmp_path / "results", "--json"]
+    evaluate += [f"policy.{key}={tmp_path / 'blip'}" for key in ("blip", "tokenizer")]
+    evaluate += [f"policy.qformer={tmp_path / 'qformer.pth'}", f"policy.prompt={tmp_path / 'prompt_template.py'}"]
+    evaluate += ["eval.episodes=2", "policy.max_steps=3"]
+    batched, stock = (json.loads(cli(*evaluate, "--runner", runner)[1]) for runner in ("batched", "habitat"))
+    assert batched["pictures"]["source"] == "MP3D_eva_clip_g_can.lmdb" and batched["tl"] == pytest.approx(stock["tl"])

@@ -7,8 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import habitat_sdb as sdb
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.data import DataConfig
+from habitat_sdb.configs.loading import from_settings
+from habitat_sdb.configs.policies import POLICY_SCHEMAS
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.policies.envdrop.vocabulary import word_tokenizer
@@ -83,6 +86,53 @@ def test_a_released_envdrop_gets_its_own_vocabulary(r2r, cli, refused, tmp_path)
         json.loads(cli("eval", "best", "eval.episodes=6", "--runner", r, "--json")[1]) for r in ("batched", "habitat")
     )
     assert batched["pictures"]["source"] == "ResNet-152-imagenet.tsv" and batched["tl"] == pytest.approx(stock["tl"])
+
+
+@pytest.mark.parametrize(
+    ("views", "objects", "benchmark", "source", "object_file"),
+    [
+        (512, 0, "r2r", "clip_vit-b16_mp3d_original.hdf5", None),
+        (1024, 0, "r2r", "clip_vit-h14_mp3d_original.hdf5", None),
+        (1024, 768, "reverie", "clip_vit-h14_mp3d_original.hdf5", "obj_gtmax_timm_imagenet_vitb16"),
+        (768, 2048, "soon", "pth_vit_base_patch16_224_imagenet.hdf5", "filtered_butd_bboxes.hdf5"),
+    ],
+)
+def test_scalevlns_checkpoints_are_told_from_duets_by_their_widths(
+    views, objects, benchmark, source, object_file, tmp_path
+):
+    weights = weights_of("duet", 30522) | {"img_embeddings.img_linear.weight": seeded("views", (16, views))}
+    if objects:
+        for name, value in list(weights.items()):
+            weights[name.replace("local_sap_head", "og_head").replace("img_embeddings.img_", "img_embeddings.obj_")] = (
+                value
+            )
+        weights["img_embeddings.obj_linear.weight"] = seeded("objects", (16, objects))
+    checkpoint, config = RunFolder.to_evaluate(save_duet(tmp_path / "best", weights)).open()
+    assert (config.benchmark.name, config.vision.source, config.vision.objects) == (benchmark, source, object_file)
+    loaded = checkpoint.model(config, CPU).policy.panorama.picture[0].weight
+    assert torch.equal(loaded, weights["img_embeddings.img_linear.weight"])
+
+
+def test_a_plug_in_opens_its_own_code_bases_files(tmp_path, monkeypatch):
+    class Adapter(sdb.CheckpointAdapter):
+        family = "Mine"
+
+        def own_weights(self, saved):
+            return saved if "their.critic" in saved else None
+
+        def describe(self, weights, path):
+            return sdb.Release("demo", {"policy.width": weights["their.critic"].size(1)}, 8, ["policy=envdrop"])
+
+        def load(self, policy, weights, config, path):
+            policy.critic[3].weight.data = weights["their.critic"]
+
+    torch.save({"their.critic": torch.ones(1, 6)}, tmp_path / "theirs.pt")
+    with pytest.raises(UserError, match="not a checkpoint of any of DUET, EnvDrop, GOAT, NavGPT-2"):
+        open_checkpoint(tmp_path / "theirs.pt")
+    monkeypatch.setitem(POLICY_SCHEMAS, "mine", type("Mine", (sdb.PolicyConfig,), {"checkpoint_adapter": Adapter}))
+    checkpoint = open_checkpoint(tmp_path / "theirs.pt")
+    model = checkpoint.model(from_settings(checkpoint.settings), CPU)
+    assert model.policy.backbone.critic[3].weight.tolist() == [[1] * 6]
 
 
 def test_envdrops_words_split_as_the_published_ones():

@@ -39,6 +39,9 @@ class GraphObservationSensor(GraphSensor):
     """Gives one field of the batched environment's Observation."""
 
     def _get_observation_space(self, *args: Any, **kwargs: Any) -> spaces.Box:
+        if self._name == "features" and self._sim.vision.patch_tokens:
+            tokens: Any = self._sim.env.assets.panoramas
+            return spaces.Box(-np.inf, np.inf, tokens.shape, tokens.dtype)
         if self._name == "features" and self._sim.vision.gives_pixels:
             return _pixel_space(self._sim)
         field = self._name.removeprefix("candidate_")

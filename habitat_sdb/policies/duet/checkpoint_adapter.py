@@ -27,7 +27,7 @@ _CROSS_LAYERS = "local_encoder.encoder.x_layers"
 # ScaleVLN's network is DUET's on CLIP features. These are the files that it is evaluated on, by their width.
 _SCALEVLN_FEATURES = {512: "clip_vit-b16_mp3d_original.hdf5", 1024: "clip_vit-h14_mp3d_original.hdf5"}
 _SCALEVLN_REVERIE = {
-    "vision.objects": "obj_gtmax_timm_imagenet_vitb16.hdf5",
+    "vision.objects": "obj_gtmax_timm_imagenet_vitb16",
     "policy.max_tokens": 100,
     "policy.max_objects": 50,
 }

@@ -72,6 +72,7 @@ class NavGptAdapter(CheckpointAdapter):
         settings = map_policy_sizes(weights, "policy.global_encoder.x_layers", "visn_inter") | {
             "policy.wrap_headings": False,
             "policy.candidate": "Candidate {number}, facing {heading} degrees, {direction}",
+            "vision.source": _PUBLISHED_TOKENS,
         }
         if weights[_PROJECTION].size(1) == _XXL_WIDTH:
             settings["policy.blip"] = "Salesforce/instructblip-flan-t5-xxl"

@@ -66,6 +66,10 @@ class NavGptConfig(MapPolicyConfig):
         return self.blip is not None
 
     @property
+    def reads_patch_tokens(self) -> bool:
+        return self.wants_pixels
+
+    @property
     def pretrained_models(self) -> list[str]:
         model = self.blip or self.language_model
         return [model] if model else []
