@@ -133,14 +133,14 @@ class AgentResult:
         if departures:
             notes[0] += f"; {', '.join(departures)}"
         if self.resumed:
-            notes.append(f"{self.resumed:,} of them were already in {self.folder.path}, and were not run again.")
+            notes.append(f"Kept {counted(self.resumed, 'episode')} that {self.folder.path} already held.")
         if self.cut_off:
             limit = self.config.habitat["environment"]["max_episode_steps"]
             notes.append(f"{STEP_LIMIT_KEY}={limit} ended {counted(len(self.cut_off), 'episode')}.")
         if self.failures:
             notes.append(
-                f"The agent failed in {counted(len(self.failures), 'episode')} ({name_a_few(self.failures)}), "
-                "which count as stops at the start. The same command tries them again."
+                f"The agent failed in {counted(len(self.failures), 'episode')} ({name_a_few(self.failures)}). "
+                "A failed episode counts as a stop at its start, and the same command tries it again."
             )
         if not self.episode_scores:
             flaw = self._why_no_submission()
