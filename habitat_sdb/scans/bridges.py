@@ -28,6 +28,8 @@ _HALF_WIDTH_M = 0.15
 _FURNITURE_M = 0.87
 _CHEST_M = 1.2
 _HEAD_M = 1.6
+# Taller than the holes that scans leave in walls.
+_OPENING_M = 0.95
 _ABOVE_WINDOWS_M = 2.2
 _TRIES_AT_ONCE = 256
 
@@ -94,6 +96,7 @@ def _fits(floor: Floor, start_L3: np.ndarray, end_L3: np.ndarray, over_m: float,
     top_LS3 = feet_LS3 + np.array([0, 0, under_m])
     bottom_LS3 = feet_LS3.copy()
     bottom_LS3[..., 2] = np.minimum(np.maximum(start_L3, end_L3)[:, 2:] + over_m, feet_LS3[..., 2] + _CHEST_M)
+    top_LS3[..., 2] = np.maximum(top_LS3[..., 2], bottom_LS3[..., 2] + _OPENING_M)
     across_L3 = np.cross(end_L3 - start_L3, [0, 0, 1])
     across_L13 = (across_L3 / np.linalg.norm(across_L3, axis=1, keepdims=True))[:, None]
     shifts = (metres * across_L13 for metres in np.linspace(-_HALF_WIDTH_M, _HALF_WIDTH_M, 5))
