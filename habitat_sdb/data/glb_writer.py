@@ -12,12 +12,13 @@ from habitat_sdb.data.mesh import GENERATOR, Surface, Texture
 
 # The format counts a file's bytes in 32 bits, and some are needed for its JSON.
 _MAX_BYTES = 4_000_000_000
-_PHOTOGRAPH_PIXELS = 1024 * 1024
+# PNG takes ten times as long to write, and gains nothing for a photograph.
+_PHOTOGRAPH_PIXELS = 512 * 512
 _PHOTOGRAPH_QUALITY = {"quality": 95, "subsampling": 0}
 
 
 def write_glb(path: Path, surfaces: list[Surface], image_format: str | None = None, generator: str = GENERATOR) -> None:
-    """Unless `image_format` is given, opaque textures of over a megapixel are stored as JPEG, and the rest as PNG."""
+    """Unless `image_format` is given, opaque textures larger than 512 x 512 are stored as JPEG, and the rest as PNG."""
     writer = _Writer(path, generator, image_format)
     writer.document.meshes = [gl.Mesh(primitives=[writer.primitive(surface) for surface in surfaces])]
     writer.document.buffers = [gl.Buffer(byteLength=len(writer.blob))]
