@@ -87,7 +87,8 @@ class TopDownMap:
             here = self._place(np.array(moment.position))
             if not np.allclose(here, places[-1]):
                 places = np.vstack([places, here])
-            canvas.line(lane(places, offset), colour, 4.5)
+            if len(places) > 1:
+                canvas.line(lane(places, offset), colour, 4.5)
             sideways = (
                 2 * offset * np.array([np.cos(moment.heading - self._heading), np.sin(moment.heading - self._heading)])
             )

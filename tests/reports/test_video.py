@@ -1,14 +1,19 @@
 import imageio_ffmpeg
 import numpy as np
 import pytest
-from PIL import Image
+import torch
+from PIL import Image, ImageColor
 
-from habitat_sdb.data.episodes import PredictedObject
-from habitat_sdb.drawing.canvas import Box, Canvas
+from habitat_sdb.configs.loading import load_config
+from habitat_sdb.data.episodes import Episode, PredictedObject
+from habitat_sdb.data.folder import open_data
+from habitat_sdb.drawing.canvas import AGENT, REFERENCE, Box, Canvas
+from habitat_sdb.drawing.frames import FrameRenderer
 from habitat_sdb.drawing.move_cards import MoveCard, move_panel
 from habitat_sdb.drawing.trace import STOP, EpisodeTrace, moments, trace_of_trajectory
 from habitat_sdb.drawing.typography import shaped, shaped_width
 from habitat_sdb.policies.runtime.decisions import Decision
+from habitat_sdb.vision.sources.factory import for_filming, open_source
 from tests.reports.scripted import HOSTILE
 
 
@@ -104,3 +109,18 @@ def test_videos_shape_telugu_and_hindi():
         canvas = Canvas(Image.new("RGB", (400, 100)), 1)
         canvas.paragraph(Box(0, 0, 400, 100), f"é {text}", 20)
         assert (np.asarray(canvas.image)[..., 0] > 128).sum() > 300
+
+
+@pytest.mark.parametrize("size", [(1280, 720), (360, 480)])
+def test_a_typed_instruction_is_drawn_with_no_goal_even_if_the_agent_never_moves(size):
+    config = load_config("demo")
+    data = open_data(config.data, "demo")
+    house = data.house("demo24")
+    device = torch.device("cpu")
+    source = open_source(for_filming(config.vision, data, house.scan), data, device)
+    episode = Episode("typed", house.scan, "Wait here.", 0.0, (0,))
+    decision = Decision([], {1: 0.1}, 0.9, [0.5, 0.5], hypothesis_moves=[1, STOP], chosen_hypothesis=1)
+    stills = list(FrameRenderer(EpisodeTrace("", episode, [decision]), house, source, {}, "", size, device).stills())
+    assert [still.size for still in stills] == [size] * 2
+    colours = {colour for _, colour in stills[0].getcolors(size[0] * size[1])}
+    assert ImageColor.getrgb(AGENT) in colours and ImageColor.getrgb(REFERENCE) not in colours
