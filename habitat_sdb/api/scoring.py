@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from habitat_sdb.api.results import Result, episode_rows
 from habitat_sdb.api.settings import DataFolders, data_roots
@@ -75,12 +76,11 @@ def score(
     if not scores:
         ready = "" if unfit or wrong_form else f" The predictions are valid. {how_to_submit(dataset)}".rstrip()
         notes.append(f"{split} has no public goals, so there are no scores.{ready}")
-    details = {
-        "split": split,
-        "episodes": len(read.trajectories),
-        "caveats": caveats,
-        "leaderboard_problems": wrong_form + unfit,
-    }
+    details: dict[str, Any] = {"split": split, "episodes": len(read.trajectories)}
+    if caveats:
+        details["caveats"] = caveats
+    if wrong_form or unfit:
+        details["leaderboard_problems"] = wrong_form + unfit
     rows = episode_rows(episodes, read, episode_scores, folder)
     return Result(split, scores, Path(submission or file), rows, notes=notes, details=details)
 

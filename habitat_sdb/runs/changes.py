@@ -93,7 +93,7 @@ def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Con
         changes = {**changes, "benchmark": {"name": changes["benchmark"]}}
     name = flatten(changes).get("benchmark.name", trained.benchmark.name)
     # A released file's benchmark is only a guess.
-    elsewhere = {} if released or name == trained.benchmark.name else _on_other_benchmark(trained, str(name))
+    elsewhere = {} if released or name == trained.benchmark.name else _on_other_benchmark(trained, str(name), changes)
     config = from_settings(to_settings(trained), here, elsewhere, changes)
     # A released file does not say which benchmark it is for, nor how many heads it has.
     unrecorded = ("benchmark", "policy", "vision.object_names") if released else ()
@@ -112,7 +112,7 @@ def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Con
     return config
 
 
-def _on_other_benchmark(trained: Config, name: str) -> dict[str, Any]:
+def _on_other_benchmark(trained: Config, name: str, changes: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that take a run to another benchmark, by putting aside those that suit only its own."""
     check_dataset("benchmark", name)
     layout = layout_of(name)
@@ -120,6 +120,12 @@ def _on_other_benchmark(trained: Config, name: str) -> dict[str, Any]:
         raise UserError(
             f"benchmark={name} needs an agent that was trained to find its objects, and this one was trained on "
             f"{trained.benchmark.name}. Evaluate it on a benchmark without objects, or train one on {name}."
+        )
+    houses = flatten(changes).get("vision.houses", trained.vision.houses)
+    if houses != "added" and name.startswith("demo") != (houses == "demo"):
+        raise UserError(
+            f"benchmark={name} is not set in {houses} houses, and those cannot change after training. "
+            "If you mean that, name its houses as vision.houses and add eval.other_pictures=true."
         )
     mix = {key: {"dataset": None} for key in trained.benchmark.mix}
     settings: dict[str, Any] = {"benchmark": {"languages": [], "mix": mix}, "eval": {"episodes": None}}

@@ -22,8 +22,8 @@ class FeatureSource:
         self._features = features_NVD
         self.width = features_NVD.size(2)
 
-    def features(self, node_B: Tensor, visits: AugmentationSeeds | None = None, preloaded: bool = False) -> Tensor:
-        """Returns (B, 36, D) float32. Training passes `visits`, which key any augmentation.
+    def features(self, node_B: Tensor, seeds: AugmentationSeeds | None = None, preloaded: bool = False) -> Tensor:
+        """Returns (B, 36, D) float32. Training passes `seeds`, which key any augmentation.
 
         `preloaded` promises that `preload` has had these nodes' scans, so the host need not read the nodes.
         """
@@ -71,7 +71,7 @@ class LazyFeatures(FeatureSource, ABC):
                 self._fetch(nodes)
             self._preloaded.add(scan)
 
-    def features(self, node_B: Tensor, visits: AugmentationSeeds | None = None, preloaded: bool = False) -> Tensor:
+    def features(self, node_B: Tensor, seeds: AugmentationSeeds | None = None, preloaded: bool = False) -> Tensor:
         if self._unknown and not preloaded:
             nodes = node_B.cpu().numpy()
             known = self._known[nodes]

@@ -84,6 +84,14 @@ def test_each_set_is_seen_in_its_own_pictures_and_the_run_resumes(root, cli, ref
     assert "other pictures of benchmark.mix.more" in refused(*TRAIN, *MIX, "train.iterations=4", "--out", "run")
 
 
+def test_pretraining_walks_each_sets_houses_and_its_feature_file_may_be_a_later_runs_set(root, cli):
+    status, _, err = cli(*TRAIN, *MIX, "trainer=pretrain", "benchmark.validation_splits=[]", "--out", "run")
+    assert status == 0, err
+    swapped = ["vision.source=more.hdf5", "benchmark.mix.more.split=train", "benchmark.mix.more.source=own.hdf5"]
+    status, _, err = cli(*TRAIN, *swapped, "train.init=run", "--out", "tuned")
+    assert status == 0, err
+
+
 def test_a_set_that_does_not_fit_is_named(root, refused):
     assert "benchmark.mix.more.split" in refused(*TRAIN, *MIX[1:])
     assert "add benchmark.mix.more.split=null" in refused(*TRAIN, "benchmark.mix.more.split=lost.json")
