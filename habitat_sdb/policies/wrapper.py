@@ -1,6 +1,7 @@
 """A policy around another, which passes on whatever it does not change."""
 
 from abc import abstractmethod
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -20,7 +21,7 @@ class Wrapper(Policy[HistoryT, DetailT, MemoryT]):
 
     outlives_its_run = True  # whether a run that starts from this one needs the wrapper too
 
-    def __init__(self, backbone: Policy[HistoryT, DetailT]) -> None:
+    def __init__(self, backbone: Policy[HistoryT, DetailT, Any]) -> None:
         super().__init__()
         self.backbone = backbone
         self.instruction_width = backbone.instruction_width

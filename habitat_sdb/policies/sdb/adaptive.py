@@ -1,5 +1,7 @@
 """Adaptive K, which is not in the paper. Shapes: B episodes, K hypotheses, S shifted ones, L tokens, H width."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -21,7 +23,7 @@ from habitat_sdb.policies.sdb.policy import Bank, Sdb, SdbDetail, SdbMemory, for
 class AdaptiveSdb(Sdb[HistoryT, DetailT]):
     """In evaluation, lets the anchor decide alone where its likeliest action has a probability of `threshold`."""
 
-    def __init__(self, backbone: Policy[HistoryT, DetailT], config: SdbConfig, threshold: float) -> None:
+    def __init__(self, backbone: Policy[HistoryT, DetailT, Any], config: SdbConfig, threshold: float) -> None:
         super().__init__(backbone, config)
         self.threshold = threshold
 

@@ -72,7 +72,7 @@ class Bank(NamedTuple):
 class Sdb(Wrapper[HistoryT, DetailT, SdbMemory]):
     """Stability-Diversity Balance: expands the instruction into K hypotheses, and selects one context of them."""
 
-    def __init__(self, backbone: Policy[HistoryT, DetailT], config: SdbConfig) -> None:
+    def __init__(self, backbone: Policy[HistoryT, DetailT, Any], config: SdbConfig) -> None:
         super().__init__(backbone)
         self.config = config
         several = config.hypotheses > 1
