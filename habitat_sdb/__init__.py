@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from habitat_sdb.api.recording import record as record
     from habitat_sdb.api.rendering import render as render
     from habitat_sdb.api.rendering import sheet as sheet
+    from habitat_sdb.api.reporting import report as report
     from habitat_sdb.api.results import Result as Result
     from habitat_sdb.api.results import Route as Route
     from habitat_sdb.api.results import Run as Run
@@ -83,6 +84,7 @@ _EXPORTS = {
     "register_policy": "configs.policies",
     "register_strategy": "configs.federated",
     "render": "api.rendering",
+    "report": "api.reporting",
     "score": "api.scoring",
     "sheet": "api.rendering",
     "train": "api.training",

@@ -18,7 +18,13 @@ SHORT = [
     "federated.rounds=1",
     "federated.local_epochs=0.02",
 ]
-ADDED = {"demo": SHORT, "train": SHORT, "study": [*SHORT, "--seeds=1"], "video": ["--size=320x180", "--fps=1"]}
+ADDED = {
+    "adapt": ["train.iterations=2"],
+    "demo": SHORT,
+    "train": SHORT,
+    "study": [*SHORT, "--seeds=1"],
+    "video": ["--size=320x180", "--fps=1"],
+}
 
 
 def blocks(page):

@@ -18,16 +18,15 @@ from habitat_sdb.api.sources import (
 )
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.files import PathLike, read_json, read_records
+from habitat_sdb.common.files import PathLike, read_records
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.loading import Overrides
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder, open_data
-from habitat_sdb.data.predictions import Prediction, read_predictions
-from habitat_sdb.drawing.trace import EpisodeTrace, trace_of_trajectory
-from habitat_sdb.policies.runtime.decisions import Decision
+from habitat_sdb.data.predictions import Prediction
 from habitat_sdb.reports.recording import DEFAULT_FPS, DEFAULT_SIZE, Clip, clip_of_model, write_video
+from habitat_sdb.reports.stored_traces import read_traces
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.origin import Origin, titled
 
@@ -79,26 +78,22 @@ def record(
 def _clips_of_predictions(
     file: Path, config: Config, data: DataFolder, episodes: list[Episode]
 ) -> Callable[[Episode], Clip]:
-    trajectories, predicted_objects = read_predictions(file, episodes, data, partial=True)
     check_fits(file, episodes, data, config.benchmark.shuffle_instructions)
-    title = titled(file.name, caveats_of(file))
+    traces = read_traces(titled(file.name, caveats_of(file)), file, episodes, data)
     # A run's file has the tags of the agent that made it between its split and its suffix.
     tags = file.name.split(".")[1:-1] if run_of(file) else []
-    slot = RunFolder.slot_of(file)
-    decisions = read_json(slot.files[1], dict[str, list[Decision]]) if slot and slot.files[1].exists() else {}
 
     def make_clip(episode: Episode) -> Clip:
-        if episode.instr_id not in trajectories:
+        if episode.instr_id not in traces:
             raise UserError(f"{file} has no prediction for episode {episode.instr_id}.")
-        trajectory = trajectories[episode.instr_id]
-        predicted_object = predicted_objects[episode.instr_id]
+        trace = traces[episode.instr_id]
+        trajectory = trace.trajectory
+        predicted_object = trace.predicted_object
         if predicted_object.object_id:
             box = data.boxes("reverie", episode.scan)[trajectory[-1]].get(predicted_object.object_id)
             if box:
                 predicted_object = predicted_object._replace(direction=box.direction, size=box.size)
-        trace = EpisodeTrace(title, episode, decisions.get(episode.instr_id, []), predicted_object)
-        if not trace.decisions or trace.trajectory != trajectory:
-            trace = trace_of_trajectory(title, episode, trajectory, predicted_object)
+        trace = trace._replace(predicted_object=predicted_object)
         return Clip(trace, tags, {"predictions": str(file.resolve())}, {"walk": digest(trajectory, predicted_object)})
 
     return make_clip

@@ -31,7 +31,7 @@ def test_render_replaces_its_own_sheet_and_not_the_scenes_texture(cli, refused, 
     (tmp_path / "room.mtl").write_text("newmtl a\nmap_Kd room.png\n")
     Image.new("RGB", (16, 16), "red").save(tmp_path / "room.png")
     render = ["render", tmp_path / "room.obj", "--at", 0, 0, 0, "--size", 8, "--out"]
-    assert "would overwrite" in refused(*render, tmp_path / "room.png")
+    assert "the scene's own files" in refused(*render, tmp_path / "room.png")
     assert [cli(*render, tmp_path / name)[0] for name in ("views.png", "views.npy") * 2] == [0] * 4
 
 
