@@ -10,12 +10,12 @@ from PIL import Image
 
 from habitat_sdb.data.angles import camera_axes
 from habitat_sdb.data.houses import House
+from habitat_sdb.drawing.floor_plans import STOREY_GAP_M, storey_levels
 from habitat_sdb.drawing.typography import families
 from habitat_sdb.scans.floor import CAMERA_HEIGHT_M
 from habitat_sdb.vision.meshes.formats import read_mesh
 from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
 
-_STOREY_GAP_M = 1.8
 _MARGIN_M = 3.0
 _PIXELS_PER_M = 70
 _PLAN_PIXELS = (900, 3600)
@@ -35,17 +35,6 @@ class Marks(NamedTuple):
     left_out: Collection[str] = ()
     guessed: Collection[frozenset[str]] = ()  # edges
     levels: Sequence[float] = ()  # the height of each storey's floor, if not as `storey_levels` finds them
-
-
-def storey_levels(height_N: np.ndarray) -> list[float]:
-    """Returns the heights at which many viewpoints lie, from the lowest."""
-    levels: list[float] = []
-    while len(height_N):
-        ordered_N = np.sort(height_N)
-        crowd_N = np.searchsorted(ordered_N, ordered_N + 0.2) - np.searchsorted(ordered_N, ordered_N - 0.2)
-        levels.append(float(ordered_N[crowd_N.argmax()]))
-        height_N = height_N[np.abs(height_N - levels[-1]) > _STOREY_GAP_M]
-    return sorted(levels)
 
 
 def labels_of(house: House) -> list[str]:
@@ -114,7 +103,7 @@ class _Plan:
         width, height = self._pixels_2.tolist()
         intrinsics = Intrinsics(width, height, self._pixels_per_m * _ALTITUDE_M, _ALTITUDE_M - CAMERA_HEIGHT_M)
         depth_HW = source.depth([pose], intrinsics)[0].cpu().numpy()
-        alpha_HW = np.select([depth_HW == 0, depth_HW > _ALTITUDE_M + _STOREY_GAP_M], [0, 40], 200).astype(np.uint8)
+        alpha_HW = np.select([depth_HW == 0, depth_HW > _ALTITUDE_M + STOREY_GAP_M], [0, 40], 200).astype(np.uint8)
         picture = np.dstack([np.asarray(source.picture(pose, intrinsics)), alpha_HW])
         self._axes.imshow(picture, extent=(*self._axes.get_xlim(), *self._axes.get_ylim()), interpolation="none")
 

@@ -12,11 +12,12 @@ from scipy.sparse.csgraph import connected_components
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError, counted, name_a_few
 from habitat_sdb.data.houses import MAX_VIEWPOINTS, House
+from habitat_sdb.drawing.floor_plans import storey_levels
 from habitat_sdb.scans import SPACING_M
 from habitat_sdb.scans.edits import Edits
 from habitat_sdb.scans.floor import TO_CAMERA_3, Floor
 from habitat_sdb.scans.graph import FEWEST_VIEWPOINTS, LONGEST_EDGE_SHARE, lay_out
-from habitat_sdb.scans.plans import Marks, storey_levels
+from habitat_sdb.scans.plans import Marks
 from habitat_sdb.scans.voxels import centres, voxelise
 
 _MIN_FLOOR_CELLS = 40

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
+from habitat_sdb.scans.edits import read_edits
 from habitat_sdb.scans.episodes import ends_of, sample_episodes
 from habitat_sdb.scans.plans import draw_floor_plans, labels_of
 from habitat_sdb.scans.templates import describe_path
@@ -216,3 +218,10 @@ def test_an_added_house_trains_alone_and_as_a_federations_client(add):
     federation = habitat_sdb.train("demo_pfednavi", [*rounds, *splits], data="mine")
     assert central.config.vision.houses == federation.config.vision.houses == "added"
     assert list(federation.progress.personal) == ["home"]
+
+
+def test_the_docs_example_of_edits_is_read(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "own_house.md").read_text()
+    (tmp_path / "edits.yaml").write_text(page.split("```yaml")[1].split("```")[0])
+    edits = read_edits(tmp_path / "edits.yaml")
+    assert edits.add_viewpoints == {"sink": [2.5, -1, 1]} and edits.instructions[0].facing == "1"
