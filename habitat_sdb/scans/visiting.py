@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from habitat_sdb.common.errors import UserError
+from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.data.folder import open_data
+from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.vision.sources.factory import resolve_source
 
 # The entry of benchmark.mix in which an adapted run keeps its earlier training data and pictures.
@@ -14,6 +15,7 @@ EARLIER_SET = "earlier"
 
 def config_for_scans(config: Config, scans: Sequence[str]) -> Config:
     """Returns a run's config for these houses. An added house is drawn from its mesh, by the run's own camera."""
+    config = _reaching(config, scans)
     data = open_data(config.data, config.benchmark.name)
     vision = config.vision
     added = [scan for scan in scans if data.added(scan)]
@@ -28,6 +30,15 @@ def config_for_scans(config: Config, scans: Sequence[str]) -> Config:
         width, height, _ = vision.camera
         vision = vision.with_changes({"source": "mesh", "width": width, "height": height, "checksum": None})
     return config.with_changes({"vision": resolve_source(vision, data, scans)})
+
+
+def _reaching(config: Config, scans: Sequence[str]) -> Config:
+    """Adds the default data folder, where `data add-scan` writes unless told otherwise, if it has one of the houses."""
+    data = open_data(config.data, config.benchmark.name)
+    default = DataFolder(DataConfig())
+    found = (default.added(scan) for scan in scans if not data.added(scan))
+    roots = [str(folder.parents[2].absolute()) for folder in found if folder]
+    return config.with_changes({"data.roots": list(dict.fromkeys([*config.data.roots, *roots]))}) if roots else config
 
 
 def _earlier_pictures(config: Config) -> dict[str, Any]:

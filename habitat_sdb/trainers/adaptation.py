@@ -47,7 +47,7 @@ class Adaptation:
         self._trained = trained_config(RunFolder.to_evaluate(source).checkpoint())
         if not self._trained.trainer_entry.navigates:
             raise UserError(f"{source} holds a {self._trained.trainer}, which does not navigate. Give an agent's run.")
-        self._config = _short_run(self._trained, source, changes, roots)
+        self._config = config_for_scans(_short_run(self._trained, source, changes, roots), scans)
         self._data = open_data(self._config.data, self._config.benchmark.name)
         for scan in scans:
             try:
@@ -55,7 +55,6 @@ class Adaptation:
             except UserError as error:
                 known = did_you_mean(scan, self._data.scans()) or "Add your own with `habitat-sdb data add-scan`."
                 raise UserError(f"{error} {known}") from error
-        self._config = config_for_scans(self._config, scans)
         self.notes: list[str] = []
         self.held_out: dict[str, list[Episode]] = {}
 
@@ -170,12 +169,14 @@ def _short_run(trained: Config, source: str, changes: Mapping[str, Any], roots: 
     given = flatten(changes)
     if fixed := [key for key in given if is_under(key, _SET_BY_ADAPT) or key in ("vision", "policy")]:
         raise UserError(f"{fixed[0]} is set by `adapt`. Leave it out, or use `habitat-sdb train` with train.init.")
+    # The run may have come from another machine. The demo's files would be hidden by a benchmark's of the same name.
+    here = [] if trained.benchmark.name.startswith("demo") else default_roots()
     recipe = {
         "trainer": "central",
         "device": "auto",
         "compile": None,
         "inputs": {},
-        "data.roots": list(dict.fromkeys([*roots, *trained.data.roots, *default_roots()])),
+        "data.roots": list(dict.fromkeys([*roots, *trained.data.roots, *here])),
         "benchmark.augmented": None,
         "benchmark.mix": {},
         "benchmark.shuffle_instructions": False,
