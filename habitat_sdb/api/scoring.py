@@ -63,9 +63,11 @@ def score(
     caveats += filter(None, [box_misfit(folder, dataset, split, episodes)])
     notes = [f"{len(read.trajectories):,} of {len(episodes):,} episodes", *(f"{caveat}." for caveat in caveats)]
     wrong_form = form_problems(file, layout) if dataset in LEADERBOARDS else []
-    unfit = [] if scores else split_problems(layout, episodes)
-    if not scores and (languages or len(read.trajectories) < len(episodes)):
-        unfit.append("it covers only part of the split")
+    unfit = []
+    if dataset in LEADERBOARDS and not scores:
+        unfit = split_problems(layout, episodes)
+        if languages or len(read.trajectories) < len(episodes):
+            unfit.append("it covers only part of the split")
     if wrong_form:
         remedy = "" if submission else " Add --submission FILE to convert it."
         notes.append(f"The leaderboard will not read this form as we do: {'; '.join(wrong_form)}.{remedy}")

@@ -7,6 +7,7 @@ from collections import Counter
 import msgspec
 import pytest
 
+from habitat_sdb.common import disk_cache
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import cache_folder
@@ -49,6 +50,9 @@ def root(tmp_path, monkeypatch):
 def every_file_is_large(monkeypatch):
     monkeypatch.setattr(files, "LARGE_BYTES", 0)
     monkeypatch.setattr(episode_table, "_EPISODES_PER_BLOCK", 64)
+    # The cache must be written however full this machine's disk is.
+    monkeypatch.setattr(disk_cache, "_DISK_LEFT_FREE", 0)
+    monkeypatch.setattr(disk_cache, "_allowance", {})
 
 
 @pytest.mark.parametrize(
