@@ -14,7 +14,16 @@ from habitat_sdb.common import preemption
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.outputs import Provenance, check_writable
 from habitat_sdb.configs.loading import flatten, parse_overrides
-from habitat_sdb.studies.design import Study, arm_config, check_arms, check_arms_stay_apart, load_study
+from habitat_sdb.studies.design import (
+    Study,
+    arm_config,
+    backbone_config,
+    check_arms,
+    check_arms_stay_apart,
+    check_backbone_settings,
+    load_study,
+    with_fine_tuning,
+)
 from habitat_sdb.studies.jobs import run_in_parallel
 from habitat_sdb.studies.statistics import estimates
 from habitat_sdb.studies.tables import table_slot, write_tables
@@ -26,7 +35,7 @@ Trials = Mapping[tuple[int, int], Trial]
 
 def run(arguments: Namespace) -> None:
     """Runs a study's unfinished trials and writes its tables. With --arm or --seed it only runs those trials."""
-    study = load_study(arguments.name)
+    study = with_fine_tuning(load_study(arguments.name), arguments.scale, arguments.overrides)
     name = Path(arguments.name).stem
     out = arguments.out or Path("runs", name)
     check_writable("--out", [out])
@@ -60,15 +69,22 @@ def _plan_trials(study: Study, seeds: Sequence[int], out: Path, arguments: Names
     if arguments.arm is not None and arguments.arm >= len(study.arms):
         raise UserError(f"--arm must be 0 to {len(study.arms) - 1}: {', '.join(arm.name for arm in study.arms)}.")
     check_arms_stay_apart(study, arguments.scale, arguments.overrides)
+    check_backbone_settings(study, arguments.scale, arguments.overrides)
     trials = {}
+    # Arms share backbones, and planning one reads all its data.
+    backbones: dict[str, Trial] = {}
     for seed in seeds:
         configs = [
             located(arm_config(study, arm, arguments.scale, seed, arguments.overrides), arguments) for arm in study.arms
         ]
         check_arms(study, configs, given)
         for number, config in enumerate(configs):
-            if arguments.arm in (None, number):
-                trials[number, seed] = Trial.within(out, config, given.get("eval.episodes"))
+            if arguments.arm not in (None, number):
+                continue
+            start = backbone_config(study, study.arms[number], arguments.scale, seed, arguments.overrides)
+            if start and repr(start) not in backbones:
+                backbones[repr(start)] = Trial.within(out, located(start, arguments))
+            trials[number, seed] = Trial.within(out, config, given.get("eval.episodes"), backbones.get(repr(start)))
     return trials
 
 
@@ -81,7 +97,8 @@ def _run_trials(study: Study, trials: Trials, out: Path, arguments: Namespace) -
         command = [sys.executable, "-m", "habitat_sdb", "study", arguments.name, *arguments.overrides]
         command += [f"--out={out}", f"--scale={arguments.scale}"]
         command += [f"--data={root}" for root in arguments.data or ()]
-        run_in_parallel([[*command, f"--arm={number}", f"--seed={seed}"] for number, seed in unfinished], jobs)
+        # In this order, jobs that run together have different seeds, and so seldom wait for one backbone.
+        run_in_parallel([[*command, f"--arm={number}", f"--seed={seed}"] for number, seed in sorted(unfinished)], jobs)
         return
     # A signal that comes as one trial ends must still stop the next.
     with preemption.deferred():

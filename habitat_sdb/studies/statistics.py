@@ -1,21 +1,29 @@
-"""The means, deviations and confidence intervals in a study's tables. Shapes: S seeds, N episodes."""
+"""The means, deviations and confidence intervals in a study's tables. Shapes: S seeds, N episodes, H houses."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from habitat_sdb.reports.intervals import half_width, half_width_over_paths
 from habitat_sdb.reports.tables import RATES
+from habitat_sdb.studies.controls import CLIENTS_SPLIT, GLOBAL_MODEL, OTHER_MODEL
 from habitat_sdb.studies.design import Arm, Study
-from habitat_sdb.studies.trials import Outcome
+from habitat_sdb.studies.trials import EpisodeScores, Outcome
 
-# These stand in the place of a split's name: the first after it, and the second alone.
+# These follow a split's name in a table's title.
 BY_HOUSE = ", mean of houses"
+WORST_TENTH = ", worst tenth of houses"
+IMPROVED = ", % of houses improved"
+WORSENED = ", % of houses worsened"
+# These stand in the place of a split's name.
 TO_TARGET = "until the loss reaches its target"
+TRAINING = "training"
 
+_UNSEEN = "val_unseen"
+# Two means of one house that are this close differ only by rounding.
+_TIE = 1e-9
 _COSTS = ("rounds", "seconds", "gradient steps", "megabytes up")
 
 
@@ -29,7 +37,7 @@ class Estimate(NamedTuple):
     seeds: int
     mean: float | None  # None where no seed reached the target.
     sd: float | None
-    # The difference from the group's baseline, and its 95% interval.
+    # The difference from the group's baseline, and its 95% interval. For a control, it is the own models' gain over it.
     difference: float | None = None
     low: float | None = None
     high: float | None = None
@@ -40,24 +48,29 @@ class Estimate(NamedTuple):
 
 def estimates(study: Study, outcomes_by_arm: Sequence[Sequence[Outcome]]) -> Iterator[Estimate]:
     """Yields every estimate of the study's tables, arm by arm. Each arm has one outcome for each seed."""
-    has_federation = any(outcome.to_target is not None for outcomes in outcomes_by_arm for outcome in outcomes)
-    labels = []
-    for split in study.splits:
-        labels.append(split)
-        if has_federation and split == "val_seen":
-            labels.append(split + BY_HOUSE)
+    has_federation = any(outcomes[0].to_target is not None for outcomes in outcomes_by_arm)
+    splits = list(study.splits)
+    if has_federation and all(_UNSEEN in outcomes[0].splits for outcomes in outcomes_by_arm):
+        # Personalising may cost the global model, and only unseen houses show it.
+        splits = list(dict.fromkeys([*splits, _UNSEEN]))
+    shows_time = any(arm.iterations_factor != 1 for arm in study.arms)
 
     baselines: dict[str, Sequence[Outcome]] = {}
     for arm, outcomes in zip(study.arms, outcomes_by_arm, strict=True):
         baseline = baselines.get(arm.group)
         baselines.setdefault(arm.group, outcomes)
         comparable = all(outcome.comparable for outcome in outcomes)
-        for label in labels:
-            published = arm.paper.get(label, [None] * len(study.metrics))
-            for metric, paper in zip(study.metrics, published, strict=True):
-                yield _score(arm, outcomes, baseline, label, metric)._replace(paper=paper, comparable=comparable)
+        for split in splits:
+            for estimate in _of_split(arm, outcomes, baseline, split, study.metrics, has_federation):
+                published = arm.paper.get(estimate.split)
+                paper = published[study.metrics.index(estimate.metric)] if published else None
+                yield estimate._replace(paper=paper, comparable=comparable)
         if outcomes[0].to_target is not None:
-            yield from _costs_to_target(arm, outcomes)
+            reached = [outcome.to_target for outcome in outcomes if outcome.to_target]
+            yield from _costs(arm, TO_TARGET, _COSTS, reached)
+        elif shows_time:
+            spent = [outcome.training_cost for outcome in outcomes]
+            yield from _costs(arm, TRAINING, list(spent[0]), spent)
 
 
 def paired_interval(
@@ -78,43 +91,94 @@ def paired_interval(
     return mean - margin, mean + margin
 
 
-def _score(
-    arm: Arm, outcomes: Sequence[Outcome], baseline: Sequence[Outcome] | None, label: str, metric: str
-) -> Estimate:
-    """Returns the estimate of one metric, with its difference from the baseline if both ran the same episodes."""
-    split = label.removesuffix(BY_HOUSE)
+def _of_split(
+    arm: Arm,
+    outcomes: Sequence[Outcome],
+    baseline: Sequence[Outcome] | None,
+    split: str,
+    metrics: Sequence[str],
+    has_federation: bool,
+) -> Iterator[Estimate]:
+    """Yields an arm's estimates on one split. It is compared with the baseline only if both ran the same episodes."""
     episodes = outcomes[0].splits[split]
-    weight_N = np.ones(len(episodes))
-    if label.endswith(BY_HOUSE):
-        house_sizes = Counter(episode.house for episode in episodes)
-        weight_N = np.array([1 / house_sizes[episode.house] for episode in episodes])
-    values_SN = _episode_values(outcomes, split, metric)
-    mean, sd = _mean_and_sd(np.average(values_SN, 1, weight_N).tolist())
-    estimate = Estimate(arm.group, arm.name, label, metric, len(outcomes), mean, sd)
-
     paths = [episode.path for episode in episodes]
-    if baseline is None or [episode.path for episode in baseline[0].splits[split]] != paths:
+    if baseline and [episode.path for episode in baseline[0].splits[split]] != paths:
+        baseline = None
+    house_N = np.unique([episode.house for episode in episodes], return_inverse=True)[1]
+    equal_N = np.ones(len(episodes))
+
+    for metric in metrics:
+        blank = Estimate(arm.group, arm.name, split, metric, len(outcomes), None, None)
+        ours_SN = _values([outcome.splits[split] for outcome in outcomes], metric)
+        theirs_SN = _values([outcome.splits[split] for outcome in baseline], metric) if baseline else None
+        gain_SN = None if theirs_SN is None else ours_SN - theirs_SN
+        yield _mean(blank, ours_SN, gain_SN, paths, equal_N)
+        if not (has_federation and split == CLIENTS_SPLIT):
+            continue
+        yield _mean(blank._replace(split=split + BY_HOUSE), ours_SN, gain_SN, paths, 1 / np.bincount(house_N)[house_N])
+        yield from _across_houses(blank, ours_SN, theirs_SN, house_N)
+        for control in (GLOBAL_MODEL, OTHER_MODEL):
+            if all(control in outcome.controls for outcome in outcomes):
+                control_SN = _values([outcome.controls[control] for outcome in outcomes], metric)
+                yield _mean(
+                    blank._replace(split=f"{split}, {control}"), control_SN, ours_SN - control_SN, paths, equal_N
+                )
+
+
+def _mean(
+    blank: Estimate, values_SN: np.ndarray, difference_SN: np.ndarray | None, paths: Sequence[str], weight_N: np.ndarray
+) -> Estimate:
+    """Fills in the weighted mean over episodes and, if there are paired differences, their mean and its interval."""
+    estimate = _over_seeds(blank, np.average(values_SN, 1, weight_N))
+    if difference_SN is None:
         return estimate
-    difference_SN = values_SN - _episode_values(baseline, split, metric)
     difference = float(np.average(difference_SN, 1, weight_N).mean())
     low, high = paired_interval(difference_SN, paths, weight_N) or (None, None)
     return estimate._replace(difference=difference, low=low, high=high)
 
 
-def _episode_values(outcomes: Sequence[Outcome], split: str, metric: str) -> np.ndarray:
-    values_SN = np.array([[episode.scores[metric] for episode in outcome.splits[split]] for outcome in outcomes])
+def _across_houses(
+    blank: Estimate, ours_SN: np.ndarray, theirs_SN: np.ndarray | None, house_N: np.ndarray
+) -> Iterator[Estimate]:
+    """Yields the mean of the worst tenth of houses, and the shares of houses that beat and trail the baseline."""
+    # Rates are better high, and distances low.
+    sign = 1 if blank.metric in RATES else -1
+
+    def merit(values_SN: np.ndarray) -> np.ndarray:
+        return sign * np.array([np.bincount(house_N, values_N) for values_N in values_SN]) / np.bincount(house_N)
+
+    def worst_tenth(merit_SH: np.ndarray) -> np.ndarray:
+        return sign * np.sort(merit_SH)[:, : math.ceil(merit_SH.shape[1] / 10)].mean(1)
+
+    ours_SH = merit(ours_SN)
+    worst = _over_seeds(blank._replace(split=blank.split + WORST_TENTH), worst_tenth(ours_SH))
+    if theirs_SN is None:
+        yield worst
+        return
+    theirs_SH = merit(theirs_SN)
+    difference_S = worst_tenth(ours_SH) - worst_tenth(theirs_SH)
+    difference = float(difference_S.mean())
+    worst = worst._replace(difference=difference)
+    margin = half_width(difference_S)
+    yield worst if margin is None else worst._replace(low=difference - margin, high=difference + margin)
+    for label, lead_SH in ((IMPROVED, ours_SH - theirs_SH), (WORSENED, theirs_SH - ours_SH)):
+        yield _over_seeds(blank._replace(split=blank.split + label), 100 * (lead_SH > _TIE).mean(1))
+
+
+def _values(episodes_by_seed: Sequence[Sequence[EpisodeScores]], metric: str) -> np.ndarray:
+    values_SN = np.array([[episode.scores[metric] for episode in episodes] for episodes in episodes_by_seed])
     return 100 * values_SN if metric in RATES else values_SN
 
 
-def _costs_to_target(arm: Arm, outcomes: Sequence[Outcome]) -> Iterator[Estimate]:
-    """Yields what a federated arm spent until its loss reached the target, over the seeds with which it did."""
-    reached = [outcome.to_target for outcome in outcomes if outcome.to_target]
-    for cost in _COSTS:
-        mean, sd = _mean_and_sd([costs[cost] for costs in reached])
-        yield Estimate(arm.group, arm.name, TO_TARGET, cost, len(reached), mean, sd)
+def _costs(arm: Arm, label: str, names: Sequence[str], spent: Sequence[Mapping[str, float]]) -> Iterator[Estimate]:
+    """Yields each of an arm's costs, over the seeds that are in `spent`."""
+    for name in names:
+        blank = Estimate(arm.group, arm.name, label, name, len(spent), None, None)
+        yield _over_seeds(blank, np.array([costs[name] for costs in spent]))
 
 
-def _mean_and_sd(values: Sequence[float]) -> tuple[float | None, float | None]:
-    mean = float(np.mean(values)) if values else None
-    sd = float(np.std(values, ddof=1)) if len(values) > 1 else None
-    return mean, sd
+def _over_seeds(blank: Estimate, value_S: np.ndarray) -> Estimate:
+    """Fills in the mean and the standard deviation, as far as there are seeds for them."""
+    mean = float(value_S.mean()) if len(value_S) else None
+    sd = float(value_S.std(ddof=1)) if len(value_S) > 1 else None
+    return blank._replace(mean=mean, sd=sd)

@@ -7,11 +7,13 @@ from habitat_sdb.common.files import write_bytes
 from habitat_sdb.common.outputs import Provenance, Slot
 from habitat_sdb.reports.escaping import csv_bytes, latex, markdown
 from habitat_sdb.reports.tables import RATES, heading
-from habitat_sdb.studies.statistics import TO_TARGET, Estimate
+from habitat_sdb.studies.controls import GLOBAL_MODEL, OTHER_MODEL
+from habitat_sdb.studies.statistics import IMPROVED, TO_TARGET, TRAINING, WORSENED, Estimate
 
 _LEGEND = (
     "Mean ± standard deviation over seeds. A difference is from the group's first arm, if that ran the same "
-    "episodes, with a paired 95% t-interval over seeds and paths where there are several seeds."
+    "episodes, with a paired 95% t-interval over seeds and paths where there are several seeds. For the worst tenth "
+    "of houses, which federated studies show, it covers seeds alone."
 )
 
 
@@ -32,7 +34,7 @@ def write_tables(slot: Slot, about: str, estimates: Sequence[Estimate]) -> str:
     """Writes one table for each split, in all three formats. Returns the Markdown."""
     markdown_parts = [markdown(about), _LEGEND]
     latex_parts = [f"% {latex(about)}", "% Needs the booktabs package."]
-    for split in dict.fromkeys(estimate.split for estimate in estimates):
+    for split in _titles(estimates):
         header, *rows = _rows([estimate for estimate in estimates if estimate.split == split])
         markdown_parts.append(_markdown_table(header, rows))
         latex_parts.append(_latex_table(header, rows))
@@ -42,6 +44,13 @@ def write_tables(slot: Slot, about: str, estimates: Sequence[Estimate]) -> str:
     write_bytes(latex_file, "\n".join(latex_parts).encode())
     write_bytes(csv_file, csv_bytes([Estimate._fields, *estimates]))
     return page
+
+
+def _titles(estimates: Sequence[Estimate]) -> list[str]:
+    """Returns the tables' titles, with all those of one split together."""
+    titles = list(dict.fromkeys(estimate.split for estimate in estimates))
+    splits = [title.partition(", ")[0] for title in titles]
+    return sorted(titles, key=lambda title: splits.index(title.partition(", ")[0]))
 
 
 def _markdown_table(header: list[str], rows: list[list[str]]) -> str:
@@ -68,7 +77,8 @@ def _rows(estimates: Sequence[Estimate]) -> Iterator[list[str]]:
             name += f" ({first.seeds} seeds reached it)"
         yield [name, *map(_format_mean, of_arm)]
         if first.difference is not None:
-            yield ["difference", *map(_format_difference, of_arm)]
+            is_control = first.split.endswith((GLOBAL_MODEL, OTHER_MODEL))
+            yield ["own model's gain" if is_control else "difference", *map(_format_difference, of_arm)]
         if any(estimate.paper is not None for estimate in of_arm):
             label = "paper" if first.comparable else "paper (not comparable)"
             yield [label, *("" if estimate.paper is None else f"{estimate.paper:g}" for estimate in of_arm)]
@@ -91,5 +101,6 @@ def _format_difference(estimate: Estimate) -> str:
 
 
 def _format_number(estimate: Estimate, value: float | None, sign: str = "") -> str:
-    decimals = 1 if estimate.metric in RATES or estimate.split == TO_TARGET else 2
+    is_share_or_cost = estimate.split.endswith((IMPROVED, WORSENED, TO_TARGET, TRAINING))
+    decimals = 1 if estimate.metric in RATES or is_share_or_cost else 2
     return f"{value:{sign}.{decimals}f}"

@@ -13,7 +13,15 @@ from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.loading import load_config, options
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.reports.escaping import latex
-from habitat_sdb.studies.design import arm_config, check_arms, is_comparable, load_study
+from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.studies.design import (
+    arm_config,
+    backbone_config,
+    check_arms,
+    is_comparable,
+    load_study,
+    with_fine_tuning,
+)
 from habitat_sdb.studies.jobs import run_in_parallel
 from habitat_sdb.studies.statistics import paired_interval
 from habitat_sdb.studies.trials import Trial
@@ -26,6 +34,7 @@ SHORT = [
     "federated.rounds=1",
     "federated.local_epochs=0.02",
 ]
+FEW_CLIENTS = ["federated.clients=[demo00,demo01]", "federated.participation=1", "federated.finetune_epochs=0.02"]
 
 
 def rows_of(path):
@@ -34,11 +43,20 @@ def rows_of(path):
 
 @pytest.mark.parametrize("name", options("studies"))
 def test_every_arm_has_a_config_of_its_own_at_every_scale(name):
-    study = load_study(name)
     for scale in ("paper", "stand_ins", "demo"):
+        study = with_fine_tuning(load_study(name), scale, []) if scale == "demo" else load_study(name)
         configs = [arm_config(study, arm, scale, 0, []) for arm in study.arms]
         assert len({(arm.group, repr(config)) for arm, config in zip(study.arms, configs, strict=True)}) == len(configs)
         check_arms(study, configs, {})
+        if name.startswith("sdb_") and name != "sdb_pfednavi":
+            assert len({config.train.batch_size for config in configs}) == 1
+            assert all(config.train.objective == "dagger" and config.train.sample_weight for config in configs)
+            backbone = backbone_config(study, study.arms[-1], scale, 0, [])
+            assert (backbone.policy.name, backbone.benchmark.name) == (
+                configs[-1].policy.name,
+                configs[-1].benchmark.name,
+            )
+            assert not backbone.sdb.hypotheses
 
 
 def test_the_interval_is_scipys_over_paths_or_seeds_alone_and_a_paths_instructions_count_once():
@@ -100,7 +118,8 @@ def test_a_study_resumes_from_hydra_and_jobs_and_reports_what_eval_does(cli, tmp
     )
 
     lengths = {"0": [], "3": []}
-    for run in tmp_path.glob("runs/*"):
+    assert len(list(tmp_path.glob("runs/*"))) == 6  # Each seed's arms share one backbone.
+    for run in (path.parent for path in tmp_path.glob("runs/*/outcome.json")):
         lengths[str(load_config(run / "config.yaml").sdb.hypotheses)].append(
             json.loads(cli("eval", run, "--json")[1])["tl"]
         )
@@ -119,7 +138,8 @@ def test_a_users_study_keeps_its_text_as_text_and_says_when_a_target_is_not_reac
         {"name": "b", "experiment": "demo_pfednavi", "settings": ["federated.target_loss=99"]},
     ]
     (tmp_path / "mine.yaml").write_text(json.dumps({"about": "Mine.", "metrics": ["sr"], "arms": arms}))
-    out = cli("study", tmp_path / "mine.yaml", *SHORT, "--seeds", 1, "--out", tmp_path)[1]
+    out = cli("study", tmp_path / "mine.yaml", *SHORT, *FEW_CLIENTS, "--seeds", 1, "--out", tmp_path)[1]
+    assert all(text in out for text in ("FedVLN + fine-tuning", "another house's model", "worst tenth", "improved"))
     assert r"=1+1 \<b\>\$x_1\$\|" in out and "not reached" in out and "val_seen, mean of houses" in out
     assert rows_of(tmp_path / "mine.csv")[0]["arm"].startswith("'=")
     assert latex(r"\x $5 50%") == r"\textbackslash{}x \$5 50\%" and r"\$x\_1\$" in (tmp_path / "mine.tex").read_text()
@@ -136,6 +156,29 @@ def study(tmp_path, cli):
         return cli("study", tmp_path / "mine.yaml", "--out", tmp_path / "out", *options)
 
     return run
+
+
+def test_arms_start_from_one_backbone_unless_train_init_takes_its_place(cli, refused, small_data, tmp_path):
+    arms = [
+        {"name": "plain", "experiment": "demo", "settings": ["sdb.hypotheses=0"]},
+        {"name": "longer", "experiment": "demo", "settings": ["sdb.hypotheses=0"], "iterations_factor": 1.5},
+    ]
+    text = {"about": "Mine.", "metrics": ["sr"], "splits": ["val_unseen"], "backbone": "demo_pretrain", "arms": arms}
+    (tmp_path / "mine.yaml").write_text(json.dumps(text))
+    command = ["study", tmp_path / "mine.yaml", *BRIEF, "train.lr=0", "--seeds", 1, "--data", small_data]
+    status, out, err = cli(*command, "--out", tmp_path, "backbone.train.lr=0.01")
+    assert status == 0 and err.count("Its backbone comes first") == 1 and "| longer | 3.0 |" in out
+    (backbone,) = (run for run in tmp_path.glob("runs/*") if not (run / "outcome.json").exists())
+    assert load_config(backbone / "config.yaml").train.lr == 0.01
+    weights = {RunFolder(run).default_weights() for run in tmp_path.glob("runs/*")}
+    assert len(weights) == 1  # At a rate of 0 the arms end where they began.
+
+    assert cli(*command, "train.init=null", "--arm", 0, "--out", tmp_path / "scratch")[0] == 0
+    (scratch,) = tmp_path.glob("scratch/runs/*")
+    assert RunFolder(scratch).default_weights() not in weights
+    assert "backbone.train.lr has no effect" in refused(
+        *command, "train.init=null", "backbone.train.lr=1", "--out", tmp_path
+    )
 
 
 def test_trials_on_other_data_are_other_trials_and_no_table_is_lost(study, tmp_path):

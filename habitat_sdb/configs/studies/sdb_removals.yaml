@@ -1,5 +1,6 @@
 about: SDB without each cue and without its regulariser, on REVERIE. The paper gives no figures.
 metrics: [tl, osr, sr, spl]
+backbone: duet_pretrain_reverie
 arms:
   - name: DUET + SDB
     experiment: duet_sdb_reverie

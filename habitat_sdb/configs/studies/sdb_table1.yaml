@@ -1,5 +1,6 @@
 about: 'SDB''s Table I: REVERIE.'
 metrics: [tl, osr, sr, spl]
+backbone: duet_pretrain_reverie
 arms:
   - name: DUET
     experiment: duet_sdb_reverie

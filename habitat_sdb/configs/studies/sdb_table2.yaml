@@ -1,5 +1,6 @@
 about: 'SDB''s Table II: R2R.'
 metrics: [tl, ne, sr, spl]
+backbone: duet_pretrain_r2r
 arms:
   - name: DUET
     experiment: duet_sdb_r2r

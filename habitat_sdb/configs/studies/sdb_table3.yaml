@@ -1,6 +1,7 @@
 about: 'SDB''s Table III: SOON.'
 metrics: [tl, osr, sr, spl]
 splits: [val_unseen_house]
+backbone: duet_pretrain_soon
 arms:
   - name: DUET
     experiment: duet_soon

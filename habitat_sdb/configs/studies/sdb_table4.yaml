@@ -1,5 +1,6 @@
 about: 'SDB''s Table IV: the number of hypotheses, on REVERIE. K = 1 is the module''s capacity with nothing to choose from.'
 metrics: [tl, osr, sr, spl]
+backbone: duet_pretrain_reverie
 arms:
   - name: K = 0
     experiment: duet_sdb_reverie

@@ -1,6 +1,7 @@
 about: 'SDB''s Table V: expansion and selection, with NavGPT-2 on R2R.'
 metrics: [tl, ne, osr, sr, spl]
 splits: [val_seen]
+backbone: navgpt2_reasoning_r2r
 arms:
   - name: HSG, Stable
     experiment: navgpt2_sdb_r2r

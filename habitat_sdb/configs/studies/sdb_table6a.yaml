@@ -1,5 +1,6 @@
 about: 'SDB''s Table VI (A): GOAT on REVERIE.'
 metrics: [sr, spl, rgs, rgspl]
+backbone: goat_pretrain_reverie
 arms:
   - name: GOAT
     experiment: goat_reverie

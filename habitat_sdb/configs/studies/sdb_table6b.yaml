@@ -1,5 +1,6 @@
 about: 'SDB''s Table VI (B): NavGPT-2 on R2R.'
 metrics: [tl, ne, osr, sr, spl]
+backbone: navgpt2_reasoning_r2r
 arms:
   - name: NavGPT-2
     experiment: navgpt2_r2r

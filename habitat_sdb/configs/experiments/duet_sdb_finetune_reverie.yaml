@@ -1,0 +1,7 @@
+# SDB as its paper trains it, from the default folder of duet_pretrain_reverie. Its baseline is sdb.hypotheses=0.
+defaults:
+  - duet_sdb_reverie
+  - _self_
+
+train:
+  init: runs/duet_pretrain_reverie

@@ -1,0 +1,13 @@
+about: Every federated method on R2R, from random weights.
+metrics: [sr, spl, ndtw, ne]
+at_scale:
+  stand_ins: [federated.rounds=100, federated.finetune_epochs=4, federated.validate_every=25, federated.checkpoint_every=25]
+arms:
+  - {name: FedVLN, experiment: fedvln_r2r}
+  - {name: FedVLN + fine-tuning, experiment: fedvln_r2r, settings: [federated.method=fedvln_finetune]}
+  - {name: pFedNavi, experiment: pfednavi_r2r}
+  - {name: FedProx, experiment: fedvln_r2r, settings: [federated.method=fedprox]}
+  - {name: FedPer, experiment: fedvln_r2r, settings: [federated.method=fedper]}
+  - {name: Ditto, experiment: fedvln_r2r, settings: [federated.method=ditto]}
+  - {name: FedALA, experiment: fedvln_r2r, settings: [federated.method=fedala]}
+  - {name: Each house alone, experiment: fedvln_r2r, settings: [federated.method=alone]}
