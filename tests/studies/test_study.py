@@ -10,7 +10,7 @@ from scipy import stats
 
 from habitat_sdb.common import preemption
 from habitat_sdb.configs.data import DataConfig
-from habitat_sdb.configs.loading import load_config, options
+from habitat_sdb.configs.loading import STUDIES, load_config, names_in
 from habitat_sdb.data.folder import open_data
 from habitat_sdb.reports.escaping import latex
 from habitat_sdb.runs.folder import RunFolder
@@ -41,10 +41,10 @@ def rows_of(path):
     return list(csv.DictReader(path.read_text("utf-8-sig").splitlines()))
 
 
-@pytest.mark.parametrize("name", options("studies"))
+@pytest.mark.parametrize("name", names_in(STUDIES))
 def test_every_arm_has_a_config_of_its_own_at_every_scale(name):
+    study = with_fine_tuning(load_study(name), "paper", [])
     for scale in ("paper", "stand_ins", "demo"):
-        study = with_fine_tuning(load_study(name), scale, []) if scale == "demo" else load_study(name)
         configs = [arm_config(study, arm, scale, 0, []) for arm in study.arms]
         assert len({(arm.group, repr(config)) for arm, config in zip(study.arms, configs, strict=True)}) == len(configs)
         check_arms(study, configs, {})
@@ -163,7 +163,8 @@ def test_arms_start_from_one_backbone_unless_train_init_takes_its_place(cli, ref
         {"name": "plain", "experiment": "demo", "settings": ["sdb.hypotheses=0"]},
         {"name": "longer", "experiment": "demo", "settings": ["sdb.hypotheses=0"], "iterations_factor": 1.5},
     ]
-    text = {"about": "Mine.", "metrics": ["sr"], "splits": ["val_unseen"], "backbone": "demo_pretrain", "arms": arms}
+    text = {"about": "Mine.", "metrics": ["sr"], "splits": ["val_unseen"], "backbone": "demo", "arms": arms}
+    text["settings"] = ["backbone.sdb.hypotheses=0"]
     (tmp_path / "mine.yaml").write_text(json.dumps(text))
     command = ["study", tmp_path / "mine.yaml", *BRIEF, "train.lr=0", "--seeds", 1, "--data", small_data]
     status, out, err = cli(*command, "--out", tmp_path, "backbone.train.lr=0.01")

@@ -1,5 +1,6 @@
 about: SDB against its controls. K = 1 has the module's capacity with nothing to choose from, and the longer DUET has about the time of K = 3.
 metrics: [tl, osr, sr, spl]
+# The factors are K = 3's processor time for an iteration over DUET's, at the scale stand_ins on one CPU core.
 arms:
   - &reverie
     name: DUET
@@ -9,7 +10,7 @@ arms:
     settings: [sdb.hypotheses=0]
   - {<<: *reverie, name: K = 1, settings: [sdb.hypotheses=1]}
   - {<<: *reverie, name: K = 3, settings: [sdb.hypotheses=3]}
-  - {<<: *reverie, name: DUET for as long as K = 3, iterations_factor: 2.5}
+  - {<<: *reverie, name: DUET for as long as K = 3, iterations_factor: 2.2}
   - &r2r
     name: DUET
     group: R2R
@@ -18,4 +19,4 @@ arms:
     settings: [sdb.hypotheses=0]
   - {<<: *r2r, name: K = 1, settings: [sdb.hypotheses=1]}
   - {<<: *r2r, name: K = 3, settings: [sdb.hypotheses=3]}
-  - {<<: *r2r, name: DUET for as long as K = 3, iterations_factor: 2.5}
+  - {<<: *r2r, name: DUET for as long as K = 3, iterations_factor: 2.8}
