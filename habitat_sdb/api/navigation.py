@@ -68,9 +68,9 @@ def navigate(
     check_writable("--out", [folder])
     opened, config = run_folder.open(str(checkpoint), changes_to_run(overrides, data))
     origin = Origin.of(run_folder, opened, config, str(checkpoint))
+    config = config_for_scans(config, [scan])
     data_folder = open_data(config.data, config.benchmark.name)
     house = _house(data_folder, scan)
-    config = config_for_scans(config, [scan])
     maps = _write_maps(config, data_folder, house, folder)
     first = _central_viewpoint(house) if start is None else _viewpoint(house, str(start), f"See {maps[0]}.")
 

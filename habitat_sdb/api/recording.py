@@ -29,6 +29,7 @@ from habitat_sdb.reports.recording import DEFAULT_FPS, DEFAULT_SIZE, Clip, clip_
 from habitat_sdb.reports.stored_traces import read_traces
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.origin import Origin, titled
+from habitat_sdb.scans.visiting import config_for_scans
 
 
 def record(
@@ -60,6 +61,7 @@ def record(
     if is_predictions(sources[0]) and not wanted:
         wanted = [prediction.episode_id for prediction in read_records(sources[0], Prediction)[:1]]
     _, split_episodes = split_holding(wanted, config, data_folder, split)
+    config = _back_in(config, split_episodes)
     changes = changes_to_run(overrides, data)
     clip_makers = [
         _clips_of_predictions(path, config, data_folder, split_episodes)
@@ -73,6 +75,13 @@ def record(
         clips = [make_clip(episode) for make_clip in clip_makers]
         videos.append(Video(write_video(clips, config, data_folder, folder, size, fps, pictures)))
     return videos
+
+
+def _back_in(config: Config, episodes: Sequence[Episode]) -> Config:
+    """Returns the config under which a run that was adapted to added houses sees these episodes' houses."""
+    if config.vision.houses != "added":
+        return config
+    return config_for_scans(config, sorted({episode.scan for episode in episodes}))
 
 
 def _clips_of_predictions(
@@ -106,4 +115,6 @@ def _clips_of_run(
     check_alike(run.path, config, shared)
     model = checkpoint.model(config, resolve_device(config.device))
     origin = Origin.of(run, checkpoint, config, name)
-    return lambda episode: clip_of_model(run.name, model, origin, data, episode)
+    return lambda episode: clip_of_model(
+        run.name, model._replace(config=_back_in(config, [episode])), origin, data, episode
+    )

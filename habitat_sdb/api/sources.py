@@ -83,7 +83,8 @@ def _provenance(file: Path) -> Provenance | None:
 
 def split_holding(wanted: list[str], config: Config, data: DataFolder, named: str | None) -> tuple[str, list[Episode]]:
     """Returns the name and the episodes of the first split that holds all the wanted ids."""
-    names = [named] if named else _SPLITS
+    own = config.benchmark.validation_splits if config.vision.houses == "added" else []
+    names = [named] if named else [*own, *_SPLITS]
     problems = []
     searched = []
     for name in names:
