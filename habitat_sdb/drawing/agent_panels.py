@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageChops, ImageOps
+from PIL import Image, ImageOps
 
 from habitat_sdb.data import boxes
 from habitat_sdb.data.angles import camera_axes, direction_of, wrap
@@ -59,7 +59,6 @@ class AgentPanels:
         self._strip_rays = Rays.of_strip(*backdrop.pixels(layout.panorama), device)
         self._last_look = last_look(trace, house, source, device)
         self._latest_strip: tuple[int, Image.Image] | None = None
-        self._moves: tuple[int, Image.Image] | None = None
         if layout.name:
             backdrop.fitted_text(layout.name.at(0, layout.name.height / 2), trace.title, layout.name.width, 30, colour)
 
@@ -73,16 +72,15 @@ class AgentPanels:
         cards = move_panel(self._trace, moment.decision).cards if self._layout.moves else []
         return [*self._neighbours(moment), *(card.move for card in cards if card.move != STOP)]
 
-    def draw(self, canvas: Canvas, moment: Moment) -> None:
+    def draw(self, canvas: Canvas, moment: Moment, before: Moment | None) -> None:
+        """Redraws the panels that have changed since `before`, the moment that the canvas shows."""
+        if moment == before:
+            return
         self._draw_view(canvas, moment)
-        self._draw_panorama(canvas, moment)
-        box = self._layout.moves
-        if box:
-            if self._moves is None or self._moves[0] != moment.decision:
-                panel = Canvas(Image.new("RGB", canvas.pixels(box), BACKGROUND), canvas.scale)
-                self._draw_moves(panel, Box(0, 0, box.width, box.height), moment.decision)
-                self._moves = moment.decision, panel.image
-            canvas.paste(self._moves[1], box)
+        if before is None or moment._replace(position=before.position) != before:
+            self._draw_panorama(canvas, moment)
+        if self._layout.moves and (before is None or moment.decision != before.decision):
+            self._draw_moves(canvas, self._layout.moves, moment.decision)
 
     def _is_deciding(self, moment: Moment) -> bool:
         """Whether the agent is still at the viewpoint where it made the moment's decision."""
@@ -101,7 +99,11 @@ class AgentPanels:
             pixels = self._source.look([CameraPose(self._house, viewpoint)], self._strip_rays)[0]
             self._latest_strip = viewpoint, Image.fromarray(pixels.cpu().numpy())
         strip = self._latest_strip[1]
-        return ImageChops.offset(strip, -round(heading / math.tau * strip.width), 0)
+        # A crop and a paste take a fraction of the time of ImageChops.offset.
+        shift = round(heading / math.tau * strip.width) % strip.width
+        turned = strip.crop((shift, 0, shift + strip.width, strip.height))
+        turned.paste(strip, (strip.width - shift, 0))
+        return turned
 
     def _draw_view(self, canvas: Canvas, moment: Moment) -> None:
         box = self._layout.view

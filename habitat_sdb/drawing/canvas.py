@@ -1,7 +1,7 @@
 """Drawing in layout units, which scale to any picture size."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
@@ -38,6 +38,21 @@ def _font(pixels: int) -> Any:
     return ImageFont.load_default(pixels)
 
 
+@lru_cache(4096)
+def _width(text: str, pixels: int) -> float:
+    return _font(pixels).getlength(text) if text.isascii() else shaped_width(text, pixels)
+
+
+@lru_cache(256)
+def _mask(text: str, pixels: int) -> Image.Image:
+    """Returns a mask of one line of text, whose middle is the middle of its letters. Frames repeat most of theirs."""
+    if not text.isascii():
+        return shaped(text, pixels)
+    mask = Image.new("L", (int(_width(text, pixels)) + pixels, 2 * pixels))
+    ImageDraw.Draw(mask).text((0, pixels), text, 255, _font(pixels), "lm")
+    return mask
+
+
 class Canvas:
     """A picture that is drawn on in layout units, each `scale` pixels long."""
 
@@ -70,19 +85,16 @@ class Canvas:
         self._draw.polygon(self._scaled(points), colour)
 
     def text(self, at: Point, text: str, size: float, colour: str = TEXT, anchor: str = "lm") -> None:
-        """Draws one line of text. `anchor` is Pillow's."""
+        """Draws one line of text. `anchor` is "lm", "mm" or "rm", as in Pillow."""
         text = " ".join(text.split())
         pixels = max(round(size * self.scale), 1)
-        (x, y) = self._scaled([at])[0]
-        if text.isascii():
-            self._draw.text((x, y), text, colour, _font(pixels), anchor)
-        else:
-            left = x - "lmr".index(anchor[0]) / 2 * shaped_width(text, pixels)
-            self._draw.bitmap((round(left), round(y - pixels)), shaped(text, pixels), colour)
+        x, y = self._scaled([at])[0]
+        left = x - "lmr".index(anchor[0]) / 2 * _width(text, pixels)
+        self._draw.bitmap((round(left), round(y - pixels)), _mask(text, pixels), colour)
 
     def text_width(self, text: str, size: float) -> float:
         pixels = max(round(size * self.scale), 1)
-        return (_font(pixels).getlength(text) if text.isascii() else shaped_width(text, pixels)) / self.scale
+        return _width(text, pixels) / self.scale
 
     def label(self, at: Point, text: str, size: float, colour: str = TEXT, align: float = 0.5) -> None:
         """Draws text on a dark pill. `align` is the share of its width that lies left of `at`."""

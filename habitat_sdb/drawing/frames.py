@@ -31,8 +31,8 @@ def _wide_layout(with_moves: bool) -> Layout:
 
 
 def _tall_layout(with_moves: bool) -> Layout:
-    agent = AgentLayout(Box(12, 112, 616, 240), Box(12, 360, 616, 120), Box(288, 488, 340, 200) if with_moves else None)
-    return Layout((640, 720), Box(12, 12, 616, 92), Box(12, 488, 268 if with_moves else 616, 200), [agent])
+    agent = AgentLayout(Box(12, 112, 616, 240), Box(12, 360, 616, 120), Box(340, 488, 288, 200) if with_moves else None)
+    return Layout((640, 720), Box(12, 12, 616, 92), Box(12, 488, 320 if with_moves else 616, 200), [agent])
 
 
 def _comparing_layout(with_moves: bool) -> Layout:
@@ -117,8 +117,7 @@ class FrameRenderer:
                 candidates = set()
                 for agent, moment, before in zip(self._agents, now, drawn, strict=True):
                     candidates.update(agent.candidates(moment))
-                    if moment != before:
-                        agent.draw(canvas, moment)
+                    agent.draw(canvas, moment, before)
                 self._map.draw(canvas, now, sorted(candidates))
                 frame = canvas.image.reduce(self._oversampling)
                 if frame.size != self._size:

@@ -1,6 +1,6 @@
 """Fonts for every script of the benchmarks. Matplotlib shapes them: Pillow can only with a system library."""
 
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,6 @@ def _font(pixels: int) -> Any:
     return FontProperties(family=families(), size=pixels)
 
 
-@lru_cache(4096)
 def shaped_width(text: str, pixels: int) -> float:
     """Returns the width in pixels of one line of text."""
     from matplotlib.backends.backend_agg import RendererAgg
@@ -38,7 +37,6 @@ def shaped_width(text: str, pixels: int) -> float:
     return RendererAgg(1, 1, 72).get_text_width_height_descent(text, _font(pixels), False)[0]
 
 
-@lru_cache(64)
 def shaped(text: str, pixels: int) -> Image.Image:
     """Returns a mask of one line of text, whose middle is the middle of its letters."""
     from matplotlib.backends.backend_agg import RendererAgg

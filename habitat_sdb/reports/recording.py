@@ -33,7 +33,10 @@ from habitat_sdb.vision.sources.factory import for_filming, open_source
 
 DEFAULT_SIZE = (1280, 720)
 DEFAULT_FPS = 24
-_GIF_FILTER = "fps=10,scale='min(720,iw)':-1:flags=area,split[a][b];[a]palettegen=128[p];[b][p]paletteuse=dither=none"
+# A palette from every fifth frame is as good as one from all, and quicker to make.
+_GIF_FILTER = (
+    "fps=10,scale='min(720,iw)':-1:flags=area,split[a][b];[a]framestep=5,palettegen=128[p];[b][p]paletteuse=dither=none"
+)
 
 
 class Clip(NamedTuple):
