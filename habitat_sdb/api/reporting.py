@@ -1,5 +1,6 @@
 """`habitat_sdb.report`."""
 
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -141,27 +142,32 @@ class _Reader:
         run = run_of(source)
         assert run
         progress = run.checkpoint().progress
+        in_houses = None
         # A deployed federation's server has neither the houses' own models nor their episodes.
-        if progress.kind != "federated" or is_predictions(source) or not self._validates_in_houses(agent):
-            return Federation(agent, progress.personal, None)
-        assert agent.config
-        episodes = load_split(self.data, agent.config.benchmark, _CLIENTS_SPLIT)
+        if progress.kind == "federated" and not is_predictions(source):
+            try:
+                in_houses = self._in_houses(run, agent, bool(progress.personal))
+            except UserError as error:
+                print(f"The houses of {agent.name} have no scores: {error}", file=sys.stderr)
+        return Federation(agent, progress.personal, in_houses)
+
+    def _in_houses(self, run: RunFolder, agent: Agent, is_personal: bool) -> Comparison | None:
+        config = agent.config
+        if not config or _CLIENTS_SPLIT not in config.benchmark.validation_splits:
+            return None
+        episodes = load_split(self.data, config.benchmark, _CLIENTS_SPLIT)
         served = self.of_run(
-            run, "own models" if progress.personal else "global model", agent.colour, _CLIENTS_SPLIT, episodes
+            run, "own models" if is_personal else "global model", agent.colour, _CLIENTS_SPLIT, episodes
         )
-        clients = agent.config.federated.clients
+        clients = config.federated.clients
         traces = [trace for trace in served.traces.values() if not clients or trace.episode.scan in clients]
         if not traces:
-            return Federation(agent, progress.personal, None)
+            return None
         agents = [self._scored(served.name, agent.colour, traces)]
-        if progress.personal:
+        if is_personal:
             traces = self._global_traces(run, [trace.episode for trace in traces])
             agents.append(self._scored("global model", _GLOBAL_COLOUR, traces))
-        agents = [replace(own, config=agent.config) for own in agents]
-        return Federation(agent, progress.personal, Comparison.of(_CLIENTS_SPLIT, agents, episodes))
-
-    def _validates_in_houses(self, agent: Agent) -> bool:
-        return bool(agent.config and _CLIENTS_SPLIT in agent.config.benchmark.validation_splits)
+        return Comparison.of(_CLIENTS_SPLIT, [replace(own, config=config) for own in agents], episodes)
 
     def _global_traces(self, run: RunFolder, episodes: Sequence[Episode]) -> list[EpisodeTrace]:
         checkpoint, config = run.open(changes=self._changes)

@@ -56,7 +56,7 @@ def learning_curves(agents: Sequence[Agent], split: str) -> Chart | None:
                 points = _points(agent.logged(split), key, scale_of(key))
                 _plot(panel, agent, points, f"{with_unit(key)} on {split}", unit)
                 if agent.step in points:
-                    panel.plot(agent.step, points[agent.step], color=agent.colour, **_RING)
+                    panel.plot(agent.step, points[agent.step], color=agent.colour, clip_on=False, **_RING)
             losses = _points(agent.logged("round"), "loss") or _points(agent.logged("train"), "teacher_loss")
             _plot(loss_panel, agent, losses, "Imitation loss ↓", unit)
         for above, below in zip(panels, panels[columns:], strict=False):

@@ -1,4 +1,4 @@
-"""Figures of one episode. `source` is None if its house has no pictures. Shapes: N viewpoints, H hops."""
+"""Figures of one episode. `source` is None if its house has no pictures. Shapes: N viewpoints, R reference."""
 
 import math
 import textwrap
@@ -39,7 +39,7 @@ _MAP_MARGIN_M = 2.5
 _LANE_INCHES = 0.045
 _MOST_VIEWS = 7
 _STRAIGHT_DEG = 15
-_VIEW = Intrinsics(400, 400, focal_length(400, 75))
+_VIEW = Intrinsics(800, 800, focal_length(800, 75))
 
 
 class _View(NamedTuple):
@@ -89,7 +89,7 @@ def routes(agents: Sequence[Agent], episode: Episode, house: House, source: Pict
         for number, floor in enumerate(shown):
             panel = figure.add_subplot(rows, columns, number + 1)
             if floor in plans:
-                panel.imshow(plans[floor].picture, extent=plans[floor][1:], interpolation="none")
+                panel.imshow(plans[floor].picture, extent=plans[floor][1:])
             here_N = floors.floor_N == floor
             _draw_floor(panel, house, here_N, episode.path)
             for index, (agent, trajectory) in enumerate(walks.items()):
@@ -135,8 +135,8 @@ def _draw_floor(panel: Any, house: House, here_N: np.ndarray, reference: Sequenc
     panel.add_collection(LineCollection(list(place_N2[edges]), colors="#18181b", alpha=0.2, linewidths=0.6))
     panel.scatter(*place_N2[here_N].T, 7, "#52525b", linewidths=0)
     if len(reference) > 1:
-        near_H = np.convolve(here_N[list(reference)], [1, 1, 1])[1:-1] > 0
-        points = np.where(near_H[:, None], place_N2[list(reference)], np.nan)
+        near_R = np.convolve(here_N[list(reference)], [1, 1, 1])[1:-1] > 0
+        points = np.where(near_R[:, None], place_N2[list(reference)], np.nan)
         panel.plot(*points.T, solid_capstyle="round", **_REFERENCE)
         if here_N[reference[-1]]:
             panel.plot(*place_N2[reference[-1]], **_GOAL)
@@ -229,7 +229,7 @@ def _turn(angle: float) -> str:
 
 
 def _draw_view(panel: Any, view: _View, source: PictureSource, colour: str, letters: int) -> None:
-    panel.imshow(source.picture(view.pose, _VIEW), interpolation="none")
+    panel.imshow(source.picture(view.pose, _VIEW).reduce(2))
     panel.set_title(view.title, fontsize=9, pad=3)
     thought = textwrap.fill(view.thought or "", letters, max_lines=5, placeholder=" …")
     panel.text(0, -0.04, thought, transform=panel.transAxes, va="top", fontsize=7, in_layout=False)

@@ -60,12 +60,11 @@ class Photographer:
 
     def source_for(self, house: House) -> PictureSource:
         vision = for_filming(self._vision, self._data, house.scan, self._asked)
-        label = picture_label(vision)
-        if label not in self._sources:
-            self._sources[label] = open_source(vision, self._data, self.device, finest=True)
-        self._sources[label].files(house)
-        self.labels[house.scan] = label
-        return self._sources[label]
+        settings = repr(vision)
+        if settings not in self._sources:
+            self._sources[settings] = open_source(vision, self._data, self.device, finest=True)
+        self.labels[house.scan] = picture_label(vision)
+        return self._sources[settings]
 
     def draw(self, house: House, viewpoints: Collection[int], keep: bool) -> HousePictures:
         """Draws these viewpoints' panoramas and every floor. Unless `keep`, the house then leaves memory."""

@@ -21,6 +21,7 @@ STYLE = {
     "figure.constrained_layout.h_pad": 0.07,
     "legend.frameon": False,
     "pdf.fonttype": 42,
+    "savefig.dpi": 250,
     # A dollar sign in an instruction is not mathematics.
     "text.parse_math": False,
 }

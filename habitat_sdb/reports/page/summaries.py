@@ -60,12 +60,14 @@ def scores(comparison: Comparison) -> Table | None:
     def cells(means: Scores) -> list[str]:
         return [cell(key, means[key]) for key in keys]
 
+    # Federated papers report the mean over houses.
+    with_houses = any(agent.logged("round") for agent in comparison.agents)
     rows = []
     for agent in comparison.agents:
         means = mean_scores(list(agent.scores.values()))
         rows.append(Row([agent.name, f"{len(agent.scores):,}", *cells(means)], agent.colour))
         by_house = summarise_by_house([trace.episode for trace in agent.traces.values()], agent.scores)
-        if agent.logged("round") and len(by_house["per_house"]) > 1:
+        if with_houses and len(by_house["per_house"]) > 1:
             rows.append(Row([f"{agent.name}, mean of houses", "", *cells(by_house["house_mean"])], quiet=True))
             rows.append(Row([f"{agent.name}, SD of houses", "", *cells(by_house["house_spread"])], quiet=True))
     note = "Means over episodes. An arrow points the better way."

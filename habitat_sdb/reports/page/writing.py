@@ -175,7 +175,7 @@ def _drawn(chart: Chart, folder: Path | None) -> dict[str, Any]:
         drawn["phone_svg"] = _svg(chart.draw(PHONE_WIDTH))
     for file in _figure_files(folder, [chart.name]) if folder else []:
         with atomic_path(file) as scratch:
-            figure.savefig(scratch, dpi=250)
+            figure.savefig(scratch)
     return drawn
 
 

@@ -8,11 +8,12 @@ const FONT = { "font-family": "Helvetica, Arial, sans-serif", "font-size": 12 };
 const HALO = { stroke: "white", "stroke-width": 3, "paint-order": "stroke" };
 const ROUND = { fill: "none", "stroke-linecap": "round", "stroke-linejoin": "round" };
 const REFERENCE_LINE = { ...ROUND, stroke: "#22c55e", "stroke-width": 13, opacity: 0.6 };
+const PARTING_LINE = { ...ROUND, stroke: "#f59e0b", "stroke-width": 3 };
 const OTHER_FLOOR_LINE = { ...ROUND, "stroke-width": 1.5, "stroke-dasharray": "1 4" };
 
 const startMark = ([x, y]) => svg("rect", { x: x - 6, y: y - 6, width: 12, height: 12, fill: INK, stroke: "white" });
 const agentMark = ([cx, cy], fill) => svg("circle", { class: "agent", cx, cy, r: 6, fill, stroke: "white" });
-const partingMark = ([cx, cy], r = 14) => svg("circle", { cx, cy, r, fill: "none", stroke: "#f59e0b", "stroke-width": 3 });
+const partingMark = ([cx, cy], r = 14) => svg("circle", { cx, cy, r, ...PARTING_LINE });
 
 function goalMark([x, y], radius = 14) {
   const points = Array.from({ length: 10 }, (_, corner) => {
@@ -43,7 +44,8 @@ function projectionOf(view) {
   const [west, south] = [0, 1].map((axis) => Math.min(...positions.map((position) => position[axis])));
   const [east, north] = [0, 1].map((axis) => Math.max(...positions.map((position) => position[axis])));
   const scale = MAP_SIDE / (Math.max(east - west, north - south) + 2 * MAP_MARGIN_M);
-  const at = ([x, y]) => [MAP_SIDE / 2 + scale * (x - (west + east) / 2), MAP_SIDE / 2 - scale * (y - (south + north) / 2)];
+  const fromMiddle = (metres) => MAP_SIDE / 2 + scale * metres;
+  const at = ([x, y]) => [x - (west + east) / 2, (south + north) / 2 - y].map(fromMiddle);
   return { scale, at, place: (viewpoint) => at(view.house.positions[viewpoint]) };
 }
 
@@ -59,7 +61,8 @@ function laneOf(points, offset) {
 
 /** Returns a line through those hops of a lane for which `isDrawn` holds. */
 function laneLine(lane, isDrawn, attributes) {
-  const parts = lane.map(([from, to], hop) => (isDrawn(hop) ? `${hop && isDrawn(hop - 1) ? "L" : "M"}${from}L${to}` : ""));
+  const joint = (hop) => (hop > 0 && isDrawn(hop - 1) ? "L" : "M");
+  const parts = lane.map(([from, to], hop) => (isDrawn(hop) ? `${joint(hop)}${from}L${to}` : ""));
   return svg("path", { d: parts.join(""), ...attributes });
 }
 
@@ -124,7 +127,8 @@ function floorMap(view, floor, step) {
     svg("rect", { width: MAP_SIDE, height: MAP_SIDE, fill: "none", stroke: "#d4d4d8" }),
   ];
   const attributes = { viewBox: `0 0 ${MAP_SIDE} ${MAP_SIDE}`, role: "img", "aria-label": "The house from above" };
-  return svg("svg", { ...attributes, ...FONT }, floorLayers(view, floor, projection), lines, marks, numbers, agents, captions);
+  const layers = [floorLayers(view, floor, projection), lines, marks, numbers, agents, captions];
+  return svg("svg", { ...attributes, ...FONT }, ...layers);
 }
 
 const floorsOf = (house, viewpoints) =>
@@ -137,8 +141,11 @@ function legendOf(view, describeRun) {
   const entries = view.runs
     .filter((run) => run.walk)
     .map((run) => [stroke({ stroke: run.agent.colour, "stroke-width": 4 }), describeRun(run)]);
+  entries.push([agentMark(middle, "#62626b"), "where a run stands"]);
   entries.push([startMark(middle), "start"]);
-  if (view.episode.path.length > 1) entries.push([goalMark(middle, 9), "goal"], [stroke(REFERENCE_LINE), "reference path"]);
+  if (view.episode.path.length > 1) {
+    entries.push([goalMark(middle, 9), "goal"], [stroke(REFERENCE_LINE), "reference path"]);
+  }
   if (view.parting) entries.push([partingMark(middle, 6), "where the runs part"]);
   if (floorsOf(view.house, passedViewpoints(view)).length > 1) {
     entries.push([stroke({ ...OTHER_FLOOR_LINE, stroke: INK }), "on another floor"]);

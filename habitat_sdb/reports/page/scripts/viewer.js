@@ -32,11 +32,13 @@ function showHeading(view, before) {
     byId("episode-name").textContent = `${episode.id} in ${episode.house}`;
     byId("instruction").textContent = episode.text;
     byId("step-buttons").replaceChildren(...Array.from({ length: endStep + 1 }, (_, own) => stepButton(view, own)));
-    byId("save-route").replaceChildren("Save the routes:", ...figureButtons(`routes-${episode.id}`, () => routeFile(shown)));
+    const saveButtons = figureButtons(`routes-${episode.id}`, () => routeFile(view));
+    byId("save-route").replaceChildren("Save the routes:", ...saveButtons);
     byId("parting").hidden = !parting;
     byId("parting").textContent = parting ? `The runs part at step ${parting.step + 1}` : "";
   }
-  for (const [own, button] of [...byId("step-buttons").children].entries()) button.ariaCurrent = own === step ? "step" : null;
+  byId("step-buttons").querySelector("[aria-current]")?.removeAttribute("aria-current");
+  byId("step-buttons").children[step].ariaCurrent = "step";
   byId("where").textContent = step < endStep ? `Step ${step + 1} of ${endStep}` : "The end";
   // A disabled button would lose the keyboard's focus.
   byId("back").ariaDisabled = String(step === 0);

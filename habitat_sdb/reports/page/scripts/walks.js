@@ -80,7 +80,7 @@ function panorama({ episode, house }, walk, { here, heading, decision, chosen })
   if (strip) picture.append(...[-1, 0, 1].map((turn) => copy(turn + turnsTo(0))));
   if (decision) picture.append(...house.neighbours[here].map(neighbourMarker));
   else if (walk.objectDirection) {
-    picture.append(marker(walk.objectDirection, { class: "marker chosen" }, html("span", { class: "badge" }, "object")));
+    picture.append(marker(walk.objectDirection, { class: "marker chosen" }, badge("object")));
   }
   return picture;
 }
