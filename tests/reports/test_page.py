@@ -50,7 +50,7 @@ def test_scores_and_filters_agree_with_the_scorer(page, runs, cli, tmp_path):
         [row["sr"] for row in scored(cli, runs / run, "val_unseen", tmp_path).values()] for run in ("thinker", "homes")
     )
     head, *rows = csv_rows(saved(page, "#scores", "CSV"))
-    assert [row[head.index("SR (%) ↑")] for row in rows[:2]] == [
+    assert [row[head.index("SR (%) ↑")] for row in rows if row[1]] == [
         f"{100 * sum(own) / 48:.1f}" for own in (thinker, homes)
     ]
     disagreements = sum(map(float.__ne__, thinker, homes))

@@ -178,10 +178,12 @@ def test_users_text_stays_text_in_the_page_and_in_all_that_it_saves(opened, scri
     path_id = scripted.records[1]["path_id"]
     page = opened(scripted.page, f"#search={path_id}_")
     assert HOSTILE_NAME in page.inner_text("h1") and [row[1] for row in table_of(page, "#list")] == HOSTILE
-    assert page.evaluate("document.fonts.ready.then(fonts => [...fonts].map(font => font.status))") == ["loaded"]
     for number, text in enumerate(HOSTILE):
         page.click(f"#row-{number}")
         assert page.inner_text("#instruction") == text
+    # A font loads only once text that needs it has been laid out.
+    assert page.locator("#instruction").bounding_box()
+    assert page.evaluate("document.fonts.ready.then(fonts => [...fonts].map(font => font.status))") == ["loaded"]
     assert "has no prediction" in page.locator(".walk").last.inner_text()
 
     inert = [HOSTILE[0], f"'{HOSTILE[1]}", *HOSTILE[2:]]
