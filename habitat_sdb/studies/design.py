@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,7 +12,16 @@ from habitat_sdb.common.errors import UserError, did_you_mean
 from habitat_sdb.configs.datasets import WITH_OBJECTS, layout_of
 from habitat_sdb.configs.federated import FederatedConfig
 from habitat_sdb.configs.idle import idle_in_training, refuse_idle
-from habitat_sdb.configs.loading import STUDIES, flatten, is_under, load_config, names_in, parse_overrides, read_yaml
+from habitat_sdb.configs.loading import (
+    STUDIES,
+    flatten,
+    is_under,
+    load_config,
+    names_in,
+    options,
+    parse_overrides,
+    read_yaml,
+)
 from habitat_sdb.configs.paths import absolute_split
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.metrics import OBJECT_SCORE_KEYS, SCORE_KEYS
@@ -23,6 +33,7 @@ _FEDERATED_EXPERIMENTS = {"demo": "demo_pfednavi", "stand_ins": "pfednavi_r2r_sm
 _BACKBONE_EXPERIMENTS = {"demo": "demo", "stand_ins": "duet_r2r_small"}
 _FINE_TUNING_EXPERIMENTS = {"demo": "demo", "stand_ins": "duet_sdb_finetune_r2r_small"}
 _VALIDATION_SAMPLE = 300
+_load_named = cache(load_config)
 # A setting with this prefix is for the backbone alone.
 _BACKBONE = "backbone."
 # These choose the method under study, so they never reach the backbone.
@@ -204,7 +215,9 @@ def _at_scale(
     if scale == "paper":
         return load_config(experiment, [f"vision={vision}", *settings] if vision else settings)
 
-    full_size = load_config(experiment, overrides=_plugin_settings(settings))
+    # A file may change, but a named experiment need be composed only once for all arms and seeds.
+    load = _load_named if experiment in options() else load_config
+    full_size = load(experiment, _plugin_settings(settings))
     benchmark = "r2r" if full_size.benchmark.name == "demo" else layout_of(full_size.benchmark.name)
     if scale == "demo":
         benchmark = f"demo_{benchmark}".removesuffix("_r2r")
@@ -234,5 +247,5 @@ def _refuse_unknown(arm: Arm, kind: str, wanted: Sequence[str], known: Sequence[
             raise UserError(f"{arm.name} has no {kind} {name}. Choose the study's from {', '.join(known)}.")
 
 
-def _plugin_settings(overrides: Sequence[str]) -> list[str]:
-    return [setting for setting in overrides if setting.startswith("plugins=")]
+def _plugin_settings(overrides: Sequence[str]) -> tuple[str, ...]:
+    return tuple(setting for setting in overrides if setting.startswith("plugins="))

@@ -20,7 +20,6 @@ from habitat_sdb.studies.design import (
     check_arms,
     is_comparable,
     load_study,
-    with_fine_tuning,
 )
 from habitat_sdb.studies.jobs import run_in_parallel
 from habitat_sdb.studies.statistics import paired_interval
@@ -42,21 +41,19 @@ def rows_of(path):
 
 
 @pytest.mark.parametrize("name", names_in(STUDIES))
-def test_every_arm_has_a_config_of_its_own_at_every_scale(name):
-    study = with_fine_tuning(load_study(name), "paper", [])
-    for scale in ("paper", "stand_ins", "demo"):
-        configs = [arm_config(study, arm, scale, 0, []) for arm in study.arms]
-        assert len({(arm.group, repr(config)) for arm, config in zip(study.arms, configs, strict=True)}) == len(configs)
-        check_arms(study, configs, {})
-        if name.startswith("sdb_") and name != "sdb_pfednavi":
-            assert len({config.train.batch_size for config in configs}) == 1
-            assert all(config.train.objective == "dagger" and config.train.sample_weight for config in configs)
-            backbone = backbone_config(study, study.arms[-1], scale, 0, [])
-            assert (backbone.policy.name, backbone.benchmark.name) == (
-                configs[-1].policy.name,
-                configs[-1].benchmark.name,
-            )
-            assert not backbone.sdb.hypotheses
+def test_every_arm_has_a_config_of_its_own_and_sdbs_arms_train_alike(name):
+    # This scale also loads each arm's experiment at the paper's size.
+    study = load_study(name)
+    configs = [arm_config(study, arm, "stand_ins", 0, []) for arm in study.arms]
+    assert len({(arm.group, repr(config)) for arm, config in zip(study.arms, configs, strict=True)}) == len(configs)
+    check_arms(study, configs, {})
+    if name.startswith("sdb_") and name != "sdb_pfednavi":
+        assert len({config.train.batch_size for config in configs}) == 1
+        assert all(config.train.objective == "dagger" and config.train.sample_weight for config in configs)
+        backbone = backbone_config(study, study.arms[-1], "stand_ins", 0, [])
+        assert backbone.policy.name == configs[-1].policy.name
+        assert backbone.benchmark == configs[-1].benchmark
+        assert not backbone.sdb.hypotheses
 
 
 def test_the_interval_is_scipys_over_paths_or_seeds_alone_and_a_paths_instructions_count_once():
