@@ -71,7 +71,7 @@ def command_lines(size: Size) -> dict[str, str]:
         "train_federated": f"train {size.federated} federated.rounds=2 federated.participation=1 "
         "federated.local_epochs=0.2 --out federated",
         "export": f"export federated --house {size.scan} --out home",
-        "study": f"study sdb_table2 {length} --scale {size.scale} --seeds 1",
+        "study": f"study sdb_table2 train.init=null {length} --scale {size.scale} --seeds 1",
         "federation_init": f"federation init keys --address 127.0.0.1:9443 --house {clients}",
     }
     return {name: f"habitat_sdb {line}" for name, line in lines.items()} | {
