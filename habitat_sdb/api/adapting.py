@@ -46,10 +46,10 @@ def adapt(
     folder = RunFolder(out)
     with distributed.process_group(), keeping_freed_memory():
         job = Adaptation(os.fspath(run), scans, parse_overrides(overrides), data_roots(data))
-        config = job.prepare(folder, speaker and absolute(os.fspath(speaker)), mix)
+        config = job.prepare(folder, absolute(os.fspath(speaker)) if speaker else None, mix)
         trained = training.train(config, folder)
         before, after = job.compare(trained.config, folder)
-        details = {
+        details: dict[str, Any] = {
             "run": str(folder.path),
             "from": config.train.init,
             "adapted_to": config.adapted_to,

@@ -1,6 +1,5 @@
 """`habitat_sdb.add_scan`."""
 
-import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -43,13 +42,13 @@ def add_scan(
     """Makes a house of a mesh, in the last data folder. `scale` is the metres in one of the mesh's units."""
     if up not in (None, *UP_AXES):
         raise UserError(f"up must be one of {', '.join(UP_AXES)}, not {up!r}.")
-    if scale is not None and not 0 < scale < math.inf:
-        raise UserError(f"--scale must be above 0, not {scale}. It is the metres in one of the mesh's units.")
+    if scale is not None and not 1e-6 <= scale <= 1e6:
+        raise UserError(f"--scale must be from 1e-6 to 1e6, not {scale}. It is the metres in one of the mesh's units.")
     if not 0.5 <= spacing <= 10:
         raise UserError(f"--spacing must be from 0.5 to 10 metres, not {spacing}.")
     # The folder that is written to need not exist yet.
     folders = [data] if isinstance(data, str | os.PathLike) else data or []
-    folder = DataFolder(DataConfig(roots=list(map(os.fspath, folders))))
+    folder = DataFolder(DataConfig(roots=[os.fspath(root) for root in folders]))
     added = add_house(Path(mesh).expanduser(), name, folder, up, scale, spacing, replace)
     return Scan(name, added.connectivity, added.edits, list(map(Picture, added.plans)), added.house, _notes(added))
 

@@ -21,7 +21,7 @@ def run(arguments: Namespace) -> None:
             data=arguments.data,
         )
         print(*adapted.notes, sep="\n")
-        rows = {}
+        rows: dict[str, dict[str, float]] = {}
         for name, after in adapted.after.items():
             rows |= {f"{name}, before": adapted.before[name], f"{name}, after": after}
         print_scores(rows)

@@ -18,7 +18,7 @@ from habitat_sdb.data.folder import ADDED_EPISODES, DataFolder, plain_name, scen
 from habitat_sdb.data.glb_writer import write_glb
 from habitat_sdb.data.houses import House, connectivity_entries
 from habitat_sdb.data.mesh import GENERATOR, Surface, is_generated
-from habitat_sdb.scans.edits import Edits, read_edits, template
+from habitat_sdb.scans.edits import Edits, read_edits, start_edits
 from habitat_sdb.scans.episodes import HouseEpisodes, ends_of, sample_episodes, typed_episodes
 from habitat_sdb.scans.plans import draw_floor_plans
 from habitat_sdb.scans.survey import Survey
@@ -41,6 +41,7 @@ class ScanRecord(msgspec.Struct):
     tilt_deg: float
     turn: list[list[float]]
     shift: list[float]
+    layout: str  # a digest of the viewpoints as they were found, before any edits
     written: dict[str, str]  # a digest of the graph and of each file of episodes, by name
     version: str = __version__
 
@@ -67,6 +68,9 @@ class _Files:
     def digests(self) -> dict[str, str]:
         return {path.name: digest(path.read_bytes()) for path in (self.connectivity, *self.episodes) if path.exists()}
 
+    def last_layout(self) -> str | None:
+        return read_json(self.record, ScanRecord).layout if self.record.exists() else None
+
     def plans(self) -> list[Path]:
         return [path for path in self.scene.parent.glob("floor_*.png") if re.fullmatch(r"floor_\d+", path.stem)]
 
@@ -90,7 +94,7 @@ def add_house(
     shift_3 = -centre_3.round() if np.abs(centre_3).max() > _NEAR_M else np.zeros(3)
     corners_T33 = _moved(corners_T33, upright.turn_33, shift_3)
     survey = Survey(scan, corners_T33[np.abs(corners_T33).max((1, 2)) < 2 * _NEAR_M], mesh, spacing)
-    if not edits.is_empty and edits.layout != survey.layout:
+    if not edits.is_empty and (edits.layout or files.last_layout()) not in (None, survey.layout):
         raise UserError(
             f"{files.edits} was written for other plans, so its viewpoints would be the wrong ones. "
             "Move it aside, run this again, and copy your edits over by the new plans."
@@ -105,10 +109,10 @@ def add_house(
     for path, records in zip(files.episodes, episodes, strict=True):
         write_json(path, records)
     placing = upright.up, upright.tilt_deg, upright.turn_33.tolist(), shift_3.tolist()
-    record = ScanRecord(mesh.name, mesh_digest, spacing, scale or 1.0, *placing, files.digests())
+    record = ScanRecord(mesh.name, mesh_digest, spacing, scale or 1.0, *placing, survey.layout, files.digests())
     write_bytes(files.record, msgspec.json.format(msgspec.json.encode(record)))
     if edits.is_empty and edits.layout != survey.layout:
-        write_bytes(files.edits, template(survey.layout).encode())
+        start_edits(files.edits, survey.layout)
     plans = _write_plans(files, survey)
     area = survey.area_m2(house.viewpoints)
     return AddedHouse(house, area, episodes, record, files.connectivity, files.edits, plans, survey.remarks())

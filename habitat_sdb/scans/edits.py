@@ -1,5 +1,6 @@
 """The small file in which a user names rooms, mends the graph and types instructions."""
 
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,13 +9,13 @@ import msgspec
 import yaml
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.common.files import read_text
+from habitat_sdb.common.files import read_text, write_bytes
 
 _MAX_BYTES = 1 << 20
 _MAX_DEPTH = 8
 _TEMPLATE = """\
 # Change this file, then run the same `habitat-sdb data add-scan` again. Viewpoints are named as on the plans.
-layout: "{layout}"  # the plans that these names refer to
+layout: ""  # the plans that these names refer to
 
 rooms:
   # kitchen: [0, 1, 2]
@@ -75,8 +76,10 @@ class _Loader(yaml.BaseLoader):
         return mapping
 
 
-def template(layout: str) -> str:
-    return _TEMPLATE.format(layout=layout)
+def start_edits(path: Path, layout: str) -> None:
+    """Writes the file with no edits in it. One that is there keeps its comments, and only its `layout` changes."""
+    text = read_text(path) if path.exists() else _TEMPLATE
+    write_bytes(path, re.sub(r"(?m)^layout: *\S+", f'layout: "{layout}"', text).encode())
 
 
 def read_edits(path: Path) -> Edits:

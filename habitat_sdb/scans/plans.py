@@ -147,6 +147,8 @@ class _Plan:
         self._axes.plot(*broken_W32.reshape(-1, 2).T, **style)
 
     def _label(self, place_2: np.ndarray, text: str, colour: str, background: str, points_down: int = 0) -> None:
-        label = self._axes.annotate(text, place_2, (0, -points_down), textcoords="offset points", parse_math=False)
+        label = self._axes.annotate(
+            text, tuple(place_2), (0, -points_down), textcoords="offset points", parse_math=False
+        )
         label.set(color=colour, family=families(), size=9, ha="center", va="center", in_layout=False)
         label.set_bbox({"boxstyle": "round,pad=0.25", "facecolor": background, "edgecolor": colour, "linewidth": 0.6})

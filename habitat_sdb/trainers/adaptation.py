@@ -24,6 +24,7 @@ from habitat_sdb.data.folder import default_roots, open_data
 from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.policies.speaker.training import describe
 from habitat_sdb.runs.changes import trained_config
+from habitat_sdb.runs.checkpoint import Checkpoint
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.locating import locate
 from habitat_sdb.scans.episodes import HouseEpisodes, ends_of, labelled_rooms, sample_episodes
@@ -40,6 +41,8 @@ _SET_BY_ADAPT = ("trainer", "train.init", "train.validate_every", "benchmark", "
 
 
 class Adaptation:
+    """What comes before and after the training, which the central trainer does."""
+
     def __init__(self, source: str, scans: Sequence[str], changes: Mapping[str, Any], roots: Sequence[str]) -> None:
         """`changes` are the user's settings. `roots` are searched before the data folders that the run names."""
         import_plugins(changes.get("plugins", []))
@@ -83,12 +86,12 @@ class Adaptation:
     def compare(self, config: Config, run: RunFolder) -> tuple[dict[str, Scores], dict[str, Scores]]:
         """Returns the scores on each held-out set, of the weights that the run began from and of its last."""
         env = open_env(config, self._data, [episode for split in self.held_out.values() for episode in split])
-        before, after = (
-            {name: evaluate(model, env, episodes).scores for name, episodes in self.held_out.items()}
-            for checkpoint in (None, run.checkpoint("latest"))
-            for model in [starting_model(config, env.assets.panoramas.width, checkpoint)]
-        )
-        return before, after
+
+        def scores(checkpoint: Checkpoint | None) -> dict[str, Scores]:
+            model = starting_model(config, env.assets.panoramas.width, checkpoint)
+            return {name: evaluate(model, env, episodes).scores for name, episodes in self.held_out.items()}
+
+        return scores(None), scores(run.checkpoint("latest"))
 
     @property
     def longest_route_m(self) -> float:
@@ -171,7 +174,7 @@ def _short_run(trained: Config, source: str, changes: Mapping[str, Any], roots: 
         raise UserError(f"{fixed[0]} is set by `adapt`. Leave it out, or use `habitat-sdb train` with train.init.")
     # The run may have come from another machine. The demo's files would be hidden by a benchmark's of the same name.
     here = [] if trained.benchmark.name.startswith("demo") else default_roots()
-    recipe = {
+    recipe: dict[str, Any] = {
         "trainer": "central",
         "device": "auto",
         "compile": None,
@@ -202,10 +205,11 @@ def _short_run(trained: Config, source: str, changes: Mapping[str, Any], roots: 
 
 
 def _write_once(run: RunFolder, files: Mapping[Path, list[PathRecord]]) -> None:
-    """Refuses a folder that holds another run, which would lose its own episodes or gain strange ones."""
-    if run.checkpoint_path("latest").exists():
-        if not all(path.exists() and read_records(path, PathRecord) == records for path, records in files.items()):
-            raise UserError(f"{run.path} holds a run on other episodes. Choose another --out.")
-        return
+    """Refuses a folder that holds another run, or other episodes under these names."""
+    is_run = any(run.checkpoint_path("latest").parent.glob("*.*")) or (run.path / "config.yaml").exists()
+    for path, records in files.items():
+        is_taken = read_records(path, PathRecord) != records if path.exists() else is_run
+        if is_taken:
+            raise UserError(f"{run.path} holds another run, or other episodes. Choose another --out.")
     for path, records in files.items():
         write_json(path, records)

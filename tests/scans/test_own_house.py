@@ -138,7 +138,7 @@ def test_no_other_work_is_replaced(add, own, refused, tmp_path):
     write_ply(tmp_path / "other.ply", 110 * FLAT @ Y_UP.T)
     other = [word.replace("flat", "other") for word in add]
     (tmp_path / "mine" / "connectivity" / "theirs_connectivity.json").write_text("[]")
-    edit(own, "rooms: {kitchen: [0]}")
+    (own / "edits.yaml").write_text("rooms: {kitchen: [0]}")
     before = contents(tmp_path)
     assert "another mesh" in refused(*other)
     assert "written for other plans" in refused(*other, "--replace")
