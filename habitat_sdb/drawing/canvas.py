@@ -70,9 +70,18 @@ class Canvas:
     def paste(self, picture: Image.Image, box: Box) -> None:
         self.image.paste(picture, (round(box.left * self.scale), round(box.top * self.scale)))
 
-    def rectangle(self, box: Box, colour: str, radius: float = 8) -> None:
+    def rectangle(self, box: Box, colour: str, radius: float = 8, outline: str | None = None) -> None:
         corners = self._scaled([box.at(0, 0), box.at(box.width, box.height)])
-        self._draw.rounded_rectangle(corners, round(radius * self.scale), colour)
+        left, top, right, bottom = (round(side) for corner in corners for side in corner)
+        # Pillow raises an error for a radius near half of a side.
+        most = max(min(right - left, bottom - top) // 2 - 1, 0)
+        self._draw.rounded_rectangle(
+            (left, top, right, bottom),
+            min(round(radius * self.scale), most),
+            colour,
+            outline,
+            max(round(self.scale), 1),
+        )
 
     def disc(self, centre: Point, radius: float, colour: str | None, outline: str | None = None) -> None:
         corners = self._scaled([(centre[0] + reach, centre[1] + reach) for reach in (-radius, radius)])
@@ -106,8 +115,8 @@ class Canvas:
     def badge(self, centre: Point, text: str, size: float, fill: str | None = None) -> None:
         """Draws a viewpoint's number: dark on `fill`, or else light on dark."""
         width = max(self.text_width(text, size) + 0.7 * size, 1.6 * size)
-        corners = self._scaled([(centre[0] + side * width / 2, centre[1] + side * 0.8 * size) for side in (-1, 1)])
-        self._draw.rounded_rectangle(corners, 0.75 * size * self.scale, fill or SHADOW, TEXT, max(round(self.scale), 1))
+        pill = Box(centre[0] - width / 2, centre[1] - 0.8 * size, width, 1.6 * size)
+        self.rectangle(pill, fill or SHADOW, 0.8 * size, TEXT)
         self.text(centre, text, size, BACKGROUND if fill else TEXT, "mm")
 
     def fitted_text(self, at: Point, text: str, width: float, largest: int, colour: str = TEXT) -> None:

@@ -124,3 +124,12 @@ def test_a_typed_instruction_is_drawn_with_no_goal_even_if_the_agent_never_moves
     assert [still.size for still in stills] == [size] * 2
     colours = {colour for _, colour in stills[0].getcolors(size[0] * size[1])}
     assert ImageColor.getrgb(AGENT) in colours and ImageColor.getrgb(REFERENCE) not in colours
+
+
+def test_badges_and_labels_are_drawn_at_every_scale():
+    for height in range(160, 1090, 22):
+        canvas = Canvas(Image.new("RGB", (200, 200)), height / 360)
+        for size in (11, 14):
+            canvas.badge((20 + height / 97, 20 + height / 89), "7", size, AGENT)
+            canvas.label((20 + height / 97, 50), "1%", size)
+        assert np.asarray(canvas.image)[..., 0].max() == 255

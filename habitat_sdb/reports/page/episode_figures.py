@@ -100,7 +100,10 @@ def routes(agents: Sequence[Agent], episode: Episode, house: House, source: Pict
             panel.set_title(floors.name(floor))
             panel.spines[:].set(visible=True, color="#d4d4d8")
             panel.set_xlabel(
-                "" if number else f"Episode {episode.instr_id}; {label}".rstrip("; "), color=_GREY, fontsize=7
+                "" if number else f"Episode {episode.instr_id}; {label}".rstrip("; "),
+                color=_GREY,
+                fontsize=7,
+                loc="left",
             )
         _add_instruction(figure, episode)
         add_legend(figure, _route_keys(list(walks), episode, len(shown) > 1))

@@ -61,10 +61,15 @@ function badge(move) {
 /** Returns the view all round, with the agent's heading in the middle and a marker on each neighbour. */
 function panorama({ episode, house }, walk, { here, heading, decision, chosen }) {
   const turnsTo = (toward) => (toward - heading) / TAU - Math.round((toward - heading) / TAU);
+  const taken = [];
   function marker([toward, elevation], attributes, ...children) {
     // The picture spans a whole turn across, and a quarter turn from top to bottom.
     const left = clamp(0.5 + turnsTo(toward), 0.04, 0.96);
-    const top = clamp(0.5 - (4 * elevation) / TAU, 0.2, 0.8);
+    const wanted = clamp(0.5 - (4 * elevation) / TAU, 0.2, 0.8);
+    // Neighbours that lie the same way would hide each other, so a later one moves up or down.
+    const isFree = (top) => taken.every(([x, y]) => Math.abs(x - left) > 0.06 || Math.abs(y - top) > 0.28);
+    const top = [wanted, 0.5, 0.8, 0.2].find(isFree) ?? wanted;
+    taken.push([left, top]);
     return html("span", { ...attributes, style: `left: ${percent(left)}; top: ${percent(top)}` }, children);
   }
   function neighbourMarker(neighbour) {
