@@ -1,5 +1,6 @@
 """`habitat_sdb.report`."""
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -59,7 +60,7 @@ def report(
     A run is evaluated first if it must be. `episode` is the one that the figures draw, and `figures` is a folder to
     save them in.
     """
-    paths = [Path(source).expanduser() for source in (sources if isinstance(sources, list | tuple) else [sources])]
+    paths = [Path(source).expanduser() for source in ([sources] if isinstance(sources, str | os.PathLike) else sources)]
     page = Path(out).expanduser()
     figures_folder = Path(figures).expanduser() if figures else None
     if not 0 < len(paths) <= len(COLOURS):

@@ -14,7 +14,7 @@ from habitat_sdb.reports.page.glossary import scale_of, with_unit
 from habitat_sdb.reports.page.plotting import Chart, Key, agent_keys, grid
 from habitat_sdb.reports.plan_change import plan_change
 
-_RING = {"marker": "o", "markersize": 9, "fillstyle": "none", "linestyle": "none"}
+_RING: dict[str, Any] = {"marker": "o", "markersize": 9, "fillstyle": "none", "linestyle": "none"}
 _MOST_MARKED_POINTS = 30
 
 

@@ -27,11 +27,11 @@ from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSourc
 _GREEN = "#15803d"
 _RED = "#c81e1e"
 _GREY = "#62626b"
-_REFERENCE = {"color": "#22c55e", "linewidth": 9, "alpha": 0.65}
+_REFERENCE: dict[str, Any] = {"color": "#22c55e", "linewidth": 9, "alpha": 0.65}
 _OUTLINED = {"linestyle": "none", "markeredgecolor": "white", "zorder": 5}
-_START = {"marker": "s", "markersize": 9, "color": "black", **_OUTLINED}
-_GOAL = {"marker": "*", "markersize": 24, "color": _GREEN, **_OUTLINED}
-_END = {"marker": "o", "markersize": 9, **_OUTLINED}
+_START: dict[str, Any] = {"marker": "s", "markersize": 9, "color": "black", **_OUTLINED}
+_GOAL: dict[str, Any] = {"marker": "*", "markersize": 24, "color": _GREEN, **_OUTLINED}
+_END: dict[str, Any] = {"marker": "o", "markersize": 9, **_OUTLINED}
 _HALO = [withStroke(linewidth=4, foreground="white")]
 _MAP_INCHES = 4.4
 _MAP_PIXELS = 1100

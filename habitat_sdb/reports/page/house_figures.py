@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -63,7 +63,7 @@ def heterogeneity(split: str, episodes: Sequence[Episode], data: DataFolder) -> 
         by_house[episode.scan].append(episode)
     houses = [data.house(scan) for scan in sorted(by_house)]
     lengths = [[h.routes[0][e.path[:-1], e.path[1:]].sum() for e in by_house[h.scan]] for h in houses]
-    rows = {
+    rows: dict[str, list[Any]] = {
         "episodes": [len(by_house[house.scan]) for house in houses],
         "words an instruction": [np.mean([len(e.instruction.split()) for e in by_house[h.scan]]) for h in houses],
         "variance of path length, m²": [np.var(own) for own in lengths],
