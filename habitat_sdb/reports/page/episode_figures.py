@@ -30,7 +30,7 @@ _GREY = "#62626b"
 _REFERENCE: dict[str, Any] = {"color": "#22c55e", "linewidth": 9, "alpha": 0.65}
 _OUTLINED = {"linestyle": "none", "markeredgecolor": "white", "zorder": 5}
 _START: dict[str, Any] = {"marker": "s", "markersize": 9, "color": "black", **_OUTLINED}
-_GOAL: dict[str, Any] = {"marker": "*", "markersize": 24, "color": _GREEN, **_OUTLINED}
+_GOAL: dict[str, Any] = {"marker": "*", "color": _GREEN, **_OUTLINED}
 _END: dict[str, Any] = {"marker": "o", "markersize": 9, **_OUTLINED}
 _HALO = [withStroke(linewidth=4, foreground="white")]
 _MAP_INCHES = 4.4
@@ -123,7 +123,7 @@ def _route_keys(agents: Sequence[Agent], episode: Episode, several_floors: bool)
     if len(episode.path) > 1:
         keys += [
             Key("reference path", Line2D([], [], **_REFERENCE)),
-            Key("goal", Line2D([], [], **_GOAL | {"markersize": 14})),
+            Key("goal", Line2D([], [], markersize=14, **_GOAL)),
         ]
     keys += [Key("start", Line2D([], [], **_START)), Key("where a run ended", Line2D([], [], color=_GREY, **_END))]
     if several_floors:
@@ -142,7 +142,7 @@ def _draw_floor(panel: Any, house: House, here_N: np.ndarray, reference: Sequenc
         points = np.where(near_R[:, None], place_N2[list(reference)], np.nan)
         panel.plot(*points.T, solid_capstyle="round", **_REFERENCE)
         if here_N[reference[-1]]:
-            panel.plot(*place_N2[reference[-1]], **_GOAL)
+            panel.plot(*place_N2[reference[-1]], markersize=24, **_GOAL)
     if here_N[reference[0]]:
         panel.plot(*place_N2[reference[0]], **_START)
 
