@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from habitat_sdb.common.plugins import register_aggregator as register_aggregator
     from habitat_sdb.common.plugins import register_cue as register_cue
     from habitat_sdb.common.plugins import register_loss_term as register_loss_term
+    from habitat_sdb.common.preemption import Preempted as Preempted
     from habitat_sdb.configs.federated import register_strategy as register_strategy
     from habitat_sdb.configs.loading import load_config as load_config
     from habitat_sdb.configs.policies import PolicyConfig as PolicyConfig
@@ -60,6 +61,7 @@ _EXPORTS = {
     "NavigationTask": "trainers.navigation",
     "Policy": "policies.base",
     "PolicyConfig": "configs.policies",
+    "Preempted": "common.preemption",
     "Release": "policies.checkpoint_adapter",
     "Result": "api.results",
     "Route": "api.results",

@@ -65,17 +65,18 @@ class EpisodeRunner:
         """Returns what the agent did. An error of the agent's is recorded, and one of the environment's is raised."""
         self._decisions: list[Decision] = []
         self._thoughts: list[str] = []
+        self._blocked = 0
         self._inputs = {EPISODE}
         self._fault: Exception | None = None
         observations = self._jobs.call(partial(self._reset, episode))
-        failure = None
+        failure: BaseException | None = None
         try:
             self.agent.reset()
             while not self._env.episode_over:
                 action = self.agent.act(observations)
                 observations = self._jobs.call(partial(self._step, action))
                 after_step()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failure = error
         # An agent that caught the environment's error, such as a missing scene, would be scored as if it had seen.
         if self._fault:
@@ -104,6 +105,8 @@ class EpisodeRunner:
         # A step into a wall is no decision of its own, so its thought goes with the next one.
         if len(trajectory) > length:
             self._decide(trajectory[length:])
+        elif not self._env.task.is_stop_called:
+            self._blocked += 1
         return self._for_agent(observations)
 
     def _decide(self, route: list[int]) -> None:
@@ -124,10 +127,12 @@ class EpisodeRunner:
 
         return GraphObservations({uuid: observations[uuid] for uuid in PLAIN_UUIDS} | observations, make)
 
-    def _record(self, episode: Episode, failure: Exception | None) -> EpisodeRecord:
+    def _record(self, episode: Episode, failure: BaseException | None) -> EpisodeRecord:
         inputs = {kind: self._digests.of(kind, episode) for kind in sorted(self._inputs)}
         if failure:
             error = _storable(describe_error(failure))
+            if error == "NotImplementedError":
+                error += f": {traceback.extract_tb(failure.__traceback__)[-1].name}()"
             where = _storable("".join(traceback.format_exception(failure)))
             stop = Decision([], thought=f"The agent failed with {error}")
             return EpisodeRecord(episode.instr_id, inputs, [stop], error=error, traceback=where)
@@ -141,6 +146,7 @@ class EpisodeRunner:
             self._env.sim.predicted_object,
             dict(added_measures(self._env)),
             cut_off=not stopped,
+            blocked=self._blocked,
         )
 
 

@@ -16,7 +16,8 @@ from tqdm import tqdm
 
 from habitat_sdb.agents.episodes import FEATURES, PICTURES, EpisodeRunner, InputDigests
 from habitat_sdb.agents.folder import AgentFolder, EpisodeRecord, Journal
-from habitat_sdb.agents.loading import AgentSource, build_agent, identify, import_named, is_agent
+from habitat_sdb.agents.identity import identify
+from habitat_sdb.agents.loading import AgentSource, build_agent, import_named, is_agent
 from habitat_sdb.agents.settings import STEP_LIMIT_KEY, added_sensors, deciding_settings, for_agent
 from habitat_sdb.agents.threads import Jobs
 from habitat_sdb.common import preemption
@@ -137,6 +138,9 @@ class AgentResult:
         if self.cut_off:
             limit = self.config.habitat["environment"]["max_episode_steps"]
             notes.append(f"{STEP_LIMIT_KEY}={limit} ended {counted(len(self.cut_off), 'episode')}.")
+        blocked = sum(record.blocked for record in self.records.values())
+        if blocked:
+            notes.append(f"{counted(blocked, 'action')} named no candidate, and left the agent where it stood.")
         if self.failures:
             notes.append(
                 f"The agent failed in {counted(len(self.failures), 'episode')} ({name_a_few(self.failures)}). "

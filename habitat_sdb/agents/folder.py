@@ -30,6 +30,7 @@ class EpisodeRecord(msgspec.Struct, omit_defaults=True):
     predicted_object: PredictedObject | None = None
     measures: dict[str, float | None] = {}  # JSON stores a value that is not finite as null.
     cut_off: bool = False
+    blocked: int = 0  # The actions that named no candidate, and so left the agent in place.
     error: str | None = None
     traceback: str | None = None
 
@@ -80,7 +81,8 @@ class AgentFolder(RunFolder):
         """Locks the folder, and refuses it if it holds results of any other agent or settings."""
         check_writable("--out", [self.path])
         if not is_agent_folder(self.path):
-            for found in (path for pattern in _RESULTS for path in self.path.glob(pattern)):
+            found = next((path for pattern in _RESULTS for path in self.path.glob(pattern)), None)
+            if found:
                 raise UserError(f"{self.path} already holds {found.relative_to(self.path)}. Choose another --out.")
         self.path.mkdir(parents=True, exist_ok=True)
         with ExitStack() as held:

@@ -1,24 +1,14 @@
-"""Finding a user's agent, and telling it from other agents."""
+"""Finding a user's agent and making it."""
 
 import importlib
 import inspect
-import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
-from types import CodeType
 from typing import Any, Protocol
 
-import msgspec
-
-from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError, did_you_mean
-from habitat_sdb.configs.loading import flatten
-
-_SECRET = re.compile(r"(key|token|secret|password|authorization)$", re.IGNORECASE)
-_PLAIN = (str, int, float, bool, type(None), Path)
 
 
 class Agent(Protocol):
@@ -72,51 +62,6 @@ def build_agent(source: Any) -> Agent:
     if not is_agent(agent):
         raise UserError(f"{name}() gave no agent. A habitat.Agent has the methods reset() and act(observations).")
     return agent
-
-
-def identify(agent: Agent, source: Any) -> dict[str, Any]:
-    """Returns what tells an agent from others: its class, its code, its arguments and its own `settings`."""
-    kind = type(agent)
-    makers: list[Any] = [
-        base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("builtins", "habitat")
-    ]
-    factory = source.func if isinstance(source, partial) else source
-    if inspect.isfunction(factory):
-        makers.append(factory)
-    identity = {"class": kind.__qualname__, "code": digest(*sorted({_code_digest(maker) for maker in makers}))}
-    names = inspect.signature(kind.__init__).parameters
-    arguments = {name: getattr(agent, name, getattr(agent, f"_{name}", ...)) for name in names}
-    if isinstance(source, partial):
-        arguments |= {str(place): value for place, value in enumerate(source.args, 1)} | source.keywords
-    # Only digests are kept of the arguments, since any of them may be private.
-    for name, value in arguments.items():
-        if isinstance(value, _PLAIN) and not _SECRET.search(name):
-            identity[f"argument {name}"] = digest(value)
-    settings = getattr(agent, "settings", None)
-    if isinstance(settings, dict):
-        public = {key: value for key, value in flatten(settings).items() if not _SECRET.search(key)}
-        identity["settings"] = msgspec.json.decode(msgspec.json.encode(public, enc_hook=str))
-    return identity
-
-
-def _code_digest(maker: Any) -> str:
-    """Returns a digest of the file that defines a class or function. In a notebook there is only bytecode."""
-    file = getattr(sys.modules.get(maker.__module__), "__file__", None)
-    if file and Path(file).is_file():
-        return digest(Path(file).read_bytes())
-    members = vars(maker).values() if inspect.isclass(maker) else [maker]
-    parts = [list(_bytecode(member.__code__)) for member in members if inspect.isfunction(member)]
-    return digest(parts, [member for member in members if isinstance(member, str | int | float)])
-
-
-def _bytecode(code: CodeType) -> Iterator[Any]:
-    yield code.co_code, code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _bytecode(constant)
-        else:
-            # The order of a set of strings changes from one process to the next.
-            yield sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant
 
 
 def describe_error(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.files import PathLike
 from habitat_sdb.runs.changes import trained_config
 from habitat_sdb.runs.checkpoint import save_checkpoint
-from habitat_sdb.runs.folder import RunFolder
+from habitat_sdb.runs.folder import EXPORTED, RunFolder
 from habitat_sdb.runs.progress import Progress
 from habitat_sdb.runs.sharing import without_local_paths
 
@@ -31,9 +31,12 @@ def export(run: PathLike, out: PathLike, *, house: str | None = None) -> Run:
             raise UserError(f"{run} has no model of {house}'s own. Houses that have one: {houses}.")
         model.enter(house)
     # Nothing of the other clients goes with it, not even their names.
-    config = without_local_paths(config.with_changes({"federated.clients": [house] if house else []}))
+    config = without_local_paths(
+        config.with_changes({"federated.clients": [house] if house else [], "train.init": None})
+    )
     trained = checkpoint.progress
     progress = Progress("exported", trained.step, best=trained.chosen_by, house=house, unfinished=checkpoint.unfinished)
     save_checkpoint(target.checkpoint_path("best"), model._replace(config=config), progress)
     target.write_configs(config)
+    (target.path / EXPORTED).touch()
     return Run(target.path, config, progress)

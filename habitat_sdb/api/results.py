@@ -58,8 +58,8 @@ class Picture(_Output):
 
 
 @dataclass(frozen=True)
-class Result:
-    """An evaluation of a split. Rates are fractions, and distances are metres."""
+class Result(os.PathLike[str]):
+    """An evaluation of a split. Rates are fractions, and distances are metres. As a path, it is its predictions."""
 
     split: str
     scores: dict[str, float]  # the means over episodes; empty on a test split
@@ -69,6 +69,9 @@ class Result:
     videos: list[Video] = field(default_factory=list, repr=False)
     notes: list[str] = field(default_factory=list, repr=False)  # what the command says about the scores
     details: dict[str, Any] = field(default_factory=dict, repr=False)  # what the command's --json adds to them
+
+    def __fspath__(self) -> str:
+        return str(self.predictions)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from habitat_sdb.reports.tables import print_scores, split_rows
 def run(arguments: Namespace) -> None:
     if not arguments.out:
         raise UserError("--agent needs --out DIR, the folder that keeps its results and lets it resume.")
+    if os.path.isdir(os.path.join(arguments.run, "checkpoints")):
+        raise UserError(f"{arguments.run} is a run, and --agent takes an experiment. Give a name, or its config.yaml.")
     if arguments.runner == "batched" or arguments.checkpoint != "best":
         option = "--runner" if arguments.runner == "batched" else "--checkpoint"
         raise UserError(f"{option} has no effect with --agent. Leave it out.")

@@ -35,8 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     arguments, stray = parser.parse_known_args(argv)
     # argparse stops collecting `key=value` settings at the first option.
-    if stray and not (hasattr(arguments, "overrides") and all("=" in word and word[0] != "-" for word in stray)):
-        parser.error(f"unrecognised arguments: {' '.join(stray)}")
+    takes_settings = hasattr(arguments, "overrides")
+    unknown = [word for word in stray if not (takes_settings and "=" in word and word[0] != "-")]
+    if unknown:
+        parser.error(f"unrecognised arguments: {' '.join(unknown)}")
     if stray:
         arguments.overrides += stray
     # A command's user expects `plugins=[module]` to find module.py in the current folder, as `python -m` would.

@@ -147,7 +147,9 @@ def to_settings(config: Config) -> dict[str, Any]:
 def as_words(overrides: Overrides) -> list[str]:
     """Returns the overrides as `key=value` words."""
     if isinstance(overrides, str):
-        raise UserError(f"Give overrides as a dict or a list, such as ['{overrides}'].")
+        raise UserError(
+            f"Give overrides as a dict or a list, not as '{overrides}'. Other arguments go by name, as in split=..."
+        )
     if not isinstance(overrides, Mapping):
         return list(overrides)
     words = []

@@ -47,6 +47,8 @@ class Section:
         nested = defaultdict[str, dict[str, Any]](dict)
         for key, value in changes.items():
             name, _, rest = key.partition(".")
+            if name not in vars(self):
+                raise UserError(f"Unknown config key {self.prefix}{name}.")
             if rest:
                 nested[name][rest] = value
             else:

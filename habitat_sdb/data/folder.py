@@ -23,7 +23,7 @@ _SCENE_REMEDIES = {
     "gibson": "Put Gibson's Habitat release there.",
     "mixed": "Put the Habitat releases in scene_datasets/mp3d, scene_datasets/hm3d and scene_datasets/gibson.",
     "stand_ins": "Build it with `habitat-sdb data stand-ins`.",
-    "demo": "Delete the demo's folder to have it generated again.",
+    "demo": "A demo agent knows only the demo's houses and added ones. If it is one of the demo's, delete that folder.",
 }
 # Habitat's releases of Matterport3D, Gibson and HM3D come first, and then Matterport3D's own meshes.
 _SCENE_PATTERNS = (

@@ -115,7 +115,7 @@ def record_model(model: Model, origin: Origin, data: DataFolder, episode: Episod
 
 def _check_format(size: tuple[int, int], fps: int, pictures: str | None) -> None:
     if len(size) != 2 or not all(isinstance(side, int) and side % 2 == 0 and 160 <= side <= 7680 for side in size):
-        raise UserError(f"A video's size must be an even width and height from 160 to 7680, not {size}.")
+        raise UserError(f"A video's size must be (width, height), both even and 160 to 7680, not {size!r}.")
     if not (isinstance(fps, int) and 1 <= fps <= 120):
         raise UserError(f"A video's fps must be a whole number from 1 to 120, not {fps}.")
     if pictures not in (None, "mesh", "skybox"):

@@ -82,11 +82,14 @@ class WeightsAndBiases:
                 resume="allow",
                 reinit="create_new",
                 dir=folder,
+                # The console names the data folders.
+                settings=wandb.Settings(console="off"),
                 config=to_settings(without_local_paths(config)),
             )
         except wandb.Error as error:
-            reason = str(error).splitlines()[0]
-            raise UserError(f"train.wandb: {reason} Run `wandb login`, or set WANDB_MODE=offline.") from error
+            raise UserError(
+                f"train.wandb: {str(error).splitlines()[0]} docs/sharing.md lists W&B's variables."
+            ) from error
         # W&B drops a row whose own step goes back, as ours does when a run resumes.
         self._run.define_metric("*", step_metric="step")
 

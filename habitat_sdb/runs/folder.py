@@ -40,6 +40,8 @@ _CONTENTS = (
 )
 # Marks a run that has never saved, and so may be begun again.
 _UNSAVED = ".unsaved"
+# Marks a folder that is meant to be shared. It gets no results, since their records name local paths.
+EXPORTED = ".exported"
 
 
 def check_weights(weights: Mapping[str, Tensor], step: int) -> None:
@@ -62,7 +64,7 @@ class RunFolder:
     def to_evaluate(cls, path: PathLike, out: PathLike | None = None) -> "RunFolder":
         """Opens a run, a lone checkpoint file or a Hugging Face name.
 
-        The results of anything but a writable run go under runs/, unless `out` is given.
+        The results of anything but a writable run that is no export go under runs/, unless `out` is given.
         """
         from_hub = is_hub_name(path)
         folder = cls(download_run(path) if from_hub else path)
@@ -71,7 +73,7 @@ class RunFolder:
         if from_hub:
             folder.name = Path(path).name
             folder.results = Path("runs", f"{folder.name}-{digest(Path(path).parts)[:6]}")
-        elif folder.path.exists() and not can_write(folder.path):
+        elif folder.path.exists() and (not can_write(folder.path) or (folder.path / EXPORTED).exists()):
             folder.results = Path("runs", f"{folder.name}-{digest(str(folder.path.resolve()))[:6]}")
         if out:
             folder.results = Path(out).expanduser()

@@ -181,6 +181,18 @@ def test_an_invalid_action_is_the_agents_failure_but_a_missing_scene_ends_the_ev
         evaluate_agent(Careless, config, "out", jobs=2)
 
 
+def test_an_action_past_the_last_candidate_is_counted():
+    class OffByOne(habitat.Agent):
+        def reset(self):
+            self.actions = [0, 16]
+
+        def act(self, observations):
+            return self.actions.pop()
+
+    result = habitat_sdb.evaluate(OffByOne, {"eval.episodes": 2}, experiment="demo")
+    assert any(note.startswith("2 actions named no candidate") for note in result.notes)
+
+
 def test_objects_can_be_named_and_candidates_pictures_face_them():
     config = load_config("demo_reverie", {"eval.episodes": 4})
 

@@ -74,9 +74,9 @@ def test_an_export_acts_as_its_run_and_holds_no_local_path(small_run, small_data
     settings = [*BRIEF, f"train.init={small_run}", f"benchmark.train_split={split}"]
     run = habitat_sdb.train("demo", settings, out="further", data=small_data)
     exported = habitat_sdb.export(run, "shared")
+    assert habitat_sdb.evaluate(exported, data=small_data).episodes == habitat_sdb.evaluate(run).episodes
     for file, content in contents(exported.path).items():
         assert str(tmp_path.parent).encode() not in content, file
-    assert habitat_sdb.evaluate(exported, data=small_data).episodes == habitat_sdb.evaluate(run).episodes
     with pytest.raises(habitat_sdb.UserError, match="not empty"):
         habitat_sdb.export(run, "shared")
 

@@ -79,6 +79,8 @@ _CAMERAS = {
 
 def build_camera(name: str, entry: Mapping[str, Any]) -> Camera:
     """Returns the camera for an entry of `sim_sensors`. Settings that it leaves out have Habitat's defaults."""
+    if not entry.get("type"):
+        raise UserError(f"The sensor {name} has no `type`. Give it one of {', '.join(_CAMERAS)}.")
     if entry.get("type") not in _CAMERAS:
         raise UserError(
             f"The sensor {name} ({entry.get('type')}) cannot work on a navigation graph. "

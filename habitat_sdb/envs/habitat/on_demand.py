@@ -167,7 +167,9 @@ class GraphObservations(dict[str, Any]):
 
     def __missing__(self, uuid: str) -> Any:
         if uuid not in _UUIDS:
-            raise KeyError(f"There is no observation {uuid}. {did_you_mean(str(uuid), [*self, *_UUIDS])}".strip())
+            raise KeyError(
+                f"There is no observation {uuid}. {did_you_mean(str(uuid), dict.fromkeys([*self, *_UUIDS]))}".strip()
+            )
         if uuid not in self._made:
             self._made[uuid] = self.make(uuid)
         return self._made[uuid]
