@@ -10,7 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from scipy.spatial import KDTree
 
 from habitat_sdb.scans.floor import CAMERA_HEIGHT_M, CELL_M2, STEP_M, Floor, points_along
-from habitat_sdb.scans.voxels import CELL_M, is_free, keys_at
+from habitat_sdb.scans.voxels import CELL_M, LEVEL_M, is_free, keys_at, levels
 
 # More than the top of a bed or a table.
 _ROOM_M2 = 4.0
@@ -29,7 +29,7 @@ _FURNITURE_M = 0.87
 _CHEST_M = 1.2
 _HEAD_M = 1.6
 # Taller than the holes that scans leave in walls.
-_OPENING_M = 0.95
+_OPENING = levels(0.95)
 _ABOVE_WINDOWS_M = 2.2
 _TRIES_AT_ONCE = 256
 
@@ -86,22 +86,31 @@ def _is_clear(floor: Floor, start_L3: np.ndarray, end_L3: np.ndarray) -> np.ndar
     """Returns whether a body could pass over clutter, or over furniture where no window's head is above it."""
     clear_L = floor.can_see(start_L3, end_L3)
     ends = start_L3[clear_L], end_L3[clear_L]
-    clear_L[clear_L] = _fits(floor, *ends, CLUTTER_M, _HEAD_M) | _fits(floor, *ends, _FURNITURE_M, _ABOVE_WINDOWS_M)
+    clear_L[clear_L] = fits(floor, *ends, CLUTTER_M, _HEAD_M) | fits(floor, *ends, _FURNITURE_M, _ABOVE_WINDOWS_M)
     return clear_L
 
 
-def _fits(floor: Floor, start_L3: np.ndarray, end_L3: np.ndarray, over_m: float, under_m: float) -> np.ndarray:
-    """`over_m` counts from the higher of the two floors, so a ledge is no obstacle but a banister on it is."""
+def fits(
+    floor: Floor, start_L3: np.ndarray, end_L3: np.ndarray, over_m: float = _CHEST_M, under_m: float = _HEAD_M
+) -> np.ndarray:
+    """Returns whether a body is clear from `over_m` to `under_m` along each line, in an opening taller than a hole.
+
+    `over_m` counts from the higher of the two floors, so a ledge is no obstacle but a banister on it is.
+    """
     feet_LS3 = points_along(start_L3, end_L3)
-    top_LS3 = feet_LS3 + np.array([0, 0, under_m])
-    bottom_LS3 = feet_LS3.copy()
-    bottom_LS3[..., 2] = np.minimum(np.maximum(start_L3, end_L3)[:, 2:] + over_m, feet_LS3[..., 2] + _CHEST_M)
-    top_LS3[..., 2] = np.maximum(top_LS3[..., 2], bottom_LS3[..., 2] + _OPENING_M)
+    over_LS = np.minimum(np.maximum(start_L3, end_L3)[:, 2:] + over_m - feet_LS3[..., 2], _CHEST_M)
     across_L3 = np.cross(end_L3 - start_L3, [0, 0, 1])
-    across_L13 = (across_L3 / np.linalg.norm(across_L3, axis=1, keepdims=True))[:, None]
-    shifts = (metres * across_L13 for metres in np.linspace(-_HALF_WIDTH_M, _HALF_WIDTH_M, 5))
+    across_L13 = (across_L3 / np.linalg.norm(across_L3, axis=1, keepdims=True).clip(1e-9))[:, None]
     obstacle_V = floor.voxels.obstacle_V
-    return np.all([is_free(obstacle_V, keys_at(bottom_LS3 + s), keys_at(top_LS3 + s)) for s in shifts], axis=(0, 2))
+    fits_L = np.ones(len(feet_LS3), bool)
+    for shift_m in np.linspace(-_HALF_WIDTH_M, _HALF_WIDTH_M, 5):
+        feet_LS = keys_at(feet_LS3 + shift_m * across_L13)
+        low_LS = feet_LS + np.rint(over_LS / LEVEL_M).astype(int)
+        high_LS = feet_LS + levels(under_m)
+        upward_LS = is_free(obstacle_V, low_LS, np.maximum(high_LS, low_LS + _OPENING))
+        downward_LS = is_free(obstacle_V, np.minimum(low_LS, high_LS - _OPENING), high_LS)
+        fits_L &= (upward_LS | downward_LS).all(1)
+    return fits_L
 
 
 def _without_furniture(floor: Floor, pairs_L2: np.ndarray, area_R: np.ndarray, is_room_R: np.ndarray) -> np.ndarray:

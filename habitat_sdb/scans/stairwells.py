@@ -6,7 +6,7 @@ Shapes: C floor cells, R regions, P places on a lattice, K turns.
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
-from habitat_sdb.scans.bridges import CLUTTER_M, Bridge
+from habitat_sdb.scans.bridges import CLUTTER_M, Bridge, fits
 from habitat_sdb.scans.floor import SIDES, Floor, has_headroom
 from habitat_sdb.scans.voxels import X_STEP, Y_STEP, centres, highest, is_free, levels
 
@@ -95,6 +95,8 @@ def _turns(floor: Floor, start: int, end: int, route_P: np.ndarray) -> np.ndarra
     while len(ahead_P3) > 1:
         here_P3 = np.broadcast_to(ahead_P3[0], ahead_P3.shape)
         seen_P = floor.can_see(here_P3, ahead_P3) & (np.linalg.norm(ahead_P3 - here_P3, axis=1) <= _MAX_FLIGHT_M)
+        # A short cut must not slip through a hole in a wall. The route's own next move is known to be clear.
+        seen_P[2:] &= fits(floor, here_P3[2:], ahead_P3[2:])
         if not seen_P[1:].any():
             return None
         ahead_P3 = ahead_P3[np.flatnonzero(seen_P)[-1] :]

@@ -136,6 +136,10 @@ def _evidence(point_P3: np.ndarray, normal_P3: np.ndarray, up_3: np.ndarray) -> 
     # Unlike a raised floor, furniture is under the same ceiling as the floor beside it.
     ceiling_V = np.where(covered_V, upward_V % Y_STEP + rise_V, 0)
     raised_V = ((lower_4V >= 0) & (np.abs(ceiling_V[lower_4V] - ceiling_V) <= 1)).any(0) & (height_V > 1)
+    # The underside of a lintel or a beam is too narrow to be a table's top.
+    raised = upward_V[raised_V]
+    for offset in (X_STEP, Y_STEP, X_STEP + Y_STEP):
+        raised_V &= ~is_free(raised, upward_V + offset - 1, upward_V + offset + 1)
     roomy_V = covered_V & (height_V > 1.3)
     room_height_m = np.median(height_V[roomy_V]) if roomy_V.sum() > len(roomy_V) / 4 else 0
     if not room_height_m:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
 
 CELL_M = 0.075
 LEVEL_M = 0.05
@@ -15,6 +17,8 @@ X_STEP = 1 << 2 * _BITS
 Y_STEP = 1 << _BITS
 _SIZE_3 = np.array([CELL_M, CELL_M, LEVEL_M])
 _SAMPLE_SPACING_M = 0.06
+_BLOCK_VOXELS = 2
+_SCRAP_VOXELS = 12
 _CHUNK_POINTS = 1 << 20
 _MIN_LEVEL = np.cos(np.radians(45))
 
@@ -66,7 +70,18 @@ def voxelise(corners_T33: np.ndarray) -> Voxels:
     upward_V = _occupied(corners_T33[level_T & (normal_T3[:, 2] > 0)])
     obstacle_V = np.union1d(upward_V, _occupied(corners_T33[~level_T]))
     solid_V = np.union1d(obstacle_V, _occupied(corners_T33[level_T & (normal_T3[:, 2] < 0)]))
-    return Voxels(solid_V, obstacle_V, upward_V)
+    scraps = _scraps(solid_V)
+    return Voxels(*(keys[is_free(scraps, keys, keys)] for keys in (solid_V, obstacle_V, upward_V)))
+
+
+def _scraps(solid_V: np.ndarray) -> np.ndarray:
+    """Returns the voxels of the small pieces that a scanner leaves floating in the air."""
+    blocks, block_V = np.unique(keys_at(centres(solid_V) / _BLOCK_VOXELS), return_inverse=True)
+    beside = [blocks + offset for offset in (X_STEP, Y_STEP, X_STEP + Y_STEP, X_STEP - Y_STEP)]
+    touching = np.stack([highest(blocks, blocks, blocks + 1), *(highest(blocks, key - 1, key + 1) for key in beside)])
+    pairs = np.nonzero(touching >= 0)[1], touching[touching >= 0]
+    piece_V = connected_components(coo_matrix((np.ones(len(pairs[0]), bool), pairs), (len(blocks),) * 2))[1][block_V]
+    return solid_V[np.bincount(piece_V)[piece_V] <= _SCRAP_VOXELS]
 
 
 def _occupied(corners_T33: np.ndarray) -> np.ndarray:
