@@ -61,7 +61,9 @@ def score(
 
     caveats = split_caveats(folder, dataset, split)
     caveats += filter(None, [box_misfit(folder, dataset, split, episodes)])
-    notes = [f"{len(read.trajectories):,} of {len(episodes):,} episodes", *(f"{caveat}." for caveat in caveats)]
+    annotations = folder.annotations(dataset, split)
+    notes = [f"{len(read.trajectories):,} of {len(episodes):,} episodes of {annotations}"]
+    notes += [f"{caveat}." for caveat in caveats]
     wrong_form = form_problems(file, layout) if dataset in LEADERBOARDS else []
     unfit = []
     if dataset in LEADERBOARDS and not scores:
@@ -78,7 +80,7 @@ def score(
     if not scores:
         ready = "" if unfit or wrong_form else f" The predictions are valid. {how_to_submit(dataset)}".rstrip()
         notes.append(f"{split} has no public goals, so there are no scores.{ready}")
-    details: dict[str, Any] = {"split": split, "episodes": len(read.trajectories)}
+    details: dict[str, Any] = {"split": split, "episodes": len(read.trajectories), "annotations": str(annotations)}
     if caveats:
         details["caveats"] = caveats
     if wrong_form or unfit:

@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
             raise UserError(f"{result.split} has no public goals, so --per-episode would have no scores. Leave it out.")
         write_json(output, [{key: row[key] for key in ("instr_id", *result.scores)} for row in result.episodes])
     if arguments.json:
-        # The first note counts the episodes, which the JSON does too.
+        # The first note counts the episodes and names their file, which the JSON does too.
         for note in result.notes[1:]:
             print(note, file=sys.stderr)
         print(json.dumps(result.scores | result.details))

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.configs.datasets import REGISTERED, layout_of, names_a_file
 from habitat_sdb.data.boxes import Boxes, BoxFile, read_boxes
@@ -75,6 +75,7 @@ _BOX_REMEDIES = {
     "reverie": "Download it with `habitat-sdb data fetch reverie`.",
     "soon": "Give a detector's boxes there, or the stored file as vision.objects=filtered_butd_bboxes.hdf5.",
 }
+_BACKUP_ENDINGS = (".bak", ".backup", ".old", ".orig", ".tmp", ".swp", "~")
 ADDED_EPISODES = Path("datasets", "added")
 _WITH_OBJECTS = ".objects"
 _DATA_REMEDY = "Name the data folder with --data or HABITAT_SDB_DATA."
@@ -143,7 +144,10 @@ class DataFolder:
         names = [name for own in splits for pattern in patterns for name in _plain_or_gzipped(pattern.format(own))]
         folders = self._annotation_folders(dataset)
         there = _splits_in(folders, patterns)
-        return _find(folders, names, f"The splits there are {', '.join(there)}." if there else _DATA_REMEDY)
+        file = _find(folders, names, f"The splits there are {', '.join(there)}." if there else _DATA_REMEDY)
+        # Names without a wildcard are listed in order of preference. Nothing ranks a wildcard's matches.
+        rivals = [path for name in names if "*" in name for path in _matches(file.parent, name)]
+        return _the_one_meant(split, rivals) if file in rivals else file
 
     def beside_annotations(self, dataset: str, name: str, remedy: str = "Give its path.") -> Path:
         """Returns a file by its path or, failing that, by its name among a benchmark's annotations."""
@@ -224,11 +228,13 @@ class DataFolder:
         """Returns the folders to search. A root may also be a codebase's checkout, which keeps them in datasets/."""
         if override:
             return [Path(override).expanduser()]
-        bases = [root / inner for root in self.roots for inner in ("", "datasets")]
-        # Of several releases, the newest comes first.
-        others = [folder for base in bases for place in places for folder in sorted(base.glob(str(place)))[::-1]]
-        first = [root / places[0] for root in self.roots]
-        return list(dict.fromkeys([*first, *(folder for folder in others if folder.is_dir())]))
+        folders = []
+        for root in self.roots:
+            bases = root, root / "datasets"
+            # Of several releases, the newest comes first.
+            others = [folder for base in bases for place in places for folder in sorted(base.glob(str(place)))[::-1]]
+            folders += [root / places[0], *filter(Path.is_dir, others)]
+        return list(dict.fromkeys(folders))
 
 
 def open_data(config: DataConfig, dataset: str) -> DataFolder:
@@ -277,12 +283,30 @@ def _splits_in(folders: Sequence[Path], patterns: Sequence[str]) -> list[str]:
     return sorted({min(splits, key=len) for splits in readings.values()})
 
 
+def _matches(folder: Path, name: str) -> list[Path]:
+    """Returns the files that fit a glob pattern, but for hidden ones and the backups that a last wildcard takes in."""
+    backups = _BACKUP_ENDINGS if name.removesuffix(".gz").endswith("*") else ()
+    paths = (path for path in sorted(folder.glob(name)) if path.exists() and not path.name.startswith("."))
+    return [path for path in paths if not path.name.lower().removesuffix(".gz").endswith(backups)]
+
+
+def _the_one_meant(split: str, files: Sequence[Path]) -> Path:
+    """Returns the only file that can be a split's. One with a further word, as in SPLIT.copy.json, gives way."""
+    # A plain file sorts before its gzipped copy, and so replaces it here.
+    by_name = {file.name.removesuffix(".gz"): file for file in sorted(files, reverse=True)}
+    exact = [file for name, file in by_name.items() if Path(name).stem.endswith(split)]
+    meant = sorted(exact or by_name.values())
+    if len(meant) > 1:
+        names = name_a_few(file.name for file in meant)
+        raise UserError(f"{meant[0].parent} has several files for the split {split}: {names}. Keep only one there.")
+    return meant[0]
+
+
 def _find(folders: Sequence[Path], names: Sequence[str], remedy: str) -> Path:
     """Returns the first file in the first folder that has one. `names` are glob patterns."""
     for folder in folders:
         for name in names:
-            for path in sorted(folder.glob(name)):
-                if path.exists() and not path.name.startswith("."):
-                    return path
+            for path in _matches(folder, name):
+                return path
     searched = [folder for folder in folders if folder.is_dir()] or folders[:1]
     raise UserError(f"{names[0]} is not in {' or '.join(map(str, searched))}. {remedy}")

@@ -91,7 +91,9 @@ def test_a_form_that_the_leaderboard_would_misread_is_named_and_converted(
 
 def test_one_viewpoint_a_step_is_enough_but_a_byte_order_mark_or_half_a_split_is_not(score, tmp_path):
     file = write(tmp_path / "p.json", [{"instr_id": "1_0", "trajectory": [[viewpoint] for viewpoint in WALK]}])
-    assert json.loads(score(file, "r2r", "--json")[1]) == {"split": "test", "episodes": 1}
+    annotations = str(tmp_path / "datasets/r2r/R2R_test.json")
+    assert json.loads(score(file, "r2r", "--json")[1]) == {"split": "test", "episodes": 1, "annotations": annotations}
+    assert f"1 of 1 episodes of {annotations}" in score(file, "r2r")[1]
     file.write_text(file.read_text(), "utf-8-sig")
     write(tmp_path / "datasets/r2r/R2R_test.json", [path_record(number, length=1) for number in (1, 2)])
     problems = json.loads(score(file, "r2r", "--json", "--partial")[1])["leaderboard_problems"]

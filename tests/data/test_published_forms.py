@@ -12,6 +12,7 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import read_records
 from habitat_sdb.common.hub import model_file
 from habitat_sdb.configs.data import BenchmarkConfig, DataConfig
+from habitat_sdb.configs.datasets import REGISTERED
 from habitat_sdb.configs.loading import load_config
 from habitat_sdb.configs.paths import pin_paths
 from habitat_sdb.configs.vision import VisionConfig
@@ -60,6 +61,30 @@ def test_a_published_file_is_found_where_it_lies(data, tmp_path, dataset, split,
     write(tmp_path / "SOON/annotations/bert_enc/test_enc.jsonl", [])
     file = write(tmp_path / place, [path_record(**fields)])
     assert data.annotations(dataset, split) == file and len(read_episodes(data, dataset, split)) == 1
+
+
+@pytest.mark.parametrize("place", ["R2R/annotations/R2R_test_enc.json", "datasets/R2R_VLNCE_v1-3/test/test.json"])
+def test_the_first_data_folder_wins_whatever_its_layout(tmp_path, place):
+    files = {"theirs": write(tmp_path / "theirs" / place, []), "ours": tmp_path / "ours/datasets/r2r/R2R_test.json"}
+    write(files["ours"], [])
+    for order in (["theirs", "ours"], ["ours", "theirs"]):
+        data = DataFolder(DataConfig([str(tmp_path / name) for name in order]))
+        assert data.annotations("r2r", "test") == files[order[0]]
+
+
+def test_a_split_is_not_read_from_its_backup_and_two_equal_files_are_both_named(data, tmp_path, monkeypatch):
+    monkeypatch.setitem(REGISTERED, "errands", "r2r")
+    folder = tmp_path / "datasets/errands"
+    for ending in ("backup.json", "bak", "json", "json.gz", "json.bak", "json~"):
+        write(folder / f"val.{ending}", [])
+    assert data.annotations("errands", "val") == folder / "val.json"
+    write(folder / "val.csv", [])
+    with pytest.raises(UserError, match=r"val\.csv, val\.json\. Keep only one"):
+        data.annotations("errands", "val")
+    for release in ("v1-2", "v1-3"):
+        write(tmp_path / f"datasets/r2r/R2R_VLNCE_{release}_test.json", [])
+    with pytest.raises(UserError, match=r"v1-2_test\.json, R2R_VLNCE_v1-3"):
+        data.annotations("r2r", "test")
 
 
 def test_a_missing_split_lists_those_that_are_there(data, tmp_path):
