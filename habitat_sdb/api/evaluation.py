@@ -1,6 +1,7 @@
 """`habitat_sdb.evaluate`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ from habitat_sdb.common.errors import UserError, counted, name_a_few
 from habitat_sdb.common.files import PathLike
 from habitat_sdb.configs.loading import Overrides
 from habitat_sdb.data.benchmarks.splits import split_caveats
-from habitat_sdb.data.episodes import spread_sample
-from habitat_sdb.data.submissions import how_to_submit
+from habitat_sdb.data.episodes import Episode, spread_sample
+from habitat_sdb.data.submissions import how_to_submit, split_problems
 from habitat_sdb.policies.model import Model
 from habitat_sdb.reports.plan_change import plan_change
 from habitat_sdb.reports.tables import picture_label
@@ -150,7 +151,7 @@ def _notes(job: EvaluationJob, evaluation: Evaluation, details: dict[str, Any]) 
         by_step = " ".join(f"{rate:.2f}" for rate in spcr["by_step"])
         notes.append(f"SPCR {spcr.get('mean', 0):.2f} (std {spcr.get('std', 0):.2f}); by step: {by_step}")
     if not evaluation.scores:
-        flaw = _why_no_submission(job, len(evaluation.episodes))
+        flaw = _why_no_submission(job, evaluation.episodes)
         if details["adapted_to"]:
             flaw = "the agent has seen its houses"
         advice = (
@@ -163,9 +164,12 @@ def _notes(job: EvaluationJob, evaluation: Evaluation, details: dict[str, Any]) 
     return notes
 
 
-def _why_no_submission(job: EvaluationJob, episodes: int) -> str | None:
+def _why_no_submission(job: EvaluationJob, episodes: Sequence[Episode]) -> str | None:
     benchmark = job.config.benchmark
-    if episodes < job.split_size or benchmark.languages:
+    problems = split_problems(benchmark.name, job.annotations, episodes)
+    if problems:
+        return "; ".join(problems)
+    if len(episodes) < job.split_size or benchmark.languages:
         return "it covers only part of the split"
     if benchmark.shuffle_instructions or job.config.vision.blank:
         return "it is a control"

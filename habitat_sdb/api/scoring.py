@@ -10,14 +10,14 @@ from habitat_sdb.api.results import Result, episode_rows
 from habitat_sdb.api.settings import DataFolders, data_roots
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import PathLike, write_bytes
-from habitat_sdb.common.outputs import check_output
+from habitat_sdb.common.outputs import check_writable
 from habitat_sdb.configs.data import DataConfig, check_dataset
-from habitat_sdb.configs.datasets import layout_of
+from habitat_sdb.configs.datasets import WITH_OBJECTS, layout_of
 from habitat_sdb.data.benchmarks.splits import box_misfit, read_episodes, split_caveats
-from habitat_sdb.data.episodes import Episode, has_goals
+from habitat_sdb.data.episodes import Episode, PredictedObject, has_goals
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Predictions, read_predictions, write_predictions
-from habitat_sdb.data.submissions import LEADERBOARDS, form_problems, how_to_submit, split_problems
+from habitat_sdb.data.submissions import LEADERBOARDS, check_object_keys, form_problems, how_to_submit, split_problems
 
 
 def score(
@@ -44,6 +44,8 @@ def score(
     folder = open_data(DataConfig(roots=data_roots(data)), dataset)
     episodes = read_episodes(folder, dataset, split, languages)
     read = read_predictions(file, episodes, folder, partial)
+    if layout in WITH_OBJECTS:
+        check_object_keys(file, layout, converting=bool(submission))
     if (file.resolve().parent.parent / "provenance").is_dir():
         from habitat_sdb.api.sources import check_fits
 
@@ -66,8 +68,8 @@ def score(
     notes += [f"{caveat}." for caveat in caveats]
     wrong_form = form_problems(file, layout) if dataset in LEADERBOARDS else []
     unfit = []
-    if dataset in LEADERBOARDS and not scores:
-        unfit = split_problems(layout, episodes)
+    if dataset in LEADERBOARDS and (submission or not scores):
+        unfit = split_problems(dataset, annotations, episodes)
         if languages or len(read.trajectories) < len(episodes):
             unfit.append("it covers only part of the split")
     if wrong_form:
@@ -75,6 +77,8 @@ def score(
         notes.append(f"The leaderboard will not read this form as we do: {'; '.join(wrong_form)}.{remedy}")
     if submission:
         notes.append(f"Wrote {submission} in the leaderboard's form.")
+    if layout in WITH_OBJECTS and set(read.predicted_objects.values()) == {PredictedObject()}:
+        notes.append("No prediction names an object, so none can be grounded.")
     if unfit:
         notes.append(f"This is not for a leaderboard: {'; '.join(unfit)}.")
     if not scores:
@@ -100,5 +104,8 @@ def _write_submission(
         converted = Path(scratch, "submission.json")
         write_predictions(converted, dataset, predictions, predicted, data)
         content = converted.read_bytes()
-    check_output("--submission", file, lambda earlier: earlier.read_bytes() == content)
+    check_writable("--submission", [file.parent])
+    # An earlier conversion cannot be told from a user's own predictions, so it is kept too.
+    if file.exists() and file.stat().st_size and not (file.is_file() and file.read_bytes() == content):
+        raise UserError(f"--submission would overwrite {file}, which has other content. Delete it, or name another.")
     write_bytes(file, content)

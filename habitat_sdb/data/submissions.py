@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.files import read_records
-from habitat_sdb.data.episodes import Episode
-from habitat_sdb.data.predictions import soon_description
+from habitat_sdb.data.benchmarks.files import is_habitats
+from habitat_sdb.data.episodes import Episode, has_goals
+from habitat_sdb.data.predictions import Prediction, soon_description
 
 LEADERBOARDS = {
     "r2r": "R2R's leaderboard is https://eval.ai/web/challenges/challenge-page/97.",
@@ -32,14 +34,38 @@ def form_problems(file: Path, layout: str) -> list[str]:
     return list(dict.fromkeys(problems))
 
 
-def split_problems(layout: str, episodes: Sequence[Episode]) -> list[str]:
-    """Returns why no form of predictions for these test episodes would be scored rightly."""
+def split_problems(dataset: str, annotations: Path, episodes: Sequence[Episode]) -> list[str]:
+    """Returns why the leaderboard would score no form of predictions for these episodes rightly."""
+    if dataset == "r2r" and is_habitats(annotations):
+        return ["its episodes are VLN-CE's, put back on the graph, and not R2R's own"]
+    if dataset != "soon" or has_goals(episodes):
+        return []
     houses = defaultdict(set)
     for episode in episodes:
         houses[soon_description(episode)].add(episode.scan)
-    if layout == "soon" and max(map(len, houses.values())) > 1:
+    if max(map(len, houses.values())) > 1:
         return ["this split's path ids do not begin with their descriptions' numbers, so use DUET's test_v2"]
     return []
+
+
+def check_object_keys(file: Path, layout: str, converting: bool) -> None:
+    """Refuses REVERIE's or SOON's predictions that seem to name their objects under a key that is not read."""
+    entries = read_records(file, dict)
+    bare = [entry for entry in entries if not _names_object(entry, layout)]
+    unread = sorted({key for entry in bare for key in entry}.difference(Prediction.__struct_fields__))
+    # A conversion drops every unread key. If no entry names an object, any of them may have held it.
+    suspects = unread if converting and len(bare) == len(entries) else [key for key in unread if "obj" in key.lower()]
+    if suspects:
+        place = "`predObjId`" if layout == "reverie" else "`obj_heading` and `obj_elevation` in each walk"
+        keys = name_a_few(f"`{key}`" for key in suspects)
+        raise UserError(f"{file} has entries with {keys}, which is not read, and no object. Give objects as {place}.")
+
+
+def _names_object(entry: dict[str, Any], layout: str) -> bool:
+    if layout == "reverie":
+        return "predObjId" in entry or "pred_objid" in entry
+    walks = entry.get("trajectory") or []
+    return isinstance(walks, dict) or any(isinstance(walk, dict) for walk in walks)
 
 
 def _container_problems(file: Path, layout: str) -> Iterator[str]:

@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from tests.data.hallways import VIEWPOINTS, path_record, write, write_hallways
+from tests.data.hallways import VIEWPOINTS, continuous, path_record, write, write_hallways
 
 WALK = VIEWPOINTS[:4]
 NESTED = [["v0"], ["v1", "v2"], [], ["v3"]]
@@ -119,3 +119,31 @@ def test_soons_older_test_split_is_not_for_the_leaderboard(score, tmp_path):
     write(tmp_path / "datasets/soon/test_v2_enc.jsonl", records)
     entries = [{"instr_id": f"4-{number}_0", "trajectory": {"path": STEPS} | POINTING} for number in (0, 1)]
     assert "use DUET's test_v2" in score(write(tmp_path / "p.json", entries), "soon")[1]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "key"), [("reverie", "pred_obj_id"), ("reverie", "target"), ("soon", "obj_heading")]
+)
+def test_objects_under_an_unread_key_are_not_converted_to_none(score, tmp_path, dataset, key):
+    entry = {"instr_id": "1_0" if dataset == "reverie" else "7-0_0", "trajectory": STEPS}
+    converted = tmp_path / "submission.json"
+    assert f"`{key}`" in score(write(tmp_path / "p.json", [entry | {key: 12}]), dataset, "--submission", converted)[2]
+    assert not converted.exists()
+    assert "No prediction names an object" in score(write(tmp_path / "p.json", [entry]), dataset)[1]
+
+
+def test_part_of_a_split_with_goals_is_no_submission_and_an_earlier_one_is_kept(score, tmp_path):
+    write(tmp_path / "datasets/r2r/R2R_test.json", [path_record(1), path_record(2)])
+    options = ["r2r", "--partial", "--submission", tmp_path / "k.json"]
+    assert (
+        "not for a leaderboard"
+        in score(write(tmp_path / "p.json", [{"instr_id": "1_0", "trajectory": STEPS}]), *options)[1]
+    )
+    other = write(tmp_path / "p.json", [{"instr_id": "2_0", "trajectory": STEPS}])
+    assert "has other content. Delete it" in score(other, *options)[2] and "1_0" in options[-1].read_text()
+
+
+def test_continuous_episodes_are_not_for_r2rs_leaderboard(score, tmp_path):
+    write(tmp_path / "datasets/r2r/R2R_test.json", continuous([(0, 0)]))
+    out = score(write(tmp_path / "p.json", [{"instr_id": "1_0", "trajectory": STEPS}]), "r2r")[1]
+    assert "not for a leaderboard: its episodes are VLN-CE's" in out and "eval.ai" not in out

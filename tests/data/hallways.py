@@ -35,6 +35,15 @@ def path_record(path_id=1, scan="hall", length=5, **fields):
     return record | {"instructions": [f"Walk to door {path_id}."]} | fields
 
 
+def continuous(points, **instruction):
+    """Returns a file of VLN-CE's with one episode, through these points of the floor."""
+    instruction["instruction_text"] = "Go."
+    episode = {"trajectory_id": 1, "scene_id": "mp3d/hall/hall.glb", "instruction": instruction}
+    positions = [[x, 0, -y] for x, y in points]
+    episode |= {"start_position": positions[0], "start_rotation": [0, 0, 0, 1], "reference_path": positions}
+    return {"instruction_vocab": {"word2idx_dict": {"language": 1, "dialog": 2}}, "episodes": [episode]}
+
+
 def write(file, content):
     """Writes JSON, or JSON Lines where the name says so."""
     file.parent.mkdir(parents=True, exist_ok=True)

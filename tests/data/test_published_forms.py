@@ -22,7 +22,7 @@ from habitat_sdb.data.episodes import Target
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.data.houses import House
 from habitat_sdb.vision.stored import StoredFeatures
-from tests.data.hallways import VIEWPOINTS, path_record, write, write_features, write_graph, write_hallways
+from tests.data.hallways import VIEWPOINTS, continuous, path_record, write, write_features, write_graph, write_hallways
 from tests.helpers import CPU
 
 RXR = {"instruction_id": 31, "instruction": "Go on.", "language": "en-US"}
@@ -33,13 +33,6 @@ WALK_ON = [101, 3328, 2006, 1012, 102]
 @pytest.fixture
 def data(tmp_path):
     return write_hallways(tmp_path)
-
-
-def continuous(points):
-    episode = {"trajectory_id": 1, "scene_id": "mp3d/hall/hall.glb", "instruction": {"instruction_text": "Go."}}
-    positions = [[x, 0, -y] for x, y in points]
-    episode |= {"start_position": positions[0], "start_rotation": [0, 0, 0, 1], "reference_path": positions}
-    return {"instruction_vocab": {"word_list": []}, "episodes": [episode]}
 
 
 @pytest.mark.parametrize(
