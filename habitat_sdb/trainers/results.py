@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,16 @@ from habitat_sdb.configs.datasets import layout_of, names_a_file
 from habitat_sdb.configs.loading import flatten, is_under, to_settings
 from habitat_sdb.configs.paths import absolute_split
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.data.benchmarks.files import is_habitats
 from habitat_sdb.data.benchmarks.splits import load_split, split_caveats
 from habitat_sdb.data.episodes import Episode, spread_sample
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import write_predictions
 from habitat_sdb.policies.model import Model
+from habitat_sdb.runs.changes import trained_config
 from habitat_sdb.runs.checkpoint import Checkpoint, with_personal_models
 from habitat_sdb.runs.folder import RunFolder
-from habitat_sdb.runs.inputs import split_digests
+from habitat_sdb.runs.inputs import episodes_digest, split_digests
 from habitat_sdb.runs.origin import Origin
 from habitat_sdb.runs.progress import Progress
 from habitat_sdb.runs.tensor_files import tensors_digest
@@ -68,7 +71,8 @@ class EvaluationJob:
         self.split_size = len(whole)
         self.provenance = _provenance(self.origin, self.split, spread_sample(whole, config.eval.episodes), data)
         self.provenance.notes |= {"checkpoint": str(self.checkpoint.path.absolute()), "runner": self.runner}
-        self.slot = _slot(run, self.origin, self.split, self.provenance)
+        other_data = _is_other_data(trained_config(self.checkpoint), config, self.split, whole, data)
+        self.slot = _slot(run, self.origin, self.split, self.provenance, other_data)
 
     @property
     def done(self) -> bool:
@@ -138,7 +142,24 @@ def _provenance(origin: Origin, split: str, episodes: Sequence[Episode], data: D
     return Provenance(request=request, source=origin.source, notes=notes)
 
 
-def _slot(run: RunFolder, origin: Origin, split: str, provenance: Provenance) -> Slot:
+def _is_other_data(trained: Config, config: Config, split: str, episodes: Sequence[Episode], data: DataFolder) -> bool:
+    """Returns whether a split of which the run holds no digest differs from the one in the run's own data folders."""
+    name = config.benchmark.name
+    if f"episodes of {split}" in trained.inputs or name != trained.benchmark.name or names_a_file(split):
+        return False
+    own = open_data(trained.data, name)
+    with suppress(UserError):
+        own.annotations(name, split)
+        if config.data.with_changes({"roots": config.data.roots[: len(trained.data.roots)]}) == trained.data:
+            return False
+        if episodes_digest(load_split(own, config.benchmark, split), own) != episodes_digest(episodes, data):
+            return True
+        return split_digests(split, episodes, config.vision, own) != split_digests(split, episodes, config.vision, data)
+    # The run's data has moved, or lacks this split. VLN-CE's episodes are still never R2R's own.
+    return name == "r2r" and is_habitats(data.annotations(name, split))
+
+
+def _slot(run: RunFolder, origin: Origin, split: str, provenance: Provenance, other_data: bool = False) -> Slot:
     """Names a result's files.
 
     Only the run's own agent, on the whole of the data that it knows by that name, gets the split's bare name.
@@ -153,6 +174,8 @@ def _slot(run: RunFolder, origin: Origin, split: str, provenance: Provenance) ->
         return slot.tagged(tag_of(provenance.request))
     if names_a_file(split):
         return slot.tagged(tag_of(split)).taken_for(provenance)
+    if other_data:
+        return slot.tagged(tag_of(provenance.request))
     if inputs.items() <= config.inputs.items():
         return slot.taken_for(provenance) if origin.elsewhere else slot
     if inputs.keys() <= config.inputs.keys() and not (origin.changes or origin.chosen or origin.resampled):

@@ -1,8 +1,10 @@
 """Several sets of houses in one run, files of millions of episodes, and benchmarks other than a run's own."""
 
 import json
+import re
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -24,8 +26,8 @@ from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.runs.inputs import episodes_digest
 from habitat_sdb.trainers.learner import EpisodeSampler
 from habitat_sdb.trainers.mixing import MixSchedule
-from tests.data.hallways import VIEWPOINTS, path_record, write, write_features, write_graph, write_hallways
-from tests.small_runs import BRIEF
+from tests.data.hallways import VIEWPOINTS, continuous, path_record, write, write_features, write_graph, write_hallways
+from tests.small_runs import BRIEF, rewrite
 
 TRAIN = ["train", "demo", *BRIEF, "benchmark=r2r", "vision.houses=matterport3d", "vision.source=own.hdf5"]
 MIX = ["benchmark.mix.more.split=more.json", "benchmark.mix.more.ratio=2", "benchmark.mix.more.source=more.hdf5"]
@@ -176,3 +178,20 @@ def test_a_run_is_evaluated_on_another_benchmark_and_on_a_users_own(root, cli, r
     assert "trained to find its objects" in refused("eval", "run", "benchmark=reverie")
     assert "must be one of r2r" in refused("eval", "run", "benchmark=cvdn")
     assert cli(*TRAIN, "benchmark=errands", "benchmark.train_split=val_unseen", "--out", "own")[0] == 0
+
+
+def test_a_run_without_digests_keeps_its_bare_names_for_its_own_data(root, cli, tmp_path):
+    def name(split, *folders):
+        out = cli("eval", "run", "--split", split, "--json", *(f"--data={folder}" for folder in folders))[1]
+        return Path(json.loads(out)["predictions"]).name
+
+    assert cli(*TRAIN, "--out", "run")[0] == 0
+    for checkpoint in Path("run/checkpoints").iterdir():
+        rewrite(checkpoint, lambda config, *_: config.pop("inputs"))
+    shutil.rmtree("run/provenance")
+    write(tmp_path / "other/R2R/annotations/R2R_val_unseen.json", [path_record(3)])
+    assert re.fullmatch(r"val_unseen\.\w{6}\.json", name("val_unseen", "other", root))
+    assert name("val_unseen", shutil.copytree(root, "copy")) == "val_unseen.json"
+    write(tmp_path / "other/R2R_VLNCE_v1-3/test/test.json", continuous([(0, 0)]))
+    out = cli("eval", "run", "--split", "test", "--data", "other", "--data", root)[1]
+    assert re.search(r"test\.\w{6}\.json, which is not for a leaderboard", out) and "Submit" not in out
