@@ -148,6 +148,7 @@ def test_an_identical_repeat_counts_once_and_only_training_takes_another(data, t
         ({"inst_idx": 1, "scan": "hall", "dialog_history": [], "planner_path": VIEWPOINTS}, "dialogue"),
         (path_record(objId=3), "Read it as reverie"),
         (path_record(bboxes=[], **SOON), "Read it as soon"),
+        (path_record(**RXR), "Read it as rxr"),
     ],
 )
 def test_another_benchmarks_file_is_refused_as_that(data, tmp_path, record, named):
@@ -155,6 +156,17 @@ def test_another_benchmarks_file_is_refused_as_that(data, tmp_path, record, name
         read_episodes(data, "r2r", str(write(tmp_path / "theirs.json", [record])))
     quoting = path_record(instructions=[json.dumps(record)])
     assert read_episodes(data, "r2r", str(write(tmp_path / "ours.json", [quoting])))
+
+
+def test_rxr_ce_and_r4r_under_r2rs_name_may_train_but_not_score(data, tmp_path):
+    joined = [path_record(first_path_id=2)]
+    rxr_ce = continuous([(0, 0), (0, 2)], instruction_id="5", language="en-US")
+    for content, named in ((rxr_ce, "RxR-CE"), (joined, "read it as r4r")):
+        write(tmp_path / "datasets/r2r/R2R_val_seen.json", content)
+        with pytest.raises(UserError, match=named):
+            read_episodes(data, "r2r", "val_seen")
+        assert load_training_split(data, BenchmarkConfig(), "val_seen")
+    assert read_episodes(data, "r2r", str(write(tmp_path / "R4R_val_seen.json", joined)))
 
 
 def test_boxes_of_another_release_may_train_but_not_score(data, tmp_path, cli):

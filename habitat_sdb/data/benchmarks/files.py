@@ -36,6 +36,8 @@ _MARKS = {
     "objId": ("REVERIE", "reverie"),
     "annotator_id": ("RxR", "rxr"),
 }
+# Copies of RxR's files often drop `annotator_id`. No other benchmark has both of these.
+_RXR_KEYS = {"instruction_id", "language"}
 _READ_ERRORS = (OSError, EOFError, zlib.error)
 
 
@@ -67,13 +69,15 @@ def iter_records(data: DataFolder, dataset: str, file: Path, training: bool = Fa
     if is_habitats(file):
         if schema is not PathRecord:
             raise UserError(f"{file} holds Habitat's episodes, which are read only as R2R's. Use {layout}'s own file.")
+        if _keys(file) >= _RXR_KEYS and not training:
+            raise UserError(f"{file} holds RxR-CE's episodes, which are not R2R's. Read RxR's own guide file as rxr.")
         return read_habitat_r2r(file, data)
     _refuse_other_benchmarks(file, layout, training)
     return _checked(_streamed(file), schema, file) if is_large(file) else read_records(file, schema)
 
 
 def _refuse_other_benchmarks(file: Path, layout: str, training: bool) -> None:
-    keys = set(re.findall(r'"(\w+)"\s*:\s*(?!null|\s)', _head(file)))
+    keys = _keys(file)
     if layout in _RECORDS and any(key in keys and own == layout for key, (_, own) in _MARKS.items()):
         return
     for key, (benchmark, own_layout) in _MARKS.items():
@@ -86,6 +90,18 @@ def _refuse_other_benchmarks(file: Path, layout: str, training: bool) -> None:
             )
         if not training:
             raise UserError(f"{file} is a file of {benchmark}, as its `{key}` shows. Read it as {own_layout}.")
+    if training:
+        return
+    if layout != "rxr" and keys >= _RXR_KEYS:
+        raise UserError(f"{file} is a file of RxR, as its `instruction_id` and `language` show. Read it as rxr.")
+    # R4R has R2R's layout and rules, so its file misleads only under R2R's name.
+    if layout == "r2r" and "first_path_id" in keys and file.name.startswith("R2R_"):
+        raise UserError(f"{file} is a file of R4R, as its `first_path_id` shows. Rename it, and read it as r4r.")
+
+
+def _keys(file: Path) -> set[str]:
+    """Returns the keys that have a value near the start of a file."""
+    return set(re.findall(r'"(\w+)"\s*:\s*(?!null|\s)', _head(file)))
 
 
 def _open(file: Path) -> Any:
