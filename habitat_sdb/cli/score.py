@@ -1,6 +1,7 @@
 """`habitat-sdb score`."""
 
 import json
+import os
 import sys
 from argparse import Namespace
 
@@ -27,6 +28,9 @@ def run(arguments: Namespace) -> None:
         check_output("--per-episode", output, lambda earlier: read_json(earlier, list[_Scored]))
         if arguments.submission and output.resolve() == arguments.submission.resolve():
             raise UserError("--per-episode and --submission name the same file. Give each its own.")
+    if arguments.plugins:
+        # As for `plugins=`, a module may lie in the current folder.
+        sys.path.append(os.getcwd())
     import_plugins(arguments.plugins)
     result = score(
         arguments.predictions,

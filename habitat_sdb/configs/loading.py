@@ -231,9 +231,14 @@ def import_plugins(modules: Any) -> None:
     """Imports the modules of the `plugins` setting, which register what they add."""
     if not isinstance(modules, list):
         raise UserError(f"plugins must be a list, such as [{modules}].")
-    for module in modules:
+    for module in map(str, modules):
+        if not module or module.startswith(".") or module.endswith(".py") or "/" in module:
+            raise UserError(
+                f"The plug-in {module!r} must be a module's name: leave out .py, and put its folder on PYTHONPATH "
+                "if it is not the current one."
+            )
         try:
-            importlib.import_module(str(module))
+            importlib.import_module(module)
         except ModuleNotFoundError as error:
             raise UserError(f"Cannot import the plug-in {module}: {error}. Is it on PYTHONPATH?") from error
 

@@ -1,10 +1,17 @@
+import gzip
 import json
+import re
+import sys
+from pathlib import Path
 
 import pytest
 
 from habitat_sdb.configs.data import DataConfig
+from habitat_sdb.configs.datasets import REGISTERED
+from habitat_sdb.data.benchmarks.registry import READERS
 from habitat_sdb.data.benchmarks.splits import read_episodes
 from habitat_sdb.data.folder import open_data
+from tests.data.hallways import write, write_hallways
 
 OPTIONS = ["--dataset", "demo", "--split", "val_seen"]
 
@@ -51,3 +58,28 @@ def test_partial_scores_what_is_there_and_the_input_is_safe(perfect, tmp_path, c
     scores = json.loads(cli("score", file, *OPTIONS, "--partial", "--json")[1])
     assert (scores["episodes"], scores["spl"]) == (3, pytest.approx(1))
     assert "would overwrite" in refused("score", file, *OPTIONS, "--partial", "--per-episode", file)
+
+
+def test_the_manuals_reader_is_found_in_the_current_folder_and_its_faults_are_named(
+    tmp_path, monkeypatch, cli, refused
+):
+    manual = (Path(__file__).parents[2] / "docs/benchmarks.md").read_text()
+    (tmp_path / "my_errands.py").write_text(re.search(r"(?s)# my_benchmark.py(.*?)```", manual)[1])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
+    # This has the registration undone when the test ends.
+    monkeypatch.setitem(REGISTERED, "errands", "r2r")
+    write_hallways(tmp_path)
+    file = write(
+        tmp_path / "datasets/errands/val.json.gz",
+        [{"id": 1, "house": "hall", "viewpoints": ["v0", "v1"], "messages": ["Go."]}],
+    )
+    file.write_bytes(gzip.compress(file.read_bytes()))
+    write(tmp_path / "p.json", [{"instr_id": "1_0", "trajectory": ["v0", "v1"]}])
+    command = ["score", "p.json", "--dataset", "errands", "--split", "val", "--data", ".", "--json", "--plugins"]
+    assert "leave out .py" in refused(*command, "my_errands.py")
+    assert json.loads(cli(*command, "my_errands")[1])["spl"] == 1
+    file.write_bytes(gzip.compress(b"[{}]"))
+    assert re.search(r"errands cannot read .*KeyError: 'id' \(my_errands.py, line", refused(*command, "my_errands"))
+    monkeypatch.setitem(READERS, "errands", lambda file: None)
+    assert "plug-in errands returned None" in refused(*command, "my_errands")

@@ -63,9 +63,9 @@ def iter_records(data: DataFolder, dataset: str, file: Path, training: bool = Fa
         return read_records(file, PathRecord)
     schema = _RECORDS.get(layout, PathRecord)
     if dataset in REGISTERED:
-        from habitat_sdb.data.benchmarks.registry import READERS
+        from habitat_sdb.data.benchmarks.registry import read_registered
 
-        return _checked(READERS[dataset](file), schema, file)
+        return _checked(read_registered(dataset, file), schema, f"{file}, as the plug-in {dataset} reads it")
     if is_habitats(file):
         if schema is not PathRecord:
             raise UserError(f"{file} holds Habitat's episodes, which are read only as R2R's. Use {layout}'s own file.")
@@ -136,9 +136,9 @@ def _streamed(file: Path) -> Iterator[Any]:
         raise UserError(f"{file} is truncated or is not JSON ({reason}). Copy or save it again.") from error
 
 
-def _checked(items: Iterable[Any], schema: type[Record], file: Path) -> Iterator[Record]:
+def _checked(items: Iterable[Any], schema: type[Record], source: object) -> Iterator[Record]:
     for number, item in enumerate(items, 1):
         try:
             yield msgspec.convert(item, schema, strict=False)
         except msgspec.ValidationError as error:
-            raise UserError(f"{file}, record {number}, does not have the expected layout: {error}.") from error
+            raise UserError(f"{source}, record {number}, does not have the expected layout: {error}.") from error

@@ -1,6 +1,7 @@
 """Benchmarks that users add."""
 
-from collections.abc import Callable, Iterable, Mapping
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,3 +33,19 @@ def register_benchmark(read: Reader | None = None, *, like: str = "r2r") -> Any:
     REGISTERED[name] = like
     ConfigStore.instance().store(group="benchmark", name=name, node={"name": name})
     return read
+
+
+def read_registered(name: str, file: Path) -> Iterator[Mapping[str, Any]]:
+    """Yields the records that a plug-in reads from a file. Any failure names the plug-in, its line and the file."""
+    try:
+        records = READERS[name](file)
+        if not isinstance(records, Iterable):
+            raise UserError(f"The plug-in {name} returned {records!r:.40} for {file}. It must yield or return records.")
+        yield from records
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        # The first frame is this function's, and the second is the reader's.
+        frame = traceback.extract_tb(error.__traceback__)[:2][-1]
+        where = f"{Path(frame.filename).name}, line {frame.lineno}"
+        raise UserError(f"The plug-in {name} cannot read {file}: {type(error).__name__}: {error} ({where}).") from error
