@@ -35,7 +35,9 @@ def run(arguments: Namespace) -> None:
             np.save(scratch, views)
         else:
             sheet(views).save(scratch, quality=95, subsampling=0, compress_level=1)
-    print(
-        f"Wrote {out}, with the file's {arguments.up.upper()} axis up"
-        + ("" if views.any() else ". It is all black: is --at inside the scene, in Z-up metres?")
-    )
+    print(f"Wrote {out}, with the file's {arguments.up.upper()} axis up")
+    if not views.any():
+        print(
+            "It is all black: is --at inside the scene, in Z-up metres? If so, the faces may point outward, and "
+            "only their fronts are drawn. Flip them, or make their glTF material doubleSided."
+        )

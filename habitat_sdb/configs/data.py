@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from omegaconf import MISSING
-
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.datasets import DATASETS, REGISTERED, WITH_OBJECTS, layout_of
 from habitat_sdb.configs.section import Section, within
@@ -30,12 +28,24 @@ class TrainingSet(Section):
 
     prefix = "benchmark.mix.NAME."
 
-    split: str | None = MISSING  # a split's name or a file; null leaves the set out
+    split: str | None = ""  # a split's name or a file; null leaves the set out
     # Its iterations for each one on the training split. Null is in proportion to the sizes of the two.
     ratio: float | None = within(None, 0.01, 1000)
     dataset: str | None = None
     houses: str | None = None
     source: str | None = None
+
+    def __post_init__(self) -> None:
+        """A set does not know its name, so its benchmark calls `check`."""
+
+    def check(self, key: str) -> None:
+        """Refuses a missing split, or a value out of range, under the set's own key."""
+        if self.split == "":
+            raise UserError(f"{key} needs episodes. Add {key}.split= with a split's name or a file.")
+        try:
+            super().__post_init__()
+        except UserError as error:
+            raise UserError(str(error).replace(self.prefix, f"{key}.")) from error
 
 
 @dataclass
@@ -59,6 +69,7 @@ class BenchmarkConfig(Section):
         if not set(self.languages) <= {"en", "hi", "te", "en-IN", "en-US", "hi-IN", "te-IN"}:
             self.refuse("languages", "drawn from en, hi and te, or en-IN, en-US, hi-IN and te-IN")
         for name, training_set in self.mix.items():
+            training_set.check(f"benchmark.mix.{name}")
             dataset = training_set.dataset or self.name
             check_dataset(f"benchmark.mix.{name}.dataset", dataset)
             layouts = {layout_of(dataset), layout_of(self.name)}

@@ -1,7 +1,9 @@
 """Training on several sets of episodes, each in its own houses and pictures, in a fixed ratio."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.data import TrainingSet
@@ -46,16 +48,24 @@ def vision_of_set(key: str, training_set: TrainingSet, vision: VisionConfig) -> 
     source = training_set.source or (vision.source if vision.stored or houses == vision.houses else "mesh")
     if (houses, source) == (vision.houses, vision.source):
         return vision
-    try:
+    with naming_set(key):
         return vision.with_changes({"houses": houses, "source": source, "checksum": None})
-    except UserError as error:
-        raise UserError(f"{key}: {error}") from error
 
 
 def config_of_set(key: str, training_set: TrainingSet, config: Config) -> Config:
     """Returns the run's config with a set's benchmark and pictures in place of its own."""
     vision = vision_of_set(key, training_set, config.vision)
-    try:
+    with naming_set(key):
         return config.with_changes({"benchmark.name": training_set.dataset or config.benchmark.name, "vision": vision})
+
+
+@contextmanager
+def naming_set(key: str) -> Iterator[None]:
+    """Has an error about a set of `benchmark.mix` name that set's settings in place of the run's."""
+    try:
+        yield
     except UserError as error:
-        raise UserError(f"{key}: {error}") from error
+        if not key.startswith("benchmark.mix."):
+            raise
+        message = re.sub(r"\bvision(\.(houses|source))\b", lambda match: key + match[1], str(error))
+        raise UserError(message if key in message else f"{key}: {message}") from error

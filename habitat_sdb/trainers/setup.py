@@ -19,7 +19,7 @@ from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.inputs import split_digests
 from habitat_sdb.runs.released import ReleasedCheckpoint
 from habitat_sdb.trainers.evaluation import open_env
-from habitat_sdb.trainers.mixing import config_of_set, data_of_set, vision_of_set
+from habitat_sdb.trainers.mixing import config_of_set, data_of_set, naming_set, vision_of_set
 from habitat_sdb.vision.sources.factory import resolve_source
 
 
@@ -71,7 +71,8 @@ def read_splits(config: Config, house: str | None = None, trains: bool = True) -
         inputs |= split_digests(name, episodes, vision, data)
     for key in mixed:
         pictures = vision_of_set(key, sets[key], vision)
-        inputs |= split_digests(key, training[key], pictures, data_of_set(sets[key], config, data))
+        with naming_set(key):
+            inputs |= split_digests(key, training[key], pictures, data_of_set(sets[key], config, data))
     other = [key for key, value in config.inputs.items() if inputs.get(key, value) != value]
     if other and not house and distributed.is_main():
         print(
@@ -117,7 +118,8 @@ def open_training_envs(config: Config, training: Sequence[Sequence[Episode]], en
             envs.append(env)
             continue
         data = data_of_set(training_set, config, env.assets.data)
-        envs.append(open_env(own, data, representatives(episodes), config.train.runner))
+        with naming_set(key):
+            envs.append(open_env(own, data, representatives(episodes), config.train.runner))
         width = envs[-1].assets.panoramas.width
         if width != env.assets.panoramas.width:
             raise UserError(

@@ -99,9 +99,14 @@ def test_pretraining_walks_each_sets_houses_and_its_feature_file_may_be_a_later_
 
 
 def test_a_set_that_does_not_fit_is_named(root, refused):
-    assert "benchmark.mix.more.split" in refused(*TRAIN, *MIX[1:])
+    assert "Add benchmark.mix.more.split=" in refused(*TRAIN, *MIX[1:])
+    assert "benchmark.mix.more.ratio must be 0.01" in refused(*TRAIN, *MIX, "benchmark.mix.more.ratio=0")
+    (root / "scene_datasets/gibson").mkdir(parents=True)
+    shutil.copy(open_data(DataConfig(), "demo").scene("demo", "demo00"), root / "scene_datasets/gibson/far.glb")
+    gibson = [MIX[0], "benchmark.mix.more.houses=gibson", "benchmark.mix.more.source=mesh"]
+    assert "Set benchmark.mix.more.houses=stand_ins" in refused(*TRAIN, *gibson)
     assert "add benchmark.mix.more.split=null" in refused(*TRAIN, "benchmark.mix.more.split=lost.json")
-    assert "benchmark.mix.more: vision.houses must be" in refused(*TRAIN, *MIX, "benchmark.mix.more.houses=mars")
+    assert "benchmark.mix.more.houses must be" in refused(*TRAIN, *MIX, "benchmark.mix.more.houses=mars")
     assert "their objects differ" in refused(*TRAIN, *MIX, "benchmark.mix.more.dataset=soon")
     write_features(root / "features/more.hdf5", ["hall", "far"], width=9)
     assert "are 9 wide, and the run's own are 8" in refused(*TRAIN, *MIX)
