@@ -1,6 +1,6 @@
 """Millions of episodes, packed as JSON text and decoded one at a time. Shapes: N episodes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, overload
@@ -24,6 +24,16 @@ class _Block(NamedTuple):
     rows: bytes  # each episode as a JSON array and then a comma
     ends: bytes  # where each row ends, as int64
     houses: bytes  # each episode's place among the table's scans, as int32
+
+
+class _Route(msgspec.Struct, array_like=True, gc=False):
+    """A row of which only the house and the path are decoded."""
+
+    instr_id: msgspec.Raw
+    scan: str
+    instruction: msgspec.Raw
+    heading: msgspec.Raw
+    path: tuple[int, ...]
 
 
 class _Index(NamedTuple):
@@ -64,6 +74,15 @@ class EpisodeTable(Sequence[Episode]):
         """Returns the episode with the longest instruction in each house."""
         return [self[place] for place in self._longest.values()]
 
+    def along(self, paths: Set[tuple[str, tuple[int, ...]]]) -> Iterator[Episode]:
+        """Yields the episodes that have one of these scans and paths. Blocks of other houses are not decoded."""
+        wanted = np.isin(self.scans, list({scan for scan, _ in paths}))
+        for block, rows in enumerate(self._rows):
+            first = block * _EPISODES_PER_BLOCK
+            if wanted[self.house_N[first : first + _EPISODES_PER_BLOCK]].any():
+                routes = enumerate(msgspec.json.decode(b"[%b]" % rows[:-1], type=list[_Route]), first)
+                yield from (self[place] for place, route in routes if (route.scan, route.path) in paths)
+
     def json_pieces(self) -> Iterator[bytes]:
         """Yields the pieces of a JSON list of all rows."""
         yield b"["
@@ -75,6 +94,13 @@ class EpisodeTable(Sequence[Episode]):
 def representatives(episodes: Sequence[Episode]) -> Sequence[Episode]:
     """Returns episodes that have all the houses and the longest instruction of these, and are quick to go through."""
     return episodes.longest_by_house() if isinstance(episodes, EpisodeTable) else episodes
+
+
+def along(episodes: Sequence[Episode], paths: Set[tuple[str, tuple[int, ...]]]) -> Iterator[Episode]:
+    """Yields the episodes that have one of these scans and paths."""
+    if isinstance(episodes, EpisodeTable):
+        return episodes.along(paths)
+    return (episode for episode in episodes if (episode.scan, episode.path) in paths)
 
 
 def scans_of(episodes: Sequence[Episode]) -> list[str]:

@@ -15,6 +15,7 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import cache_folder
 from habitat_sdb.configs.data import BenchmarkConfig, DataConfig
 from habitat_sdb.configs.datasets import REGISTERED
+from habitat_sdb.configs.loading import load_config
 from habitat_sdb.data import episode_table
 from habitat_sdb.data.benchmarks import files
 from habitat_sdb.data.benchmarks.registry import register_benchmark
@@ -24,8 +25,10 @@ from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.houses import House
 from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.runs.inputs import episodes_digest
+from habitat_sdb.trainers.leaks import find_leaks
 from habitat_sdb.trainers.learner import EpisodeSampler
 from habitat_sdb.trainers.mixing import MixSchedule
+from habitat_sdb.trainers.setup import read_splits
 from tests.data.hallways import VIEWPOINTS, continuous, path_record, write, write_features, write_graph, write_hallways
 from tests.small_runs import BRIEF, rewrite
 
@@ -200,3 +203,21 @@ def test_a_run_without_digests_keeps_its_bare_names_for_its_own_data(root, cli, 
     write(tmp_path / "other/R2R_VLNCE_v1-3/test/test.json", continuous([(0, 0)]))
     out = cli("eval", "run", "--split", "test", "--data", "other", "--data", root)[1]
     assert re.search(r"test\.\w{6}\.json, which is not for a leaderboard", out) and "Submit" not in out
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_validation_episodes_and_unseen_houses_in_a_training_set_are_found(root, request, packed):
+    if packed:
+        request.getfixturevalue("every_file_is_large")
+    folder = root / "datasets/r2r"
+    write(folder / "R2R_val_seen.json", [path_record(3), path_record(4)])
+    write(folder / "R2R_val_unseen.json", [path_record(5, "far")])
+    copied = path_record(99, instructions=["walk to door 4 ."])
+    write(folder / "more.json", [*(path_record(7, "far") for _ in range(70)), copied])
+    settings = [*TRAIN[2:], *MIX, "benchmark.validation_splits=[val_seen,val_unseen]", "eval.episodes=1"]
+    config, *episodes = read_splits(load_config("demo", [*settings, f"data.roots=[{root}]"]))
+    assert find_leaks(config, *episodes) == {
+        "benchmark.mix.more holds 1 episode of val_seen, so its scores are not held out": ["hall"],
+        "benchmark.mix.more holds 1 house of val_unseen, so they are not unseen": ["far"],
+    }
+    assert len(find_leaks(config.with_changes({"adapted_to": ["far"]}), *episodes)) == 1
