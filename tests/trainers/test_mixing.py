@@ -30,7 +30,8 @@ from habitat_sdb.trainers.learner import EpisodeSampler
 from habitat_sdb.trainers.mixing import MixSchedule
 from habitat_sdb.trainers.setup import read_splits
 from tests.data.hallways import VIEWPOINTS, continuous, path_record, write, write_features, write_graph, write_hallways
-from tests.small_runs import BRIEF, rewrite
+from tests.runs.test_changes import rewrite
+from tests.small_runs import BRIEF
 
 TRAIN = ["train", "demo", *BRIEF, "benchmark=r2r", "vision.houses=matterport3d", "vision.source=own.hdf5"]
 MIX = ["benchmark.mix.more.split=more.json", "benchmark.mix.more.ratio=2", "benchmark.mix.more.source=more.hdf5"]
