@@ -32,6 +32,7 @@ from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode, PredictedObject, has_goals, spread_sample
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Predictions, write_predictions
+from habitat_sdb.data.submissions import split_problems
 from habitat_sdb.envs.habitat.dataset import GraphDataset
 from habitat_sdb.envs.habitat.runner import quiet_env
 from habitat_sdb.envs.habitat.schemas import habitat_config
@@ -154,6 +155,9 @@ class AgentResult:
 
     def _why_no_submission(self) -> str | None:
         benchmark = self.config.benchmark
+        problems = split_problems(benchmark.name, Path(self.details["annotations"]), self.episodes)
+        if problems:
+            return "; ".join(problems)
         if len(self.episodes) < self.split_size or benchmark.languages:
             return "it covers only part of the split"
         if len(self.failures) == len(self.episodes):

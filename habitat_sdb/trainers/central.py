@@ -7,7 +7,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from habitat_sdb.common import distributed, preemption
-from habitat_sdb.common.errors import UserError, counted
+from habitat_sdb.common.errors import UserError, counted, name_a_few
 from habitat_sdb.common.timing import stopwatch
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.configs.trainers import resolve
@@ -17,6 +17,7 @@ from habitat_sdb.runs.folder import RunFolder, check_weights
 from habitat_sdb.runs.log import RunLog
 from habitat_sdb.runs.progress import Best, Progress
 from habitat_sdb.runs.tensor_files import prefixed
+from habitat_sdb.trainers.leaks import find_leaks
 from habitat_sdb.trainers.learner import Learner, lr_factor
 from habitat_sdb.trainers.mixing import MixSchedule
 from habitat_sdb.trainers.pretrained import starting_model
@@ -39,7 +40,8 @@ class CentralTrainer:
 
     def train(self) -> Trained:
         """Trains, or resumes, up to `train.iterations`."""
-        task: TrainingTask = resolve(self.config.trainer_entry.task)(open_splits(self.config))
+        setup = open_splits(self.config)
+        task: TrainingTask = resolve(self.config.trainer_entry.task)(setup)
         self._task = task
         self._envs = open_training_envs(task.config, task.training, task.env)
         ratios = [training_set.ratio for training_set in task.config.benchmark.training_sets.values()]
@@ -61,6 +63,9 @@ class CentralTrainer:
                 announce(self._log, self._model, self._progress.step, amounts)
                 if len(task.training) > 1:
                     self._describe_mix()
+                leaks = find_leaks(setup.config, setup.training, setup.validation, setup.env.assets.data)
+                for leak, houses in leaks.items():
+                    self._log.say(f"WARNING: {leak} ({name_a_few(houses)}).")
                 if self._lacks_pretraining():
                     self._log.say(_LACKS_PRETRAINING)
                 self._loop()

@@ -20,7 +20,7 @@ from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.houses import House
 from habitat_sdb.policies.model import build_policy
 from habitat_sdb.policies.tokenizer import InstructionTokenizer, tokenizer_definition
-from habitat_sdb.trainers.mixing import data_of_set, vision_of_set
+from habitat_sdb.trainers.mixing import data_of_set, naming_set, vision_of_set
 from habitat_sdb.trainers.setup import read_training_set
 from habitat_sdb.vision.encoders import build_encoder
 from habitat_sdb.vision.meshes.formats import read_mesh
@@ -50,6 +50,7 @@ class DataCheck:
     def __init__(self, config: Config) -> None:
         self.problems: dict[str, None] = {}
         self.episodes = 0
+        self._set_key = ""  # of the training set whose pictures are being checked
         benchmark = config.benchmark
         data = open_data(config.data, benchmark.name)
         scans: dict[str, set[str]] = {}
@@ -68,14 +69,15 @@ class DataCheck:
                 self._try(weights_file, name)
 
         # Sets that have the same pictures are checked together.
-        groups: dict[str, tuple[VisionConfig, DataFolder, set[str]]] = {}
+        groups: dict[str, tuple[VisionConfig, DataFolder, set[str], str]] = {}
         for key, own_scans in scans.items():
             training_set = sets.get(key, TrainingSet(key))
             vision = vision_of_set(key, training_set, self.vision)
-            group = groups.setdefault(repr(vision), (vision, data_of_set(training_set, config, data), set()))
+            group = groups.setdefault(repr(vision), (vision, data_of_set(training_set, config, data), set(), key))
             group[2].update(own_scans)
         self.houses: set[str] = set()
-        for vision, own_data, own_scans in groups.values():
+        for vision, own_data, own_scans, key in groups.values():
+            self._set_key = key
             houses = list(filter(None, (self._try(own_data.house, scan) for scan in sorted(own_scans))))
             self.houses.update(house.scan for house in houses)
             if houses:
@@ -92,7 +94,8 @@ class DataCheck:
 
     def _try(self, check: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return check(*arguments)
+            with naming_set(self._set_key):
+                return check(*arguments)
         except UserError as error:
             self.problems[str(error)] = None
 

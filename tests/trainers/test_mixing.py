@@ -87,6 +87,7 @@ def test_each_set_is_seen_in_its_own_pictures_and_the_run_resumes(root, cli, ref
     status, out, err = cli(*TRAIN, *MIX, "--out", "run")
     assert status == 0 and set(seen) == {(False, 1), (True, 2)}
     assert "66.7% of iterations: 3 episodes of more.json" in out + err and "start from a pretrained" in out + err
+    assert "WARNING: benchmark.train_split holds 2 episodes of val_unseen" in Path("run/log.txt").read_text()
     assert cli("data", "check", *TRAIN[1:], *MIX)[1].startswith("Ready: 7 episodes in 2 houses")
 
     assert cli(*TRAIN, *MIX, "train.iterations=3", "--out", "run")[0] == 0

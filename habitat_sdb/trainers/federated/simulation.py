@@ -21,6 +21,7 @@ from habitat_sdb.trainers.federated.client import client_update, expected_iterat
 from habitat_sdb.trainers.federated.pool import ClientPool, Reply
 from habitat_sdb.trainers.federated.server import Message
 from habitat_sdb.trainers.federated.strategy import Strategy
+from habitat_sdb.trainers.leaks import find_leaks
 from habitat_sdb.trainers.learner import Learner
 from habitat_sdb.trainers.setup import open_splits
 
@@ -52,6 +53,8 @@ class SimulatedClients(ClientPool):
             "no training episodes, so the global model serves there": empty,
             "fewer episodes than a batch, so they repeat within it": small,
         }
+        trained = [episode for episodes in self._episodes.values() for episode in episodes]
+        self.warnings |= find_leaks(config, [trained], self.validation, self.env.assets.data)
 
     def shares_optimiser(self, progress: Progress) -> bool:
         """Follows `paper.shared_optimiser` in a new run. One whose clients have trained goes on as it began."""
