@@ -33,6 +33,8 @@ _COARSE = 3
 _FACING = np.cos(np.radians(20))
 _LEVEL_ENOUGH_DEG = 1.5
 _MARGIN = 1.5
+# A lamp and a few shelves can hang this much from a ceiling.
+_TELLING_M2 = 1.5
 
 
 class Upright(NamedTuple):
@@ -164,7 +166,7 @@ def _plain_winner(axes: list[list[_Evidence]]) -> np.ndarray | None:
     if along.floor_m2 > 2 * against.floor_m2:
         return along.up_3
     # Floor and ceiling are alike but for what stands on the floor.
-    if against.furniture_m2 < max(1.5 * along.furniture_m2, 0.01 * along.floor_m2):
+    if against.furniture_m2 < max(1.5 * along.furniture_m2, 0.01 * along.floor_m2, _TELLING_M2):
         return along.up_3
     return against.up_3 if against.furniture_m2 > 2.5 * along.furniture_m2 else None
 

@@ -104,6 +104,11 @@ def test_any_way_up_is_found_and_levelled(degrees, up, tilt):
     np.testing.assert_allclose(tipped[:, 2] @ upright.turn_33, [0, 0, 1], atol=0.01)
 
 
+def test_a_lamp_does_not_turn_an_empty_room_upside_down():
+    room = np.concatenate([box(0, 4, 0, 5, 0, 2.6)[:, ::-1], box(1.5, 2.4, 2, 2.9, 2, 2.1)])
+    assert find_upright(room, MESH, None, False).up == "z"
+
+
 def test_a_bare_cube_of_a_room_needs_its_up_axis_given():
     room = box(0, 3, 0, 3, 0, 3)[:, ::-1]
     with pytest.raises(UserError, match=r"Cannot tell which way is up in scan\.ply\. Pass --up"):
