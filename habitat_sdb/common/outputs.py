@@ -37,6 +37,7 @@ class Slot:
         self.files = files(name)
         self.path = self.files[0]
         self._files_named = files
+        self._earlier: Slot | None = None
 
     def provenance(self) -> Provenance | None:
         """Returns the record of what made the main file, or None if it is not ours or has been edited."""
@@ -60,7 +61,7 @@ class Slot:
         return bool(held and (held.request, held.source, held.version) == (made.request, made.source, made.version))
 
     def clear_for(self, made: Provenance) -> None:
-        """Renames whatever else is here after its content."""
+        """Renames whatever else is here after its content. `record` then names it, or drops it if it is a mere copy."""
         present = [file for file in self.files if file.exists()]
         held = self.provenance()
         # A GPU and a CPU round differently, so one's result serves for the other's but never replaces it.
@@ -71,12 +72,27 @@ class Slot:
         for file, target in zip(self.files, kept.files, strict=True):
             if file in present:
                 file.replace(target)
-        print(f"The earlier {self.path.name} is now {kept.path}", file=sys.stderr)
+        self._earlier = kept
 
     def record(self, made: Provenance) -> None:
         """Writes the provenance. Call it once the other files are written."""
         complete = msgspec.structs.replace(made, content=self._content())
         write_bytes(self.files[-1], msgspec.json.format(msgspec.json.encode(complete)))
+        if self._earlier and self._repeats(self._earlier, complete):
+            for file in self._earlier.files:
+                file.unlink(missing_ok=True)
+        elif self._earlier:
+            print(f"The earlier {self.path.name} is now {self._earlier.path}", file=sys.stderr)
+        self._earlier = None
+
+    def _repeats(self, earlier: "Slot", made: Provenance) -> bool:
+        """Whether an earlier result is this one again, made in the same way by another version or copied here."""
+        held = earlier.provenance()
+        if held:
+            before, now = ((own.content, own.request, own.source, own.notes.get("device")) for own in (held, made))
+            return before == now
+        pairs = [(old, new) for old, new in zip(earlier.files, self.files, strict=True) if old.exists()]
+        return all(new.exists() and old.read_bytes() == new.read_bytes() for old, new in pairs)
 
     def _content(self) -> str:
         return digest(self.path.read_bytes())
