@@ -4,6 +4,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from habitat_sdb.api.sources import (
     caveats_of,
     check_alike,
     check_fits,
+    is_changed,
     is_predictions,
     run_of,
     shared_config,
-    split_holding,
+    split_of_files,
 )
 from habitat_sdb.common.errors import UserError, counted
 from habitat_sdb.common.files import PathLike, read_records
@@ -26,7 +28,7 @@ from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.loading import Overrides, from_settings
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
-from habitat_sdb.data.episodes import Episode, PredictedObject
+from habitat_sdb.data.episodes import Episode, PredictedObject, spread_sample
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Prediction
 from habitat_sdb.drawing.trace import EpisodeTrace
@@ -74,17 +76,24 @@ def report(
     names = _names(paths)
     paths = [predictions_in(path, split) for path in paths]
     config = shared_config(paths, overrides, data)
-    reader = _Reader(config, open_data(config.data, config.benchmark.name), changes_to_run(overrides, data))
-    wanted = [p.episode_id for file in filter(is_predictions, paths) for p in read_records(file, Prediction)]
-    split, episodes = split_holding(wanted, config, reader.data, split)
+    changes = changes_to_run(overrides, data)
+    reader = _Reader(config, open_data(config.data, config.benchmark.name), changes)
+    held = {file: [p.episode_id for p in read_records(file, Prediction)] for file in filter(is_predictions, paths)}
+    split, episodes = split_of_files(held, config, reader.data, split)
+    # A run samples the whole split, and files beside it must follow. Files alone are sampled from what they hold.
+    ids = {instr_id for own in held.values() for instr_id in own}
+    offered = [e for e in episodes if e.instr_id in ids] if all(map(is_predictions, paths)) else episodes
+    sample = spread_sample(offered, config.eval.episodes if "episodes" in changes.get("eval", {}) else None)
+    run_names = _run_names(paths)
     agents = []
     federations = []
     for path, name, colour in zip(paths, names, COLOURS, strict=False):
         if is_predictions(path):
-            agents.append(reader.of_file(path, name, colour, episodes))
+            agent = reader.of_file(path, name, colour, episodes, sample)
         else:
-            agents.append(reader.of_run(RunFolder.to_evaluate(path), name, colour, split, episodes))
-        if agents[-1].logged("round"):
+            agent = reader.of_run(RunFolder.to_evaluate(path), name, colour, split, episodes)
+        agents.append(replace(agent, run_name=run_names.get(path, "")))
+        if agent.logged("round"):
             federations.append(reader.federation(path, agents[-1]))
     comparison = Comparison.of(split, agents, episodes)
     Report(comparison, federations, config, reader.data, pictures, episode).write(page, figures_folder)
@@ -102,6 +111,14 @@ def _names(paths: Sequence[Path]) -> list[str]:
         seen[own] += 1
         names.append(titled(str(Path(*own[-length:])), [str(seen[own])] if seen[own] > 1 else []))
     return names
+
+
+def _run_names(sources: Sequence[Path]) -> dict[Path, str]:
+    """Returns the name of the run behind each source that has one. Sources from one run get the same name."""
+    runs = {source: run.path.resolve() for source in sources if (run := run_of(source))}
+    distinct = list(dict.fromkeys(runs.values()))
+    names = dict(zip(distinct, _names(distinct), strict=True))
+    return {source: names[run] for source, run in runs.items()}
 
 
 class _Reader:
@@ -122,10 +139,18 @@ class _Reader:
         other_pictures = {picture_label(job.config.vision)} - {picture_label(self._config.vision)}
         agent = self._agent(job.slot.path, titled(name, [*job.origin.caveats, *other_pictures]), colour, episodes)
         about = f"{_about_run(job.config, job.checkpoint.progress.kind)} {describe(job.checkpoint).rstrip('.')}."
-        return replace(agent, about=about, config=job.config, log=read_log(run.path), step=job.origin.step)
+        agent = replace(agent, about=about, config=job.config, log=read_log(run.path))
+        return replace(agent, step=job.origin.step, is_changed=bool(job.origin.changes))
 
-    def of_file(self, file: Path, name: str, colour: str, episodes: Sequence[Episode]) -> Agent:
+    def of_file(
+        self, file: Path, name: str, colour: str, episodes: Sequence[Episode], sample: Sequence[Episode]
+    ) -> Agent:
+        """Reads a file of predictions for `episodes`, and keeps those in `sample`."""
         agent = self._agent(file, titled(name, caveats_of(file)), colour, episodes)
+        traces = {e.instr_id: agent.traces[e.instr_id] for e in sample if e.instr_id in agent.traces}
+        if not traces:
+            raise UserError(f"{file} holds none of the episodes that eval.episodes chooses. Raise it, or leave it out.")
+        agent = replace(agent, traces=traces, scores={key: row for key, row in agent.scores.items() if key in traces})
         notes = notes_of(file)
         run = run_of(file)
         if "agent" in notes:
@@ -136,7 +161,7 @@ class _Reader:
             return replace(agent, about="A predictions file, with no record of what made it.")
         config = from_settings(notes["config"])
         about = f"Predictions of {run.name}: {_about_run(config, run.checkpoint().progress.kind)}"
-        return replace(agent, about=about, config=config, log=read_log(run.path))
+        return replace(agent, about=about, config=config, log=read_log(run.path), is_changed=is_changed(file))
 
     def federation(self, source: Path, agent: Agent) -> Federation:
         """Returns a federated run with its models' episodes in its clients' houses, where those are to be had."""
@@ -147,27 +172,43 @@ class _Reader:
         # A deployed federation's server has neither the houses' own models nor their episodes.
         if progress.kind == "federated" and not is_predictions(source):
             try:
-                in_houses = self._in_houses(run, agent, bool(progress.personal))
+                in_houses = self._in_houses(run, agent, progress.personal)
             except UserError as error:
                 print(f"The houses of {agent.name} have no scores: {error}", file=sys.stderr)
-        return Federation(agent, progress.personal, in_houses)
+        return Federation(agent, progress.personal, in_houses, self._training(agent, progress.kind == "federated"))
 
-    def _in_houses(self, run: RunFolder, agent: Agent, is_personal: bool) -> Comparison | None:
+    def _training(self, agent: Agent, is_simulated: bool) -> list[Episode]:
+        """Returns the clients' training episodes, or none where they are not to be had."""
+        config = agent.config or self._config
+        clients = set(config.federated.clients)
+        if not is_simulated:
+            clients |= {client.get("house") for row in agent.logged("round") for client in row["clients"]}
+        with suppress(UserError):
+            episodes = load_split(self.data, config.benchmark, config.benchmark.train_split)
+            # A simulation that names no clients takes every house.
+            return episodes if is_simulated and not clients else [e for e in episodes if e.scan in clients]
+        return []
+
+    def _in_houses(self, run: RunFolder, agent: Agent, personal: Sequence[str]) -> Comparison | None:
         config = agent.config
         if not config or _CLIENTS_SPLIT not in config.benchmark.validation_splits:
             return None
         episodes = load_split(self.data, config.benchmark, _CLIENTS_SPLIT)
-        served = self.of_run(
-            run, "own models" if is_personal else "global model", agent.colour, _CLIENTS_SPLIT, episodes
-        )
+        served = self.of_run(run, agent.name, agent.colour, _CLIENTS_SPLIT, episodes)
         clients = config.federated.clients
         traces = [trace for trace in served.traces.values() if not clients or trace.episode.scan in clients]
         if not traces:
             return None
-        agents = [self._scored(served.name, agent.colour, traces)]
-        if is_personal:
+        agents = [self._scored("global model", agent.colour, traces)]
+        if personal:
+            scans = {trace.episode.scan for trace in traces}
+            name = "own models" if scans <= set(personal) else "own or global model"
+            names = {scan: "own model" if scan in personal else "global model (no own model here)" for scan in scans}
             traces = self._global_traces(run, [trace.episode for trace in traces])
-            agents.append(self._scored("global model", _GLOBAL_COLOUR, traces))
+            agents = [
+                replace(agents[0], name=name, names_by_house=names),
+                self._scored("global model", _GLOBAL_COLOUR, traces),
+            ]
         return Comparison.of(_CLIENTS_SPLIT, [replace(own, config=config) for own in agents], episodes)
 
     def _global_traces(self, run: RunFolder, episodes: Sequence[Episode]) -> list[EpisodeTrace]:

@@ -1,6 +1,8 @@
 """What `video` and `report` are given: runs, and predictions files from any codebase."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from habitat_sdb.agents.folder import settings_of
@@ -12,7 +14,7 @@ from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT, Overrides, from_sett
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode
-from habitat_sdb.data.folder import DataFolder
+from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Prediction
 from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.inputs import episodes_digest
@@ -41,7 +43,25 @@ def shared_config(sources: Sequence[Path], overrides: Overrides, data: DataFolde
     if settings:
         return from_settings(settings, changes_to_run(overrides, data))
     is_demo = str(parse_overrides(overrides).get("benchmark")).startswith("demo")
-    return config_of("demo" if is_demo else DEFAULT_EXPERIMENT, overrides, data)
+    config = config_of("demo" if is_demo else DEFAULT_EXPERIMENT, overrides, data)
+    if not config.benchmark.name.startswith("demo"):
+        for file in sources:
+            _check_not_the_demos(file, config)
+    return config
+
+
+def _check_not_the_demos(file: Path, config: Config) -> None:
+    """Refuses predictions in one of the demo's houses if the data lacks that house, since no --data would help."""
+    viewpoints = (viewpoint for prediction in read_records(file, Prediction) for viewpoint in prediction.viewpoints())
+    house = re.fullmatch(r"(demo\d+)_\d+", next(viewpoints, ""))
+    if not house:
+        return
+    try:
+        open_data(config.data, config.benchmark.name).house(house[1])
+    except UserError as error:
+        raise UserError(
+            f"{file} holds predictions in the demo's houses. Add benchmark=demo, or another demo benchmark."
+        ) from error
 
 
 def check_alike(source: Path, own: Config, config: Config) -> None:
@@ -76,6 +96,12 @@ def caveats_of(file: Path) -> list[str]:
     return [*provenance.notes["caveats"], unfinished] if unfinished else provenance.notes["caveats"]
 
 
+def is_changed(file: Path) -> bool:
+    """Returns whether these predictions were made with other settings than their run's."""
+    provenance = _provenance(file)
+    return bool(provenance and provenance.request.get("changes"))
+
+
 def _provenance(file: Path) -> Provenance | None:
     slot = RunFolder.slot_of(file)
     return slot.provenance() if slot else None
@@ -83,22 +109,56 @@ def _provenance(file: Path) -> Provenance | None:
 
 def split_holding(wanted: list[str], config: Config, data: DataFolder, named: str | None) -> tuple[str, list[Episode]]:
     """Returns the name and the episodes of the first split that holds all the wanted ids."""
+    searched = []
+    for name, episodes in _splits(config, data, named):
+        searched.append(name)
+        if set(wanted) <= {episode.instr_id for episode in episodes}:
+            return name, episodes
+    raise UserError(
+        f"None of {', '.join(searched)} holds the episodes {name_a_few(wanted)}. Check --episode and --split."
+    )
+
+
+def split_of_files(
+    held: Mapping[Path, Sequence[str]], config: Config, data: DataFolder, named: str | None
+) -> tuple[str, list[Episode]]:
+    """Returns the name and the episodes of the split that all the files are of. `held` gives each file's ids."""
+    wanted = {instr_id for own in held.values() for instr_id in own}
+    ids = {}
+    for name, episodes in _splits(config, data, named):
+        ids[name] = {episode.instr_id for episode in episodes}
+        if wanted <= ids[name]:
+            return name, episodes
+    if named:
+        with suppress(UserError):
+            for name, episodes in _splits(config, data, None):
+                ids[name] = {episode.instr_id for episode in episodes}
+    found = []
+    for file, own in held.items():
+        nearest = max(ids, key=lambda name: len(ids[name].intersection(own)))
+        strangers = [instr_id for instr_id in own if instr_id not in ids[nearest]]
+        if len(strangers) == len(own) > 0:
+            raise UserError(
+                f"None of {', '.join(ids)} holds the episodes {name_a_few(own)} of {file}. Check --split and --data."
+            )
+        if strangers:
+            raise UserError(f"{file} is of {nearest}, but for {name_a_few(strangers)}. Keep one split in a file.")
+        found.append(f"{file} is of {nearest}")
+    remedy = f"Give only files of {named}, or change --split." if named else "Write a report for each split."
+    raise UserError(f"{'; '.join(found)}. {remedy}")
+
+
+def _splits(config: Config, data: DataFolder, named: str | None) -> Iterator[tuple[str, list[Episode]]]:
+    """Yields the named split or else each usual one that the data has, and refuses data that has none."""
     own = config.benchmark.validation_splits if config.vision.houses == "added" else []
     names = [named] if named else [*own, *_SPLITS]
     problems = []
-    searched = []
     for name in names:
         try:
             data.annotations(config.benchmark.name, name)
         except UserError as error:
             problems.append(error)
             continue
-        searched.append(name)
-        episodes = load_split(data, config.benchmark, name)
-        if set(wanted) <= {episode.instr_id for episode in episodes}:
-            return name, episodes
-    if not searched:
+        yield name, load_split(data, config.benchmark, name)
+    if len(problems) == len(names):
         raise problems[0]
-    raise UserError(
-        f"None of {', '.join(searched)} holds the episodes {name_a_few(wanted)}. Check --episode and --split."
-    )

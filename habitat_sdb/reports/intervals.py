@@ -1,9 +1,22 @@
 """95% intervals for a mean score, or for a paired difference. Shapes: N episodes, G paths."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from scipy.special import stdtrit
+
+_ROUNDING_ERROR = 1e-9
+
+
+def interval(mean: float, margin: float | None, limit: float = math.inf) -> tuple[float, float] | None:
+    """Returns the interval about a mean difference that can be at most `limit` either way.
+
+    It returns None without a margin, and where all draws were equal, since those say nothing of the spread.
+    """
+    if margin is None or margin < _ROUNDING_ERROR:
+        return None
+    return max(mean - margin, -limit), min(mean + margin, limit)
 
 
 def half_width(draws: np.ndarray) -> float | None:

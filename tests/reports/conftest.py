@@ -90,7 +90,7 @@ def scripted(tmp_path_factory, own_cache):
     steps = [
         Decision([second], {second: 0.9, **unlikely}, 0.001, hypothesis_moves=[second] * 3, **sdb),
         Decision([start], {start: 0.6, third: 0.39}, 0.01, hypothesis_moves=[third, start, -1], **sdb),
-        Decision([second], {third: 0.947, second: 0.028}, 0.025, hypothesis_moves=[third] * 3, **sdb),
+        Decision([second], {third: 0.975}, 0.025, hypothesis_moves=[third] * 3, **sdb),
     ]
     first = f"{records[0]['path_id']}_0"
     oracle = {f"{record['path_id']}_{n}": record["path"] for record in records for n in range(4)}

@@ -1,19 +1,27 @@
 """The page on trained runs and on a user's own agent, in headless Chromium."""
 
 import base64
+import colorsys
 import io
 import json
 import re
+import shutil
+from collections import Counter
 
 import imageio_ffmpeg
 import pytest
-from PIL import Image
+from PIL import Image, ImageColor
 
 import habitat_sdb
 from habitat_sdb.cli.main import main
 from habitat_sdb.configs.data import BenchmarkConfig, DataConfig
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.folder import open_data
+from habitat_sdb.drawing.canvas import AGENT, OTHER_AGENT
+from habitat_sdb.reports.page import writing
+from habitat_sdb.reports.page.agents import COLOURS
+from habitat_sdb.reports.page.charts import learning_curves
+from habitat_sdb.reports.page.summaries import houses, personal_gain
 from tests.reports.scripted import csv_rows, overflows, saved, table_of
 
 FIGURES = ["learning", "spcr", "routes", "steps", "clients", "layers", "houses"]
@@ -101,8 +109,78 @@ def test_a_federation_has_a_sortable_table_of_houses_whose_episodes_open(page, r
         assert [row[0] for row in table_of(page, "#houses-1")] == order
     page.click("#houses-1 >> text=demo01")
     page.wait_for_selector("#episode-name >> text=demo01")
-    assert page.locator(".walk h3").all_inner_texts() == ["own models", "global model"]
+    assert page.locator(".walk h3").all_inner_texts() == ["own model", "global model"]
     assert len(table_of(page, "#list")) == int(houses["demo01"]["Validation episodes"])
+
+
+@pytest.fixture
+def gathered(monkeypatch, cli):
+    """Runs `report` without drawing, and returns its comparison and its federations."""
+    given = []
+    monkeypatch.setattr(writing.Report, "__init__", lambda self, *arguments: given.append(arguments[:2]))
+    monkeypatch.setattr(writing.Report, "write", lambda *_: None)
+
+    def gather(*arguments):
+        assert cli("report", *arguments)[0] == 0
+        return given[-1]
+
+    return gather
+
+
+def test_a_curve_is_drawn_once_and_never_as_a_controls(gathered, trained_run, tmp_path):
+    def drawn(*arguments):
+        comparison, _ = gathered(*arguments, "eval.episodes=2")
+        figure = learning_curves(comparison.agents, comparison.split).draw(9)
+        return [text.get_text() for text in figure.legends[0].texts], [a.get_color() for a in figure.axes[0].lines]
+
+    run = shutil.copytree(trained_run, tmp_path / "sighted")
+    assert drawn(run, "vision.blank=true") == (["sighted"], [COLOURS[1]])
+    (blank,) = run.glob("predictions/*blank.sample2.json")
+    assert drawn(blank) == (["sighted"], [COLOURS[1]])
+    assert drawn(blank, run) == (["sighted", "the checkpoint reported"], [COLOURS[1]] * 2)
+
+
+def test_houses_without_a_model_of_their_own_are_told_apart(gathered, tmp_path):
+    federated = ["rounds=1", "participation=0.1", "local_epochs=0.01"]
+    settings = ["eval.episodes=24", "benchmark.validation_splits=[val_seen]", *(f"federated.{k}" for k in federated)]
+    habitat_sdb.train("demo_pfednavi", [*settings, "train.batch_size=2"], out=tmp_path / "few")
+    _, (federation,) = gathered(tmp_path / "few", "--split", "val_seen", "eval.episodes=12")
+    training = load_split(open_data(DataConfig(), "demo"), BenchmarkConfig(name="demo"), "train")
+    listed = {row.cells[0]: int(row.cells[2]) for row in houses(federation, 1).rows}
+    assert listed == Counter(episode.scan for episode in training)
+
+    _, (federation,) = gathered(tmp_path / "few", "--split", "val_seen")
+    served = federation.in_houses.agents[0]
+    own = [e for e in federation.in_houses.episodes if e.scan in federation.personal_houses]
+    table = personal_gain(federation, 1)
+    counts = [(row.cells[0].split(" (")[0], int(row.cells[1])) for row in table.rows if row.cells[1]]
+    assert f"{len(federation.personal_houses)} of 24" in table.note and 0 < len(own) < 24
+    assert counts[::3] == [("own models", len(own)), ("own or global model", 24)]
+    assert counts[2] == ("gain over the global model", len(own))
+    assert {scan for scan, name in served.names_by_house.items() if name == "own model"} == {e.scan for e in own}
+
+
+def test_files_are_sampled_like_runs_and_their_splits_are_named(gathered, trained_run, refused, tmp_path):
+    data = open_data(DataConfig(), "demo")
+    for split in ("val_seen", "val_unseen"):
+        episodes = load_split(data, BenchmarkConfig(name="demo"), split)
+        walks = [{"instr_id": e.instr_id, "trajectory": [[data.house(e.scan).viewpoints[e.path[0]]]]} for e in episodes]
+        (tmp_path / f"{split}.json").write_text(json.dumps(walks))
+    seen = tmp_path / "val_seen.json"
+    unseen = tmp_path / "val_unseen.json"
+    run, file = gathered(shutil.copytree(trained_run, tmp_path / "run"), unseen, "eval.episodes=3")[0].agents
+    assert list(file.scores) == list(run.scores) and len(file.traces) == 3
+    assert len(gathered(unseen, "benchmark=demo", "eval.episodes=3")[0].episodes) == 3
+
+    assert f"{seen} is of val_seen; {unseen} is of val_unseen" in refused("report", seen, unseen, "benchmark=demo")
+    assert f"{seen} is of val_seen" in refused("report", seen, "benchmark=demo", "--split", "val_unseen")
+    assert all("benchmark=demo" in refused(command, seen) for command in ("report", "video"))
+
+
+def test_two_runs_have_the_same_hues_on_the_page_and_in_a_video():
+    for pair in zip(COLOURS, (AGENT, OTHER_AGENT), strict=False):
+        on_page, in_video = (colorsys.rgb_to_hsv(*ImageColor.getrgb(colour))[0] for colour in pair)
+        assert on_page == pytest.approx(in_video, abs=0.05)
 
 
 def test_every_figure_is_shown_saved_and_legible_on_a_phone(page, runs):

@@ -36,17 +36,29 @@ def test_a_walk_cut_off_by_the_step_limit_keeps_its_last_move_and_chose_no_stop(
     assert len(options) == len(scripted.house) - 1 > 5 and options[-1][::2] == ["stop", "0.1%"]
     assert wanderer.locator(".options .chosen .badge").inner_text() == str(second)
     assert wanderer.locator(".marker.chosen").inner_text().split() == [str(second), "90%"]
-    assert set(page.locator("#map .number").all_text_contents()) == {row[0].split()[0] for row in options[:-1]}
+    numbered = {str(start), *(row[0].split()[0] for row in options[:-1])}
+    assert set(page.locator("#map .number").all_text_contents()) == numbered
+    places = page.eval_on_selector_all(
+        "#map .number text", "all => all.map(t => [t.getAttribute('x'), t.getAttribute('y')])"
+    )
+    assert np.abs(np.array(places, float) - 180).max() < 172
+    assert wanderer.locator(".options button").first.get_attribute("title").endswith("_0-step1-run2.csv")
 
     page.click("#step-buttons >> text=3")
-    assert table_of(page, ".options")[0][::2] == [f"{third} far", "94.7%"]
+    assert table_of(page, ".options")[0][::2] == [f"{third} far", "97.5%"]
+    assert wanderer.locator(".marker", has_text="visited").inner_text().split() == [str(second), "visited"]
     assert "step limit" in wanderer.inner_text() and not wanderer.locator(".options .chosen, .marker.chosen").count()
     assert wanderer.get_attribute("data-viewpoint") == scripted.house.viewpoints[start]
     page.click("#step-buttons >> text=end")
     assert wanderer.get_attribute("data-viewpoint") == scripted.house.viewpoints[second]
+    assert str(second) in page.locator("#map .number").all_text_contents()
     assert page.locator("#map .route").nth(1).get_attribute("d").count("L") == 5  # three hops and two corners
     page.select_option("#show", label="ended at the step limit")
     assert len(table_of(page, "#list")) == 1
+    page.select_option("#show", label="disagreement on success")
+    assert table_of(page, "#list")
+    page.uncheck("#run-choices >> text=wanderer")
+    assert not table_of(page, "#list")
 
 
 def test_the_step_where_runs_part_and_where_sdb_changed_the_move_is_marked(page, scripted):
@@ -93,9 +105,23 @@ def test_the_difference_is_scipys_paired_interval_over_paths(page, scripted):
     column = head.index("SPL (%) ↑")
     assert (mean[column], interval[column]) == (f"{(wanderer - oracle).mean():.1f}", f"[{low:.1f}, {high:.1f}]")
     assert high < 0 and mean[column] in page.locator("#differences .strong").all_inner_texts()
+    assert head[0] == "Run minus oracle.json"
+    assert f"{{[}}$-${-low:.1f}, $-${-high:.1f}{{]}}" in saved(page, "#differences", "LaTeX").decode()
     # One path has no interval, and is compared only with the same path.
     assert [row[1:] for row in others] == [["1", *["0.00"] * 2, *["0.0"] * 6]] * 6
     assert "NE (m) ↓ Navigation error" in page.inner_text("#glossary")
+
+
+def test_back_undoes_a_search_and_the_keys(page, first):
+    page.keyboard.press("ArrowRight")
+    page.keyboard.press("ArrowRight")
+    page.locator("#search").press_sequentially("bed")
+    wait_for_address(page, "search=bed")
+    page.go_back()
+    assert not page.input_value("#search") and page.inner_text("#where").startswith("Step 3")
+    page.go_back()
+    assert page.inner_text("#where").startswith("Step 1") and page.inner_text("#episode-name").startswith(first)
+    assert not page.inner_text("#missing")
 
 
 def test_search_finds_words_in_any_order(page):
@@ -156,7 +182,7 @@ def test_the_address_holds_the_filters_the_episode_and_the_step(page, scripted, 
     page.reload()
     assert state() == at_last != in_one_house != at_first
     page.goto("about:blank")
-    for expected in (at_last, None, in_one_house, at_first):
+    for expected in (at_last, None, None, None, in_one_house, at_first):
         page.go_back()
         assert expected is None or state() == expected
     assert (
@@ -164,6 +190,7 @@ def test_the_address_holds_the_filters_the_episode_and_the_step(page, scripted, 
         .inner_text("#count")
         .startswith("180")
     )
+    assert all(part in page.inner_text("#missing") for part in ("no episode “z”", "no house “x”", "no filter “y”"))
 
 
 def test_eight_runs_fit_a_laptop_and_a_phone(opened, scripted, first):
@@ -171,7 +198,8 @@ def test_eight_runs_fit_a_laptop_and_a_phone(opened, scripted, first):
     colours = page.eval_on_selector_all(".walk h3", "names => names.map(name => name.style.color)")
     assert len(set(colours)) == page.locator("#map .route").count() == len(table_of(page, "#scores")) == 8
     assert all(page.locator(part).bounding_box()["y"] > 0 for part in ("#search", "#next"))
-    assert not overflows(page)
+    assert page.is_hidden("#scores .sideways") and not overflows(page)
+    page.wait_for_selector("#scores .sideways")
 
 
 def test_users_text_stays_text_in_the_page_and_in_all_that_it_saves(opened, scripted):

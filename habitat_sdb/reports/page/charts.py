@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from habitat_sdb.reports.page.agents import Agent
+from habitat_sdb.reports.page.agents import Agent, as_trained
 from habitat_sdb.reports.page.glossary import scale_of, with_unit
 from habitat_sdb.reports.page.plotting import Chart, Key, agent_keys, grid
 from habitat_sdb.reports.plan_change import plan_change
@@ -35,7 +35,7 @@ def _plot(panel: Any, agent: Agent, points: dict[int, float], title: str, unit: 
 
 def learning_curves(agents: Sequence[Agent], split: str) -> Chart | None:
     """Plots validation scores and the imitation loss. Runs counted in rounds get a row of their own."""
-    trained = [agent for agent in agents if agent.log]
+    trained = as_trained(agents)
     if not trained:
         return None
     validated = [row["kind"] for agent in trained for row in agent.log if "spl" in row]
@@ -44,9 +44,13 @@ def learning_curves(agents: Sequence[Agent], split: str) -> Chart | None:
     keys = list(dict.fromkeys(["spl", "sr", *chosen_by, "ndtw"]))[:3] if validated else []
     units = list(dict.fromkeys(map(_unit, trained)))
     columns = len(keys) + 1
+    # A validation says nothing of the same checkpoint under other settings.
+    ringed = [a for a in agents if not a.is_changed and a.step in _points(a.logged(split), "spl")]
 
     def draw(width: float) -> Figure:
-        legend = [*agent_keys(trained), Key("the checkpoint reported", Line2D([], [], color="black", **_RING))]
+        legend = agent_keys(trained)
+        if ringed:
+            legend.append(Key("the checkpoint reported", Line2D([], [], color="black", **_RING)))
         figure, panels = grid(columns * len(units), columns, (3.6, 2.2), width, legend)
         for agent in trained:
             unit = _unit(agent)
@@ -55,8 +59,9 @@ def learning_curves(agents: Sequence[Agent], split: str) -> Chart | None:
             for panel, key in zip(score_panels, keys, strict=True):
                 points = _points(agent.logged(split), key, scale_of(key))
                 _plot(panel, agent, points, f"{with_unit(key)} on {split}", unit)
-                if agent.step in points:
-                    panel.plot(agent.step, points[agent.step], color=agent.colour, clip_on=False, **_RING)
+                for own in ringed:
+                    if own.run_name == agent.run_name and own.step in points:
+                        panel.plot(own.step, points[own.step], color=own.colour, clip_on=False, **_RING)
             losses = _points(agent.logged("round"), "loss") or _points(agent.logged("train"), "teacher_loss")
             _plot(loss_panel, agent, losses, "Imitation loss ↓", unit)
         for above, below in zip(panels, panels[columns:], strict=False):
@@ -68,6 +73,8 @@ def learning_curves(agents: Sequence[Agent], split: str) -> Chart | None:
         "Scores at each validation. The loss is the one that runs have in common, along the teacher's path: it leaves "
         "out the terms for sampled moves, rewards and SDB's regulariser."
     )
+    if any(agent.is_changed for agent in agents):
+        caption += " A curve is that of a run as it was trained, without the settings that were changed afterwards."
     return Chart("learning", "Learning", caption, draw)
 
 
@@ -95,7 +102,7 @@ def plan_changes(agents: Sequence[Agent], boilerplate: Sequence[str]) -> Chart |
 
 def client_bands(agents: Sequence[Agent]) -> Chart | None:
     """Plots the mean and the standard deviation over a federation's houses in each round."""
-    federated = [agent for agent in agents if agent.logged("round") and agent.logged("val_seen")]
+    federated = [agent for agent in as_trained(agents) if agent.logged("round") and agent.logged("val_seen")]
     if not federated:
         return None
 

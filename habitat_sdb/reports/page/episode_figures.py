@@ -20,7 +20,7 @@ from habitat_sdb.drawing.last_look import last_look
 from habitat_sdb.drawing.trace import ENDINGS, GAZE_RAD, EpisodeTrace
 from habitat_sdb.reports.page.agents import Agent
 from habitat_sdb.reports.page.pictures import draw_plan
-from habitat_sdb.reports.page.plotting import Chart, Key, add_legend, shortened
+from habitat_sdb.reports.page.plotting import Chart, Key, add_legend, agent_keys, shortened
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.sources.base import CameraPose, Intrinsics, PictureSource
 
@@ -117,8 +117,8 @@ def routes(agents: Sequence[Agent], episode: Episode, house: House, source: Pict
 
 def _route_keys(agents: Sequence[Agent], episode: Episode, several_floors: bool) -> list[Key]:
     keys = [
-        Key(f"{agent.name}: {_outcome(agent, episode)}".rstrip(": "), Line2D([], [], color=agent.colour, linewidth=2.5))
-        for agent in agents
+        key._replace(ending=f": {_outcome(agent, episode)}".rstrip(": "))
+        for agent, key in zip(agents, agent_keys(agents), strict=True)
     ]
     if len(episode.path) > 1:
         keys += [

@@ -33,7 +33,7 @@ class _HeatMap(NamedTuple):
 def personalised_layers(federations: Sequence[Federation]) -> Chart | None:
     """Plots how often each house fused each group of layers. Returns None if no federation fuses any."""
     maps = []
-    for federation in federations:
+    for name, federation in {federation.run.run_name: federation for federation in federations}.items():
         fusing = {scan: [visit for visit in own if "fused" in visit] for scan, own in federation.visits.items()}
         visits = [visit for own in fusing.values() for visit in own]
         if not visits:
@@ -45,7 +45,7 @@ def personalised_layers(federations: Sequence[Federation]) -> Chart | None:
             for group in groups
         ]
         rows = [group.replace("_", " ") + ("" if group in selectable else " (always)") for group in groups]
-        maps.append(_HeatMap(federation.run.name, np.array(shares), rows, list(fusing)))
+        maps.append(_HeatMap(name, np.array(shares), rows, list(fusing)))
     if not maps:
         return None
     caption = (

@@ -47,6 +47,7 @@ class Key(NamedTuple):
 
     label: str
     mark: Any
+    ending: str = ""  # follows the label, and stays whole where that is shortened
 
 
 def agent_keys(agents: Sequence[Agent]) -> list[Key]:
@@ -70,7 +71,7 @@ def add_legend(figure: Figure, keys: Sequence[Key]) -> None:
     """Adds a legend under the panels, and makes the figure taller by as much."""
     width, height = figure.get_size_inches()
     most_letters = int((width - 0.6) / _LETTER_WIDTH)
-    labels = [shortened(key.label, most_letters) for key in keys]
+    labels = [shortened(key.label, most_letters - len(key.ending)) + key.ending for key in keys]
     widths = sorted((0.65 + _LETTER_WIDTH * len(label) for label in labels), reverse=True)
     columns = max(count for count in range(1, len(keys) + 1) if count == 1 or sum(widths[:count]) <= width)
     # Labels are given outright, as Matplotlib hides any that begins with _.

@@ -1,20 +1,24 @@
 """The report's tables. Each function returns None where there is nothing to show."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 import numpy as np
 
+from habitat_sdb.common.errors import counted
 from habitat_sdb.configs.idle import idle_in_training, unread_overrides
 from habitat_sdb.configs.loading import flatten, is_under, to_settings
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.metrics import Scores, mean_scores, summarise_by_house
-from habitat_sdb.reports.intervals import half_width_over_paths
+from habitat_sdb.reports.intervals import half_width_over_paths, interval
 from habitat_sdb.reports.page.agents import Agent, Comparison, Federation
 from habitat_sdb.reports.page.glossary import with_unit
-from habitat_sdb.reports.tables import cell
+from habitat_sdb.reports.tables import RATES, cell
 from habitat_sdb.runs.changes import machine_keys
 
 _HOUSE_SCORES = ("sr", "spl")
@@ -71,8 +75,12 @@ def scores(comparison: Comparison) -> Table | None:
             rows.append(Row([f"{agent.name}, mean of houses", "", *cells(by_house["house_mean"])], quiet=True))
             rows.append(Row([f"{agent.name}, SD of houses", "", *cells(by_house["house_spread"])], quiet=True))
     note = "Means over episodes. An arrow points the better way."
-    if len({frozenset(agent.scores) for agent in comparison.agents}) > 1:
+    first, *others = comparison.agents
+    apart = [agent.name for agent in others if agent.scores.keys().isdisjoint(first.scores)]
+    if any(agent.scores.keys() != first.scores.keys() for agent in others if agent.name not in apart):
         note += " The runs cover different episodes, so compare them by the paired differences."
+    if apart:
+        note += f" {first.name} has no episode in common with {', '.join(apart)}, so their scores cannot be compared."
     return Table("scores", f"Scores on {comparison.split}", note, ["Run", "Episodes", *map(with_unit, keys)], rows)
 
 
@@ -85,9 +93,10 @@ def differences(comparison: Comparison) -> Table | None:
     note = (
         "Paired over the episodes that both ran, and bold where the 95% interval leaves out zero. A path's "
         "instructions count as one draw. The interval is for these very weights: it leaves out the luck of "
-        "training, which a study over several seeds measures."
+        "training, which a study over several seeds measures. There is no interval where every path gives the same "
+        "difference."
     )
-    head = ["Run", "Episodes", *map(with_unit, score_keys([first]))]
+    head = [f"Run minus {first.name}", "Episodes", *map(with_unit, score_keys([first]))]
     return Table("differences", f"Difference from {first.name}", note, head, rows)
 
 
@@ -102,11 +111,11 @@ def _difference_rows(name: str, agent: Agent, baseline: Agent) -> Iterator[Row]:
     for key in score_keys([agent]):
         difference_N = np.array([agent.scores[e.instr_id][key] - baseline.scores[e.instr_id][key] for e in episodes])
         mean = float(difference_N.mean())
-        reach = half_width_over_paths(difference_N, paths)
-        if reach is not None and abs(mean) > reach:
+        ends = interval(mean, half_width_over_paths(difference_N, paths), 1 if key in RATES else math.inf)
+        if ends and not ends[0] <= 0 <= ends[1]:
             strong.append(len(means))
         means.append(_signed(key, mean))
-        intervals.append("" if reach is None else f"[{cell(key, mean - reach)}, {cell(key, mean + reach)}]")
+        intervals.append(f"[{cell(key, ends[0])}, {cell(key, ends[1])}]" if ends else "")
     yield Row(means, agent.colour, strong=strong)
     if any(intervals[1:]):
         yield Row(intervals, quiet=True)
@@ -166,9 +175,11 @@ def houses(federation: Federation, number: int) -> Table:
         kinds = ["Own", "Global", "Gain in"] if len(agents) > 1 else ["Global"]
         head += [f"{kind} {with_unit(key)}" for key in _HOUSE_SCORES for kind in kinds]
     fuses = any("fused" in visit for visits in federation.visits.values() for visit in visits)
+    training = Counter(episode.scan for episode in federation.training)
     rows = []
     for scan, visits in federation.visits.items():
-        cells = [scan, str(len(visits)), f"{visits[-1]['examples']:,}" if visits and "examples" in visits[-1] else ""]
+        examples = visits[-1].get("examples") if visits else training[scan] if training else None
+        cells = [scan, str(len(visits)), "" if examples is None else f"{examples:,}"]
         scored = [own[scan] for own in by_house if scan in own]
         if scored:
             cells += [f"{scored[0]['episodes']:,}", *_house_scores(scored, scan in federation.personal_houses)]
@@ -189,17 +200,48 @@ def houses(federation: Federation, number: int) -> Table:
 
 
 def personal_gain(federation: Federation, number: int) -> Table | None:
-    """Returns the own models' and the global model's scores over all clients' houses, and their difference."""
+    """Returns the own models' and the global model's scores in the clients' houses, and their difference.
+
+    If some houses have no model of their own, those that have one get rows to themselves.
+    """
     if not federation.in_houses or len(federation.in_houses.agents) < 2:
         return None
-    own, shared = federation.in_houses.agents
-    table = scores(federation.in_houses)
-    return table and table._replace(
-        name=f"personal-{number}",
-        title=f"Own models against the global one, in the houses of {federation.run.name}",
-        note=f"On {federation.in_houses.split}. The gain is paired, and bold where its interval leaves out zero.",
-        rows=[*table.rows, *(row._replace(colour=None) for row in _difference_rows("gain", own, shared))],
-    )
+    split, (served, shared), episodes = federation.in_houses
+    scored = {episode.scan for episode in episodes}
+    personal = scored.intersection(federation.personal_houses)
+    groups = [(served.name, scored, "")]
+    if personal and personal != scored:
+        groups = [
+            ("own models", personal, f" ({counted(len(personal), 'house')} with an own model)"),
+            (served.name, scored, f" (all {len(scored)} houses)"),
+        ]
+    rows = []
+    for name, scans, where in groups:
+        pair = [_within(served, scans, name + where), _within(shared, scans, shared.name + where)]
+        table = scores(Comparison(split, pair, episodes))
+        if not table:
+            return None
+        gain = _difference_rows(f"gain over the global model{where}", *pair)
+        rows += [*table.rows, *(row._replace(colour=None) for row in gain)]
+    total = len(federation.visits)
+    note = f"Houses with a model of their own: {len(federation.personal_houses)} of {total}."
+    if len(federation.personal_houses) < total:
+        note += " The global model serves the others, so they gain nothing."
+    if len(scored) < total:
+        note += (
+            f" The episodes that were run lie in {counted(len(scored), 'house')}, {len(personal)} with an own model."
+        )
+    note += f" Scores are on {split}. The gain is paired, and bold where its interval leaves out zero."
+    title = f"Own models against the global one, in the houses of {federation.run.name}"
+    head = ["Model", "Episodes", *map(with_unit, score_keys([served]))]
+    return Table(f"personal-{number}", title, note, head, rows)
+
+
+def _within(agent: Agent, scans: set[str], name: str) -> Agent:
+    """Returns the agent under another name, with only its episodes in some houses."""
+    traces = {instr_id: trace for instr_id, trace in agent.traces.items() if trace.episode.scan in scans}
+    own = {instr_id: row for instr_id, row in agent.scores.items() if instr_id in traces}
+    return replace(agent, name=name, traces=traces, scores=own)
 
 
 def _scores_by_house(agent: Agent) -> dict[str, dict[str, Any]]:

@@ -89,6 +89,7 @@ def _walk(agent: Agent, instr_id: str) -> dict[str, Any] | None:
         return None
     scores = agent.scores.get(instr_id, {})
     walk = {
+        "name": agent.names_by_house.get(trace.episode.scan),
         "steps": trace.decisions,
         "choices": trace.choices,
         "overruled": trace.overruled,

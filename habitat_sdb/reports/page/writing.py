@@ -6,7 +6,6 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,6 @@ from habitat_sdb.common.errors import UserError, counted
 from habitat_sdb.common.files import atomic_path, write_bytes
 from habitat_sdb.common.outputs import check_output
 from habitat_sdb.configs.schema import Config
-from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.folder import DataFolder
 from habitat_sdb.drawing import typography
@@ -108,12 +106,9 @@ class Report:
             return
         yield charts.client_bands(agents)
         yield house_figures.personalised_layers(self._federations)
-        benchmark = self._config.benchmark
-        clients = {scan for federation in self._federations for scan in federation.visits}
-        # A federation's server need not have the clients' episodes.
-        with suppress(UserError):
-            training = [e for e in load_split(self._data, benchmark, benchmark.train_split) if e.scan in clients]
-            yield house_figures.heterogeneity(benchmark.train_split, training, self._data) if training else None
+        training = {episode.instr_id: episode for federation in self._federations for episode in federation.training}
+        if training:
+            yield house_figures.heterogeneity(self._config.benchmark.train_split, list(training.values()), self._data)
 
     def _page(self, figures: list[dict[str, Any]]) -> str:
         comparison = self._comparison

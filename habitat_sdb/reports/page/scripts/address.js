@@ -29,6 +29,20 @@ function pushAddress(before, state) {
   history.pushState(null, "", addressOf(state));
 }
 
+/** Returns a sentence on each part of a wanted state that could not be shown. */
+function missingFrom(wanted, { state, set }) {
+  const parts = { set: "set of episodes", house: "house", show: "filter" };
+  const notes = Object.entries(parts)
+    .filter(([key]) => wanted[key] !== state[key])
+    .map(([key, part]) => `This report has no ${part} “${wanted[key]}”.`);
+  if (wanted.episode && wanted.episode !== state.episode) {
+    const exists = set.episodes.some((episode) => episode.id === wanted.episode);
+    const reason = exists ? "The filters leave out" : "This report has no";
+    notes.push(`${reason} episode “${wanted.episode}”, so ${state.episode} is shown.`);
+  }
+  return notes.join(" ");
+}
+
 /** Returns what a state shows. A part of it that names nothing in this report falls back to its default. */
 function viewOf(wanted) {
   const state = { ...wanted };
@@ -44,10 +58,12 @@ function viewOf(wanted) {
   if (state.episode && episode.id !== state.episode) state.step = 0;
   state.episode = episode.id;
 
-  const hidden = state.hide.split("-");
   const runs = set.agents
-    .map((agent, index) => ({ agent, number: index + 1, walk: episode.walks[index] }))
-    .filter((run) => !hidden.includes(String(run.number)));
+    .map((agent, index) => {
+      const walk = episode.walks[index];
+      return { agent: { ...agent, name: walk?.name ?? agent.name }, number: index + 1, walk };
+    })
+    .filter((_, index) => isTicked(state.hide, index));
   const walks = runs.map((run) => run.walk).filter(Boolean);
   // One step past the last decision shows where the walks ended.
   const endStep = Math.max(0, ...walks.map((walk) => walk.steps.length));

@@ -54,15 +54,19 @@ function partingOf(episode, walks) {
   return { viewpoint: trajectories[0][shared - 1], steps, step: Math.min(...steps.values()) };
 }
 
-/** Returns the choices under "Show", by their names in the address. Those that hold for no episode are left out. */
+const isTicked = (hide, index) => !hide.split("-").includes(String(index + 1));
+
+/**
+ * Returns the choices under "Show", by their names in the address. Those that hold for no episode are left out.
+ * Each tests an episode and the walks of the ticked runs.
+ */
 function filtersOf(set) {
   if (set.filters) return set.filters;
-  const present = (episode) => episode.walks.filter(Boolean);
-  const inSomeWalk = (test) => (episode) => present(episode).some(test);
+  const inSomeWalk = (test) => (_, walks) => walks.some(test);
   const filters = [
     ["all", "all episodes", () => true],
-    ["disagreement", "disagreement on success", (episode) => new Set(present(episode).map(verdictOf)).size > 1],
-    ["routes", "different routes", (episode) => partingOf(episode, present(episode)) !== null],
+    ["disagreement", "disagreement on success", (_, walks) => new Set(walks.map(verdictOf)).size > 1],
+    ["routes", "different routes", (episode, walks) => partingOf(episode, walks) !== null],
     ["sdb", "SDB changed a move", inSomeWalk((walk) => walk.overruled.length > 0)],
     ["limit", "ended at the step limit", inSomeWalk((walk) => walk.ending === "limit")],
     ["error", "the agent raised an error", inSomeWalk((walk) => walk.ending === "error")],
@@ -73,19 +77,20 @@ function filtersOf(set) {
       filters.push([`${verdict}-${index + 1}`, `${verdict} of ${agent.name}`, passes]);
     }
   }
-  const useful = filters.filter(([, , passes]) => set.episodes.some(passes));
+  const useful = filters.filter(([, , passes]) => set.episodes.some((own) => passes(own, own.walks.filter(Boolean))));
   set.filters = new Map(useful.map(([name, label, passes]) => [name, { label, passes }]));
   return set.filters;
 }
 
 /** Returns the episodes that pass the filters, and that hold every searched word in any order. */
-function matchingEpisodes(set, { house, show, search }) {
+function matchingEpisodes(set, { house, show, search, hide }) {
   const folded = (text) => text.normalize().toLowerCase();
   const words = folded(search).split(/\s+/);
   const { passes } = filtersOf(set).get(show);
   return set.episodes.filter((episode) => {
     episode.searched ??= folded(`${episode.id} ${episode.house} ${episode.text}`);
     const isFound = words.every((word) => episode.searched.includes(word));
-    return (!house || episode.house === house) && isFound && passes(episode);
+    const walks = episode.walks.filter((walk, index) => walk && isTicked(hide, index));
+    return (!house || episode.house === house) && isFound && passes(episode, walks);
   });
 }

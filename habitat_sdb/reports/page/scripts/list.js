@@ -29,7 +29,7 @@ function runChoice(agent, index) {
 function showList(view, before) {
   const { state, set, matches, episode } = view;
   const list = byId("list");
-  const isRefiltered = ["set", "house", "show", "search"].some((name) => state[name] !== before?.state[name]);
+  const isRefiltered = ["set", "house", "show", "search", "hide"].some((key) => state[key] !== before?.state[key]);
   if (isRefiltered) {
     const heading = (agent, index) =>
       html("th", { class: "verdict", style: `color: ${agent.colour}`, title: agent.name }, String(index + 1));

@@ -1,7 +1,9 @@
 // The episode from above. Its looks are all in attributes, so that it can be saved as a file.
 
 const MAP_SIDE = 360;
-const MAP_MARGIN_M = 2.5;
+// In the map's units, which leaves room for a number over a viewpoint.
+const MAP_MARGIN = 30;
+const LEAST_SPAN_M = 5;
 const LANE_WIDTH = 3.6;
 const INK = "#18181b";
 const FONT = { "font-family": "Helvetica, Arial, sans-serif", "font-size": 12 };
@@ -23,12 +25,13 @@ function goalMark([x, y], radius = 14) {
   return svg("polygon", { points: points.join(" "), fill: "#15803d", stroke: "white" });
 }
 
-function numberMark([x, y], viewpoint) {
+function numberMark([x, y], viewpoint, isOnFloor = true) {
+  const outline = { stroke: INK, "stroke-dasharray": !isOnFloor && "2 2" };
   const width = 10 + 7 * String(viewpoint).length;
   return svg(
     "g",
     { class: "number" },
-    svg("rect", { x: x - width / 2, y: y - 8, width, height: 16, rx: 8, fill: "white", stroke: INK }),
+    svg("rect", { x: x - width / 2, y: y - 8, width, height: 16, rx: 8, fill: "white", ...outline }),
     svg("text", { x, y: y + 4, "text-anchor": "middle", "font-weight": "bold" }, String(viewpoint)),
   );
 }
@@ -38,12 +41,20 @@ function passedViewpoints({ episode, runs }) {
   return [...episode.path, ...runs.flatMap(({ walk }) => (walk ? trajectoryOf(episode, walk) : []))];
 }
 
+/** Returns the viewpoints that any step offered to a shown run. */
+function offeredViewpoints({ episode, house, runs }) {
+  const offeredTo = (walk) =>
+    walk.steps.flatMap((decision, step) => candidatesOf(house, trajectoryOf(episode, walk, step).at(-1), decision));
+  return runs.flatMap(({ walk }) => (walk ? offeredTo(walk) : []));
+}
+
 /** Returns the map's scale, and where a position or a viewpoint lies on it. North is up. */
 function projectionOf(view) {
-  const positions = [...new Set(passedViewpoints(view))].map((viewpoint) => view.house.positions[viewpoint]);
+  const viewpoints = new Set([...passedViewpoints(view), ...offeredViewpoints(view)]);
+  const positions = [...viewpoints].map((viewpoint) => view.house.positions[viewpoint]);
   const [west, south] = [0, 1].map((axis) => Math.min(...positions.map((position) => position[axis])));
   const [east, north] = [0, 1].map((axis) => Math.max(...positions.map((position) => position[axis])));
-  const scale = MAP_SIDE / (Math.max(east - west, north - south) + 2 * MAP_MARGIN_M);
+  const scale = (MAP_SIDE - 2 * MAP_MARGIN) / Math.max(east - west, north - south, LEAST_SPAN_M);
   const fromMiddle = (metres) => MAP_SIDE / 2 + scale * metres;
   const at = ([x, y]) => [x - (west + east) / 2, (south + north) / 2 - y].map(fromMiddle);
   return { scale, at, place: (viewpoint) => at(view.house.positions[viewpoint]) };
@@ -81,7 +92,7 @@ function floorLayers({ episode, house }, floor, { scale, at, place }) {
   return [...layers, svg("path", { d: edges.join(""), stroke: INK, opacity: 0.25 })];
 }
 
-/** Returns one floor's map at a step. The way still to come is faint, and the step's candidates are numbered. */
+/** Returns one floor's map at a step. The way still to come is faint, and the runs' places and options are numbered. */
 function floorMap(view, floor, step) {
   const { episode, house, runs, parting } = view;
   const projection = projectionOf(view);
@@ -113,11 +124,13 @@ function floorMap(view, floor, step) {
     const [x, y] = place(here);
     if (isHere(here)) agents.push(agentMark([x + 7 * (index - (runs.length - 1) / 2), y], agent.colour));
     marked.add(here);
-    if (walk.steps[step]) candidatesOf(house, here, walk.steps[step]).forEach((viewpoint) => candidates.add(viewpoint));
+    const offered = walk.steps[step] ? candidatesOf(house, here, walk.steps[step]) : [];
+    const elsewhere = isHere(here) ? offered.filter((viewpoint) => !isHere(viewpoint)) : [];
+    for (const viewpoint of [...elsewhere, ...[...offered, here].filter(isHere)]) candidates.add(viewpoint);
   }
-  const numbers = [...candidates].filter(isHere).map((viewpoint) => {
+  const numbers = [...candidates].map((viewpoint) => {
     const [x, y] = place(viewpoint);
-    return numberMark([x, marked.has(viewpoint) ? y - 17 : y], viewpoint);
+    return numberMark([x, marked.has(viewpoint) ? y - 17 : y], viewpoint, isHere(viewpoint));
   });
   const metres = scale > 18 ? 2 : 5;
   const captions = [
@@ -149,6 +162,9 @@ function legendOf(view, describeRun) {
   if (view.parting) entries.push([partingMark(middle, 6), "where the runs part"]);
   if (floorsOf(view.house, passedViewpoints(view)).length > 1) {
     entries.push([stroke({ ...OTHER_FLOOR_LINE, stroke: INK }), "on another floor"]);
+  }
+  if (floorsOf(view.house, offeredViewpoints(view)).length > 1) {
+    entries.push([numberMark(middle, "", false).firstChild, "an option on another floor"]);
   }
   return entries.map(([mark, meaning]) => [svg("svg", { width: 24, height: 18 }, mark), meaning]);
 }

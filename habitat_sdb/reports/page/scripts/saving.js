@@ -1,6 +1,7 @@
 // Saving tables and figures as files. The escapes are those of escaping.py.
 
 const NUMBER = /^[+-]?\d[\d,]*(\.\d+)?%?$/;
+const INTERVAL = /^\[-?[\d.]+, -?[\d.]+\]$/;
 const PNG_ZOOM = 3;
 
 function saveFile(name, content) {
@@ -22,8 +23,8 @@ function csvOf(rows) {
 
 function latexOf(rows) {
   function cell(text) {
-    if (NUMBER.test(text)) return text.replace("-", () => "$-$").replace("%", "\\%");
-    return [...text.trim().replace(/\s+/g, " ")].map((letter) => escapes.latex[letter] ?? letter).join("");
+    const escaped = [...text.trim().replace(/\s+/g, " ")].map((letter) => escapes.latex[letter] ?? letter).join("");
+    return NUMBER.test(text) || INTERVAL.test(text) ? escaped.replaceAll("-", () => "$-$") : escaped;
   }
   const [head, ...body] = rows.map((row) => `${row.map(cell).join(" & ")} \\\\`);
   const holdsNumbers = (column) => rows.slice(1).some((row) => NUMBER.test(row[column]));

@@ -16,7 +16,16 @@ function sortBy(table, heading) {
   table.tBodies[0].append(...[...table.tBodies[0].rows].sort(compare));
 }
 
+/** Says over a table or a figure that it scrolls, while it is too wide. A phone shows no scroll bar. */
+function hintAtScrolling(box) {
+  const hint = html("p", { class: "sideways", hidden: "" }, "Scroll sideways for more →");
+  box.before(hint);
+  const observer = new ResizeObserver(() => (hint.hidden = box.scrollWidth <= box.clientWidth));
+  observer.observe(box);
+}
+
 function setUpSections() {
+  document.querySelectorAll('.scrolls[role="region"]').forEach(hintAtScrolling);
   for (const table of document.querySelectorAll("table.sortable")) {
     for (const heading of table.tHead.rows[0].cells) {
       heading.replaceChildren(html("button", { click: () => sortBy(table, heading) }, heading.textContent));

@@ -2,10 +2,13 @@
 
 const LIST_KEYS = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity };
 let shown;
+// What the last change adjusted, such as the step or the search.
+let adjusting;
 
 function show(state) {
   const before = shown;
   shown = viewOf(state);
+  byId("missing").textContent = "";
   showFilters(shown, before);
   showList(shown, before);
   showHeading(shown, before);
@@ -13,10 +16,15 @@ function show(state) {
   showMap(shown);
 }
 
-/** Changes the state in place, as for a step or a typed letter. */
+/** Changes the state a little, as for a step or a typed letter. The browser's Back undoes a series of one kind. */
 function adjust(changes) {
-  show({ ...shown.state, ...changes });
-  replaceAddress(shown.state);
+  const before = shown.state;
+  const [kind] = Object.keys(changes);
+  show({ ...before, ...changes });
+  if (addressOf(shown.state) === addressOf(before)) return;
+  if (kind === adjusting) replaceAddress(shown.state);
+  else pushAddress(before, shown.state);
+  adjusting = kind;
 }
 
 /** Changes the state, so that the browser's Back undoes it. */
@@ -24,6 +32,7 @@ function visit(changes) {
   const before = shown.state;
   show({ ...before, ...changes });
   pushAddress(before, shown.state);
+  adjusting = undefined;
 }
 
 function showHeading(view, before) {
@@ -83,7 +92,10 @@ function onPageKey(event) {
 
 function onAddress() {
   clearTimeout(pendingAddress);
-  show(stateInAddress());
+  adjusting = undefined;
+  const wanted = stateInAddress();
+  show(wanted);
+  byId("missing").textContent = missingFrom(wanted, shown);
 }
 
 function setUpViewer() {

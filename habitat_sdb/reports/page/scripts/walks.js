@@ -1,6 +1,6 @@
 // One run's panel at a step: what it did, its panorama, its options, its thought and SDB's hypotheses.
 
-function walkPanel(view, { agent, walk }) {
+function walkPanel(view, { agent, number, walk }) {
   const { episode, house, step } = view;
   const name = html("h3", { style: `color: ${agent.colour}` }, agent.name);
   const attributes = { class: "walk", style: `--colour: ${agent.colour}` };
@@ -12,7 +12,8 @@ function walkPanel(view, { agent, walk }) {
   const decision = walk.steps[step];
   const isCutOff = step === walk.steps.length - 1 && walk.ending !== "stop";
   // At the step limit the agent's choice is not carried out, so nothing is marked as chosen.
-  const place = { here, heading, decision, chosen: isCutOff ? undefined : walk.choices[step] };
+  const place = { here, heading, trajectory, decision, chosen: isCutOff ? undefined : walk.choices[step] };
+  const fileName = `${episode.id}-step${step + 1}-run${number}`;
   const header = html(
     "header",
     {},
@@ -27,11 +28,11 @@ function walkPanel(view, { agent, walk }) {
     { class: "more" },
     walk.error && html("p", { class: "error" }, walk.error),
     Boolean(decision?.thought) && html("p", { class: "thought" }, decision.thought),
-    decision?.hypothesis_weights?.length > 1 && hypothesesTable(agent, decision),
+    decision?.hypothesis_weights?.length > 1 && hypothesesTable(agent, decision, fileName),
   );
   const panel = html("div", { ...attributes, "data-viewpoint": house.names[here] }, header);
   const weighsOptions = walk.steps[0].stop_probability !== undefined;
-  return filled(panel, {}, [panorama(view, walk, place), more, weighsOptions && optionsTable(house, place)]);
+  return filled(panel, {}, [panorama(view, walk, place), more, weighsOptions && optionsTable(house, place, fileName)]);
 }
 
 function outcomeText(episode, walk) {
@@ -59,7 +60,7 @@ function badge(move) {
 }
 
 /** Returns the view all round, with the agent's heading in the middle and a marker on each neighbour. */
-function panorama({ episode, house }, walk, { here, heading, decision, chosen }) {
+function panorama({ episode, house }, walk, { here, heading, trajectory, decision, chosen }) {
   const turnsTo = (toward) => (toward - heading) / TAU - Math.round((toward - heading) / TAU);
   const taken = [];
   function marker([toward, elevation], attributes, ...children) {
@@ -74,7 +75,9 @@ function panorama({ episode, house }, walk, { here, heading, decision, chosen })
   }
   function neighbourMarker(neighbour) {
     const share = decision.probabilities?.[neighbour];
-    const label = share !== undefined && html("span", { class: "share" }, `${Math.round(100 * share)}%`);
+    const whyNone = decision.stop_probability !== undefined && trajectory.includes(neighbour) && "visited";
+    const text = share === undefined ? whyNone : `${Math.round(100 * share)}%`;
+    const label = text && html("span", { class: "share" }, text);
     const attributes = { class: neighbour === chosen ? "marker chosen" : "marker" };
     return marker(direction(house, here, neighbour), attributes, badge(neighbour), label);
   }
@@ -97,7 +100,7 @@ function stepTable(name, head, rows) {
 }
 
 /** Returns every option with its probability, the likeliest first. Once the walk has ended, it keeps the room. */
-function optionsTable(house, { here, decision, chosen }) {
+function optionsTable(house, { here, decision, chosen }, fileName) {
   const box = html("div", { class: "options scrolls" });
   if (!decision) return box;
   const moves = Object.entries(decision.probabilities ?? {}).map(([move, share]) => [Number(move), share]);
@@ -108,11 +111,11 @@ function optionsTable(house, { here, decision, chosen }) {
     const id = move === STOP ? "" : html("span", { title: house.names[move] }, house.names[move]);
     return tableRow("td", [label, id, percent(share)], { class: move === chosen && "chosen" });
   });
-  return filled(box, {}, [stepTable("options", ["Option", "Id", "Prob."], rows)]);
+  return filled(box, {}, [stepTable(`options-${fileName}`, ["Option", "Id", "Prob."], rows)]);
 }
 
 /** Returns each hypothesis's move, weight and cues. A step at which not all were tried has no moves. */
-function hypothesesTable(agent, decision) {
+function hypothesesTable(agent, decision, fileName) {
   const { hypothesis_weights: weights, hypothesis_moves: moves, cues = [] } = decision;
   const columns = [["Hypothesis", (slot) => (slot ? `shift ${slot}` : "anchor")]];
   if (moves) columns.push(["Move", (slot) => badge(moves[slot])]);
@@ -122,5 +125,6 @@ function hypothesesTable(agent, decision) {
   }
   const rows = weights.map((_, slot) =>
     tableRow("td", columns.map(([, cell]) => cell(slot)), { class: slot === decision.chosen_hypothesis && "chosen" }));
-  return html("div", { class: "hypotheses" }, stepTable("hypotheses", columns.map(([name]) => name), rows));
+  const head = columns.map(([name]) => name);
+  return html("div", { class: "hypotheses" }, stepTable(`hypotheses-${fileName}`, head, rows));
 }
