@@ -15,7 +15,7 @@ from habitat_sdb.data.houses import House
 from habitat_sdb.drawing.canvas import BACKGROUND, CARD, FAILURE, MUTED, REFERENCE, SHADOW, TEXT, Box, Canvas
 from habitat_sdb.drawing.last_look import last_look
 from habitat_sdb.drawing.move_cards import MoveCard, move_panel
-from habitat_sdb.drawing.trace import STOP, EpisodeTrace, Moment, moments
+from habitat_sdb.drawing.trace import STOP, EpisodeTrace, Moment, moments, viewpoint_numbers
 from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.rays import Rays
@@ -53,6 +53,7 @@ class AgentPanels:
         self._colour = colour
         self._layout = layout
         self._house = house
+        self._numbers = viewpoint_numbers(house)
         self._source = source
         self._trajectory = trace.trajectory
         self._hops_before = np.cumsum([0, *(len(decision.route) for decision in trace.decisions)]).tolist()
@@ -115,7 +116,8 @@ class AgentPanels:
         canvas.paste(self._source.picture(pose, Intrinsics(width, height, focal_length(height, _VIEW_VFOV_DEG))), box)
 
         decision = self._trace.decisions[moment.decision]
-        canvas.label(box.at(12, 26), f"step {moment.decision + 1}: {self._trace.action(moment.decision)}", 17, TEXT, 0)
+        action = self._trace.action(moment.decision, self._numbers)
+        canvas.label(box.at(12, 26), f"step {moment.decision + 1}: {action}", 17, TEXT, 0)
         if moment.ended:
             self._draw_outcome(canvas, box)
             return
@@ -162,7 +164,7 @@ class AgentPanels:
             across = box.width * (0.5 + float(wrap(heading - moment.heading)) / math.tau)
             down = box.height / 2 - box.width * elevation / math.tau
             x, y = box.at(min(max(across, 26), box.width - 26), min(max(down, size), box.height - 3 * size))
-            canvas.badge((x, y), str(neighbour), size, self._colour if neighbour in coming else None)
+            canvas.badge((x, y), self._numbers[neighbour], size, self._colour if neighbour in coming else None)
             if neighbour in probabilities:
                 canvas.label((x, y + 1.8 * size), f"{probabilities[neighbour]:.0%}", size)
 
@@ -190,7 +192,10 @@ class AgentPanels:
             strip = self._strip(here, self._direction(here, first_hop)[0])
             canvas.paste(ImageOps.fit(strip, canvas.pixels(box), bleed=0.12), box)
             canvas.badge(
-                box.at(box.width / 2, box.height - 17), str(card.move), 14, self._colour if card.chosen else None
+                box.at(box.width / 2, box.height - 17),
+                self._numbers[card.move],
+                14,
+                self._colour if card.chosen else None,
             )
         colour = self._colour if card.chosen else MUTED
         canvas.fitted_text(box.at(0, box.height + 14), card.caption, box.width, 13, colour)

@@ -10,7 +10,7 @@ from habitat_sdb.data.angles import camera_axes
 from habitat_sdb.data.houses import House
 from habitat_sdb.drawing.canvas import BACKGROUND, CARD, MUTED, REFERENCE, SHADOW, TEXT, Box, Canvas, Point
 from habitat_sdb.drawing.floor_plans import Floors, PlanCamera, lane
-from habitat_sdb.drawing.trace import Moment
+from habitat_sdb.drawing.trace import Moment, viewpoint_numbers
 from habitat_sdb.vision.sources.base import PictureSource
 
 _MARGIN_M = 2.2
@@ -37,6 +37,7 @@ class TopDownMap:
         self._source = source
         self._reference = list(reference)
         self._trajectories = trajectories
+        self._numbers = viewpoint_numbers(house)
         self._floors = Floors.of(house)
         self._backgrounds: dict[int, Image.Image] = {}
 
@@ -96,7 +97,7 @@ class TopDownMap:
         _draw_start(canvas, self._place_N2[self._reference[0]], 10)
         for viewpoint in candidates:
             if self._floors.floor_N[viewpoint] == floor:
-                canvas.badge(self._place_N2[viewpoint], str(viewpoint), 11)
+                canvas.badge(self._place_N2[viewpoint], self._numbers[viewpoint], 11)
         for place, heading, colour in ends:
             fan = heading - self._heading + np.linspace(-0.7, 0.7, 9)
             canvas.polygon([place, *(place + 28 * np.stack([np.sin(fan), -np.cos(fan)], 1))], colour + "70")

@@ -15,6 +15,7 @@ from habitat_sdb.policies.runtime.decisions import Decision
 STOP = -1
 ENDINGS = {"stop": "stop", "limit": "step limit", "error": "error"}
 
+_MOST_DIGITS = 6
 _PAUSE_S = 0.7
 _ENDING_S = 2.0
 _WALK_M_PER_S = 3.5
@@ -75,13 +76,13 @@ class EpisodeTrace(NamedTuple):
             step for step, (own, choice) in enumerate(zip(moves, self.choices, strict=True)) if own and own[0] != choice
         ]
 
-    def action(self, step: int) -> str:
-        """Returns a few words for what the agent did at a step."""
+    def action(self, step: int, numbers: Sequence[str]) -> str:
+        """Returns a few words for what the agent did at a step. `numbers` is from `viewpoint_numbers`."""
         route = self.decisions[step].route
         if step < len(self.decisions) - 1:
-            return f"go to {route[-1]}" if route else "stay"
+            return f"go to {numbers[route[-1]]}" if route else "stay"
         words = ENDINGS[self.ending]
-        return f"{words}, ends at {route[-1]}" if route else words
+        return f"{words}, ends at {numbers[route[-1]]}" if route else words
 
 
 class Moment(NamedTuple):
@@ -105,6 +106,13 @@ def trace_of_trajectory(
         [*(Decision([viewpoint], {}) for viewpoint in trajectory[1:]), Decision([], {})],
         predicted_object,
     )
+
+
+def viewpoint_numbers(house: House) -> list[str]:
+    """Returns the number shown for each viewpoint: its name if the house's are all short numbers, or else its index."""
+    if all(name.isdecimal() and len(name) <= _MOST_DIGITS for name in house.viewpoints):
+        return list(house.viewpoints)
+    return [str(index) for index in range(len(house))]
 
 
 def hypothesis_name(slot: int) -> str:

@@ -1,3 +1,5 @@
+import copy
+
 import imageio_ffmpeg
 import numpy as np
 import pytest
@@ -88,7 +90,7 @@ def test_a_stop_is_told_from_the_step_limit(episodes):
         return EpisodeTrace("", episodes[0], [Decision([3], {3: 0.9}, 0.1), last])
 
     lasts = [Decision([], {5: 0.4}, 0.6), Decision([2], {5: 0.4}, 0.6), Decision([], {5: 0.9}, 0.1), Decision([5])]
-    assert [trace(last).action(1) for last in lasts] == [
+    assert [trace(last).action(1, "012345") for last in lasts] == [
         "stop",
         "stop, ends at 2",
         "step limit",
@@ -124,6 +126,23 @@ def test_a_typed_instruction_is_drawn_with_no_goal_even_if_the_agent_never_moves
     assert [still.size for still in stills] == [size] * 2
     colours = {colour for _, colour in stills[0].getcolors(size[0] * size[1])}
     assert ImageColor.getrgb(AGENT) in colours and ImageColor.getrgb(REFERENCE) not in colours
+
+
+def test_viewpoints_that_are_named_by_numbers_are_shown_by_their_names(monkeypatch):
+    config = load_config("demo")
+    data = open_data(config.data, "demo")
+    house = copy.copy(data.house("demo24"))
+    house.viewpoints = [str(100 + index) for index in range(len(house))]
+    device = torch.device("cpu")
+    source = open_source(for_filming(config.vision, data, house.scan), data, device)
+    there = int(np.flatnonzero(house.joined_NN[0])[0])
+    decisions = [Decision([there], {there: 0.9}, 0.1, [0.5, 0.5], hypothesis_moves=[there, STOP]), Decision([])]
+    trace = EpisodeTrace("", Episode("typed", house.scan, "Go.", 0.0, (0,)), decisions)
+    written = []
+    monkeypatch.setattr(Canvas, "text", lambda self, at, text, *_: written.append(text))
+    next(FrameRenderer(trace, house, source, {}, "", (320, 180), device).stills())
+    assert f"step 1: go to {100 + there}" in written and written.count(str(100 + there)) == 3
+    assert all(int(text) >= 100 for text in written if text.isdecimal())
 
 
 def test_badges_and_labels_are_drawn_at_every_scale():

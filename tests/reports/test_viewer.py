@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -76,6 +77,15 @@ def test_the_step_where_runs_part_and_where_sdb_changed_the_move_is_marked(page,
     page.uncheck("#run-choices >> text=wanderer")
     page.check("#run-choices >> text=_other0")
     assert page.locator(".walk").count() == 2 and page.is_hidden("#parting")
+
+
+def test_the_viewer_shows_the_houses_own_numbers(opened, scripted, first, tmp_path):
+    numbers = json.dumps([str(900 + index) for index in range(99)])
+    renumbered = re.sub(r'"numbers":\[.*?\]', f'"numbers":{numbers}', scripted.page.read_text())
+    (tmp_path / "r.html").write_text(renumbered)
+    page = opened(tmp_path / "r.html", f"#{TWO_RUNS}&episode={first}")
+    shown = set(page.locator(".badge, #map .number").all_text_contents()) - {"stop"}
+    assert min(map(int, shown)) >= 900 and page.inner_text(".action") == f"goes to {900 + scripted.path[1]}"
 
 
 def test_the_table_says_whether_sdb_does_anything(page):

@@ -9,6 +9,7 @@ from habitat_sdb.common.plugins import CUES
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.data.houses import House
 from habitat_sdb.drawing.floor_plans import Floors
+from habitat_sdb.drawing.trace import viewpoint_numbers
 from habitat_sdb.reports.escaping import FORMULA_START, LATEX
 from habitat_sdb.reports.page.agents import Agent, Comparison
 
@@ -63,6 +64,7 @@ def _house(house: House, label: str) -> dict[str, Any]:
     floors = Floors.of(house)
     return {
         "names": house.viewpoints,
+        "numbers": viewpoint_numbers(house),
         "positions": house.position_N3.round(2).tolist(),
         "floors": floors.floor_N.tolist(),
         "floorNames": [floors.name(floor) for floor in range(len(floors.heights))],

@@ -25,14 +25,14 @@ function goalMark([x, y], radius = 14) {
   return svg("polygon", { points: points.join(" "), fill: "#15803d", stroke: "white" });
 }
 
-function numberMark([x, y], viewpoint, isOnFloor = true) {
+function numberMark([x, y], number, isOnFloor = true) {
   const outline = { stroke: INK, "stroke-dasharray": !isOnFloor && "2 2" };
-  const width = 10 + 7 * String(viewpoint).length;
+  const width = 10 + 7 * number.length;
   return svg(
     "g",
     { class: "number" },
     svg("rect", { x: x - width / 2, y: y - 8, width, height: 16, rx: 8, fill: "white", ...outline }),
-    svg("text", { x, y: y + 4, "text-anchor": "middle", "font-weight": "bold" }, String(viewpoint)),
+    svg("text", { x, y: y + 4, "text-anchor": "middle", "font-weight": "bold" }, number),
   );
 }
 
@@ -130,7 +130,7 @@ function floorMap(view, floor, step) {
   }
   const numbers = [...candidates].map((viewpoint) => {
     const [x, y] = place(viewpoint);
-    return numberMark([x, marked.has(viewpoint) ? y - 17 : y], viewpoint, isHere(viewpoint));
+    return numberMark([x, marked.has(viewpoint) ? y - 17 : y], house.numbers[viewpoint], isHere(viewpoint));
   });
   const metres = scale > 18 ? 2 : 5;
   const captions = [

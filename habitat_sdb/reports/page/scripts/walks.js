@@ -19,7 +19,7 @@ function walkPanel(view, { agent, number, walk }) {
     {},
     name,
     html("span", { class: `outcome ${verdictOf(walk)}` }, outcomeText(episode, walk)),
-    html("span", { class: "action" }, actionText(walk, step, here)),
+    html("span", { class: "action" }, actionText(house, walk, step, here)),
     view.parting?.steps.get(walk) === step && html("span", { class: "flag" }, "parts here"),
     walk.overruled.includes(step) && html("span", { class: "flag" }, "◆ SDB changed the move"),
   );
@@ -28,7 +28,7 @@ function walkPanel(view, { agent, number, walk }) {
     { class: "more" },
     walk.error && html("p", { class: "error" }, walk.error),
     Boolean(decision?.thought) && html("p", { class: "thought" }, decision.thought),
-    decision?.hypothesis_weights?.length > 1 && hypothesesTable(agent, decision, fileName),
+    decision?.hypothesis_weights?.length > 1 && hypothesesTable(house, agent, decision, fileName),
   );
   const panel = html("div", { ...attributes, "data-viewpoint": house.names[here] }, header);
   const weighsOptions = walk.steps[0].stop_probability !== undefined;
@@ -43,21 +43,20 @@ function outcomeText(episode, walk) {
   return facts.join(", ");
 }
 
-function actionText(walk, step, here) {
+function actionText({ numbers }, walk, step, here) {
   if (step >= walk.steps.length) {
     const reasons = { stop: "stopped", limit: "ended by the step limit", error: "raised an error" };
-    return `${reasons[walk.ending]} at ${here}`;
+    return `${reasons[walk.ending]} at ${numbers[here]}`;
   }
   const { route } = walk.steps[step];
   const way = route.length > 1 ? ` in ${route.length} hops` : "";
-  if (step < walk.steps.length - 1) return route.length ? `goes to ${route.at(-1)}${way}` : "stays";
+  if (step < walk.steps.length - 1) return route.length ? `goes to ${numbers[route.at(-1)]}${way}` : "stays";
   const act = { stop: "stops", limit: "reaches the step limit", error: "raises an error" }[walk.ending];
-  return route.length ? `${act}, and ends at ${route.at(-1)}${way}` : act;
+  return route.length ? `${act}, and ends at ${numbers[route.at(-1)]}${way}` : act;
 }
 
-function badge(move) {
-  return html("span", { class: "badge" }, move === STOP ? "stop" : String(move));
-}
+const badge = (text) => html("span", { class: "badge" }, text);
+const moveBadge = (house, move) => badge(move === STOP ? "stop" : house.numbers[move]);
 
 /** Returns the view all round, with the agent's heading in the middle and a marker on each neighbour. */
 function panorama({ episode, house }, walk, { here, heading, trajectory, decision, chosen }) {
@@ -79,12 +78,13 @@ function panorama({ episode, house }, walk, { here, heading, trajectory, decisio
     const text = share === undefined ? whyNone : `${Math.round(100 * share)}%`;
     const label = text && html("span", { class: "share" }, text);
     const attributes = { class: neighbour === chosen ? "marker chosen" : "marker" };
-    return marker(direction(house, here, neighbour), attributes, badge(neighbour), label);
+    return marker(direction(house, here, neighbour), attributes, moveBadge(house, neighbour), label);
   }
 
   const strip = picturesOf(episode.house).strips[here];
   const copy = (turns) => html("img", { src: jpegAddress(strip), alt: "", style: `left: ${100 * turns}%` });
-  const picture = html("div", { class: "panorama", role: "img", "aria-label": `Panorama at viewpoint ${here}` });
+  const description = `Panorama at viewpoint ${house.numbers[here]}`;
+  const picture = html("div", { class: "panorama", role: "img", "aria-label": description });
   if (strip) picture.append(...[-1, 0, 1].map((turn) => copy(turn + turnsTo(0))));
   if (decision) picture.append(...house.neighbours[here].map(neighbourMarker));
   else if (walk.objectDirection) {
@@ -107,7 +107,7 @@ function optionsTable(house, { here, decision, chosen }, fileName) {
   const options = [[STOP, decision.stop_probability], ...moves].sort((first, second) => second[1] - first[1]);
   const rows = options.map(([move, share]) => {
     const isFar = move !== STOP && !house.neighbours[here].includes(move);
-    const label = [badge(move), isFar && " far"];
+    const label = [moveBadge(house, move), isFar && " far"];
     const id = move === STOP ? "" : html("span", { title: house.names[move] }, house.names[move]);
     return tableRow("td", [label, id, percent(share)], { class: move === chosen && "chosen" });
   });
@@ -115,10 +115,10 @@ function optionsTable(house, { here, decision, chosen }, fileName) {
 }
 
 /** Returns each hypothesis's move, weight and cues. A step at which not all were tried has no moves. */
-function hypothesesTable(agent, decision, fileName) {
+function hypothesesTable(house, agent, decision, fileName) {
   const { hypothesis_weights: weights, hypothesis_moves: moves, cues = [] } = decision;
   const columns = [["Hypothesis", (slot) => (slot ? `shift ${slot}` : "anchor")]];
-  if (moves) columns.push(["Move", (slot) => badge(moves[slot])]);
+  if (moves) columns.push(["Move", (slot) => moveBadge(house, moves[slot])]);
   columns.push(["Weight", (slot) => weights[slot].toFixed(3)]);
   for (const [index, cue] of agent.cues.entries()) {
     if (cue && index < cues[0]?.length) columns.push([cue, (slot) => cues[slot][index].toFixed(3)]);
