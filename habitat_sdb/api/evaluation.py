@@ -187,6 +187,8 @@ def describe(checkpoint: Checkpoint) -> str:
     else:
         text = f"{'Released checkpoint' if progress.kind == 'released' else 'Checkpoint'} of step {progress.step:,}"
     best = progress.chosen_by
-    if best:
+    if best and checkpoint.settings.get("adapted_to") and best.step == checkpoint.settings["train"]["iterations"]:
+        text += ", the last"
+    elif best:
         text += f", the best by {best.split} {best.metric.upper()} ({best.value:.1%})"
     return f"{text}. The run is {unfinished}." if unfinished else text

@@ -89,7 +89,7 @@ def add_house(
 
     surfaces = read_mesh(mesh).surfaces
     corners_T33 = np.concatenate([surface.corners_T33 for surface in surfaces], dtype=np.float64) * (scale or 1)
-    upright = find_upright(corners_T33, mesh, up, trust_scale=scale is not None)
+    upright = find_upright(corners_T33, mesh, up, scale)
     centre_3 = np.median(corners_T33[:, 0], axis=0) @ upright.turn_33
     shift_3 = -centre_3.round() if np.abs(centre_3).max() > _NEAR_M else np.zeros(3)
     corners_T33 = _moved(corners_T33, upright.turn_33, shift_3)
@@ -98,6 +98,12 @@ def add_house(
         raise UserError(
             f"{files.edits} was written for other plans, so its viewpoints would be the wrong ones. "
             "Move it aside, run this again, and copy your edits over by the new plans."
+        )
+    if not replace and files.last_layout() not in (None, survey.layout):
+        last = read_json(files.record, ScanRecord)
+        raise UserError(
+            f"This would renumber the viewpoints of {scan}, which was added with --spacing {last.spacing:g} "
+            f"--scale {last.scale:g} --up={last.up}. Give those again, or add --replace and adapt anew."
         )
     survey.apply(edits, files.edits)
     house = survey.house()

@@ -33,8 +33,16 @@ remove_edges:
 instructions:
   # - start: 0
   #   goal: 5
-  #   text: Leave the kitchen and wait by the sofa.
+  #   text: "Leave the kitchen and wait by door #2."  # in quotes, or a # or a colon would cut it short
 """
+_FORMS = {
+    "rooms": "kitchen: [0, 1, 2]",
+    "add_viewpoints": "sink: [2.5, -1.0, 1]",
+    "remove_viewpoints": "- 7",
+    "add_edges": "- [3, 9]",
+    "remove_edges": "- [3, 4]",
+    "instructions": '- {start: 0, goal: 5, text: "Go to the sofa."}',
+}
 
 Text = Annotated[str, msgspec.Meta(pattern=r"\S", max_length=4000)]
 Coordinate = Annotated[float, msgspec.Meta(ge=-1e4, le=1e4)]
@@ -96,6 +104,11 @@ def read_edits(path: Path) -> Edits:
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
         mark = getattr(error, "problem_mark", None)
         where = f"{path}, line {mark.line + 1}" if mark else path
+        key = re.search(r"`\$\.(\w+)", problem)
+        if key and key[1] in _FORMS:
+            raise UserError(
+                f"Cannot read {key[1]} in {path}. Write each entry on a line of its own, as `{_FORMS[key[1]]}`."
+            ) from error
         raise UserError(f"Cannot read {where}: {problem}. docs/own_house.md shows its layout.") from error
     repeats = Counter(name for names in edits.rooms.values() for name in set(names))
     if repeats and max(repeats.values()) > 1:

@@ -1,6 +1,7 @@
 """Episodes for a house that nobody has annotated: sampled paths, and any instructions that the user typed."""
 
 import math
+import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import cycle, islice
 from pathlib import Path
@@ -19,7 +20,7 @@ from habitat_sdb.scans.templates import describe_path
 
 TRAINING_PATHS = 800
 _HELD_OUT_PATHS = 200
-# One route in this many is held out, and one typed instruction too.
+# About one route in this many is held out.
 _HOLD_OUT_EVERY = 5
 # These are about R2R's. A house with too few such routes uses all that it has.
 _LENGTH_M = (5, 20)
@@ -53,6 +54,11 @@ def ends_of(path: Sequence[str]) -> Ends:
     return frozenset((path[0], path[-1]))
 
 
+def is_held_out(ends: Ends) -> bool:
+    """Depends on the two names alone, so that no edit moves a route that an agent has trained on into validation."""
+    return sum(int(name) if name.isdecimal() else zlib.crc32(name.encode()) for name in ends) % _HOLD_OUT_EVERY == 1
+
+
 def sample_episodes(
     house: House, rooms: Mapping[str, str], seed: int, count: int = TRAINING_PATHS, avoid: Collection[Ends] = ()
 ) -> HouseEpisodes:
@@ -61,9 +67,13 @@ def sample_episodes(
     distance_NN = house.routes[0]
     usual_NN = (distance_NN >= _LENGTH_M[0]) & (distance_NN <= _LENGTH_M[1])
     wanted = math.ceil(count * _HOLD_OUT_EVERY / (_HOLD_OUT_EVERY - 1))
-    routes = list(islice(_routes(house, usual_NN, avoid, rng), max(wanted, _ENOUGH_ROUTES)))
-    if len(routes) < _ENOUGH_ROUTES:
-        routes = list(islice(_routes(house, np.isfinite(distance_NN), avoid, rng), max(wanted, _ENOUGH_ROUTES)))
+    for wanted_NN in (usual_NN, np.isfinite(distance_NN)):
+        train: list[list[int]] = []
+        held_out: list[list[int]] = []
+        for route in islice(_routes(house, wanted_NN, avoid, rng), max(wanted, _ENOUGH_ROUTES)):
+            (held_out if is_held_out(ends_of([house.viewpoints[index] for index in route])) else train).append(route)
+        if held_out and len(train) + len(held_out) >= _ENOUGH_ROUTES:
+            break
 
     def records(split: str, own: list[list[int]], most: int) -> list[PathRecord]:
         both_ways = [*own, *(route[::-1] for route in own)]
@@ -74,9 +84,7 @@ def sample_episodes(
             made.append(_record(house, f"{split}{number}", route, heading, text, "template"))
         return made
 
-    held_out = routes[1::_HOLD_OUT_EVERY]
-    del routes[1::_HOLD_OUT_EVERY]
-    return HouseEpisodes(records("train", routes, count), records("val", held_out, _HELD_OUT_PATHS))
+    return HouseEpisodes(records("train", train, count), records("val", held_out, _HELD_OUT_PATHS))
 
 
 def labelled_rooms(data: DataFolder, scan: str) -> dict[str, str]:
@@ -91,7 +99,6 @@ def labelled_rooms(data: DataFolder, scan: str) -> dict[str, str]:
 def typed_episodes(house: House, instructions: Sequence[TypedInstruction], file: Path) -> HouseEpisodes:
     """Returns each instruction on the shortest route from its start to its goal."""
     episodes = HouseEpisodes([], [])
-    route_number: dict[Ends, int] = {}
     for number, typed in enumerate(instructions, 1):
         for name in filter(None, (typed.start, typed.goal, typed.facing)):
             if name not in house.index:
@@ -101,8 +108,7 @@ def typed_episodes(house: House, instructions: Sequence[TypedInstruction], file:
         route = house.shortest_route(house.index[typed.start], house.index[typed.goal])
         faced = house.index[typed.facing] if typed.facing else route[1]
         heading = float(direction_of(house.position_N3[faced] - house.position_N3[route[0]])[0] % math.tau)
-        place = route_number.setdefault(ends_of([typed.start, typed.goal]), len(route_number) + 1)
-        own = episodes.train if place % _HOLD_OUT_EVERY else episodes.held_out
+        own = episodes.held_out if is_held_out(ends_of([typed.start, typed.goal])) else episodes.train
         own.append(_record(house, f"typed{number}", route, round(heading, 3), typed.text, None))
     return episodes
 

@@ -17,6 +17,7 @@ from habitat_sdb.scans.voxels import keys_at
 _APART_SHARE = 1.9 / 2.2
 _MERGED_SHARE = 0.46
 LONGEST_EDGE_SHARE = 3.6 / 2.2
+_NEARLY_THE_SAME_M = 1.02
 _ELBOW_ROOM_M = 0.35
 # A room too small for this many viewpoints gets them closer together.
 FEWEST_VIEWPOINTS = 3
@@ -78,6 +79,7 @@ def _spread(floor: Floor, first: list[int], wanted_C: np.ndarray, apart_m: float
 class _Graph:
     def __init__(self, floor: Floor, cells: list[int], longest_m: float) -> None:
         self._longest_m = longest_m
+        self._spread = set(cells)
         self._floor = floor
         self._neighbours: dict[int, dict[int, float]] = {cell: {} for cell in cells}
 
@@ -110,7 +112,9 @@ class _Graph:
         """Drops a viewpoint that is close to another, if that one can take over its edges."""
         for cell in [cell for cell in reversed(self._neighbours) if cell not in keep]:
             own = self._neighbours[cell]
-            for heir in [other for other, length in own.items() if length < close_m]:
+            # One that covers floor of its own may be a room's only viewpoint, and its neighbour in the corridor.
+            within_m = min(close_m, _NEARLY_THE_SAME_M) if cell in self._spread else close_m
+            for heir in [other for other, length in own.items() if length < within_m]:
                 others = [other for other in own if other != heir]
                 if self._can_join(np.array([heir]), np.array(others, int)).all():
                     for other in self._neighbours.pop(cell):

@@ -21,6 +21,8 @@ from habitat_sdb.scans.plans import Marks
 from habitat_sdb.scans.voxels import centres, voxelise
 
 _MIN_FLOOR_CELLS = 40
+_FURNITURE_M2 = 8.0
+_OFF_FLOOR_M = 2.0
 # A roof, or the ground outside, may be larger than the floor that it covers or surrounds.
 _OUTDOOR_WEIGHT = 0.1
 
@@ -49,8 +51,9 @@ class Survey:
         self._edges = {frozenset(map(str, edge)) for edge in layout.edges}
         self._guessed = {frozenset(map(str, edge)) for edge in layout.bridges}
         self._rooms: dict[str, str] = {}
-        self._levels = storey_levels(layout.position_N3[:, 2])
         self._check_inside(source)
+        self._drop_roof()
+        self._levels = storey_levels(np.array(list(self._feet.values()))[:, 2])
 
     def whole(self) -> House:
         """Returns all the viewpoints, connected or not."""
@@ -82,9 +85,7 @@ class Survey:
                 refuse(f"{key} names {name_a_few(unknown)}, but there is no such viewpoint. See the plans")
 
         check_known("remove_viewpoints", edits.remove_viewpoints)
-        for name in set(edits.remove_viewpoints):
-            del self._feet[name]
-        self._edges = {edge for edge in self._edges if edge <= self._feet.keys()}
+        self._remove(set(edits.remove_viewpoints))
         if not 0 < len(self._feet) + len(edits.add_viewpoints) <= MAX_VIEWPOINTS:
             refuse(f"it must leave 1 to {MAX_VIEWPOINTS:,} viewpoints")
         for name, place in edits.add_viewpoints.items():
@@ -93,7 +94,10 @@ class Survey:
             storey = place[2] if len(place) > 2 else 1
             if storey not in range(1, len(self._levels) + 1) or (len(place) == 2 and len(self._levels) > 1):
                 refuse(f"add_viewpoints needs {name} as [x, y, floor], with a floor from 1 to {len(self._levels)}")
-            self._add_viewpoint(name, np.array([*place[:2], self._levels[int(storey) - 1]]))
+            place_3 = np.array([*place[:2], self._levels[int(storey) - 1]])
+            if np.linalg.norm(self._floor.position_C3 - place_3, axis=1).min() > _OFF_FLOOR_M:
+                refuse(f"add_viewpoints puts {name} more than {_OFF_FLOOR_M:g} m from any floor. Check it on the plan")
+            self._add_viewpoint(name, place_3)
         for pair in edits.remove_edges:
             check_known("remove_edges", pair)
             if frozenset(pair) not in self._edges:
@@ -106,7 +110,7 @@ class Survey:
             self._add_edge(*pair)
         for room, names in edits.rooms.items():
             check_known("rooms", names)
-            self._rooms |= dict.fromkeys(names, " ".join(room.split()))
+            self._rooms |= dict.fromkeys(names, " ".join(room.replace("_", " ").split()))
         if alone := edits.add_viewpoints.keys() - self.house().index.keys():
             refuse(f"nothing leads to the added {name_a_few(sorted(alone))}. Move it, or join it in add_edges")
 
@@ -127,7 +131,7 @@ class Survey:
         return remarks
 
     def _check_inside(self, source: Path) -> None:
-        """Refuses the top of an object, or of a house whose triangles all face outwards."""
+        """Refuses the top of an object, of a house whose triangles face outwards, or of furniture with no floor."""
         house = self.house()
         lowest = house.position_N3[:, 2].min() - TO_CAMERA_3[2]
         height_V = centres(self._floor.voxels.solid_V)[:, 2]
@@ -135,6 +139,18 @@ class Survey:
             raise UserError(
                 f"{source} has no floor inside it, only a top. If it is a house, check --up, or flip its normals."
             )
+        if self.area_m2(house.viewpoints) < _FURNITURE_M2 and (height_V < lowest - 0.2).mean() > 0.05:
+            raise UserError(f"{source} has no floor, only the tops of furniture. Scan the floor too, or check --up.")
+
+    def _drop_roof(self) -> None:
+        """Forgets the viewpoints that nothing leads to and that no wall rises above."""
+        top = np.percentile(centres(self._floor.voxels.solid_V)[:, 2], 99)
+        outside = self._feet.keys() - self._indoors - self.house().index.keys()
+        self._remove({name for name in outside if self._feet[name][2] > top - 1})
+
+    def _remove(self, names: set[str]) -> None:
+        self._feet = {name: feet_3 for name, feet_3 in self._feet.items() if name not in names}
+        self._edges = {edge for edge in self._edges if not edge & names}
 
     def _house_of(self, names: list[str]) -> House:
         index = {name: number for number, name in enumerate(names)}

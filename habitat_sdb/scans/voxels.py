@@ -74,13 +74,18 @@ def voxelise(corners_T33: np.ndarray) -> Voxels:
     return Voxels(*(keys[is_free(scraps, keys, keys)] for keys in (solid_V, obstacle_V, upward_V)))
 
 
+def pieces_of(keys_V: np.ndarray) -> np.ndarray:
+    """Returns a number for each voxel, which it shares with those that it touches."""
+    beside = [keys_V + offset for offset in (X_STEP, Y_STEP, X_STEP + Y_STEP, X_STEP - Y_STEP)]
+    touching = np.stack([highest(keys_V, keys_V, keys_V + 1), *(highest(keys_V, key - 1, key + 1) for key in beside)])
+    pairs = np.nonzero(touching >= 0)[1], touching[touching >= 0]
+    return connected_components(coo_matrix((np.ones(len(pairs[0]), bool), pairs), (len(keys_V),) * 2))[1]
+
+
 def _scraps(solid_V: np.ndarray) -> np.ndarray:
     """Returns the voxels of the small pieces that a scanner leaves floating in the air."""
     blocks, block_V = np.unique(keys_at(centres(solid_V) / _BLOCK_VOXELS), return_inverse=True)
-    beside = [blocks + offset for offset in (X_STEP, Y_STEP, X_STEP + Y_STEP, X_STEP - Y_STEP)]
-    touching = np.stack([highest(blocks, blocks, blocks + 1), *(highest(blocks, key - 1, key + 1) for key in beside)])
-    pairs = np.nonzero(touching >= 0)[1], touching[touching >= 0]
-    piece_V = connected_components(coo_matrix((np.ones(len(pairs[0]), bool), pairs), (len(blocks),) * 2))[1][block_V]
+    piece_V = pieces_of(blocks)[block_V]
     return solid_V[np.bincount(piece_V)[piece_V] <= _SCRAP_VOXELS]
 
 

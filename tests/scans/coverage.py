@@ -18,7 +18,7 @@ def measured(triangles, floor, seed=None):
     """Finds a graph in the mesh or, given a seed, in a turned, Y-up and roughened copy, and checks it on the mesh."""
     turned = turn(0 if seed is None else 31 + 37 * seed)
     mesh = triangles if seed is None else roughened(triangles @ turned.T, seed) @ Y_UP.T
-    upright = find_upright(mesh, Path("scan"), None, False)
+    upright = find_upright(mesh, Path("scan"), None, None)
     assert (upright.up, upright.tilt_deg) == ("z" if seed is None else "y", 0)
     house = Survey("home", (mesh @ upright.turn_33).astype(np.float32), Path("scan")).house()
     position = house.position_N3 @ turned

@@ -16,6 +16,7 @@ from tests.scans.coverage import measured
 from tests.scans.scanned import box, true_floor, turn, two_storeys
 
 MESH = Path("scan.ply")
+WALLS = box(0, 5, 0, 4, 0, 2.6)[2:10, ::-1]
 TO_CAMERA = np.array([0, 0, 1.5])
 
 
@@ -53,7 +54,7 @@ def test_two_storeys_are_joined_by_their_stairs_and_doors_not_their_windows_roof
     assert between_floors.any() and (feet[between_floors, 1] < 1).all()
 
 
-@pytest.mark.parametrize(("scan", "rough"), [("oLBMNvg9in8", True), ("EU6Fwq7SyZv", False)])
+@pytest.mark.parametrize(("scan", "rough"), [("oLBMNvg9in8", True), ("EU6Fwq7SyZv", None)])
 def test_the_stand_ins_with_the_most_tangled_stairs_are_covered(real_data, scan, rough):
     house = real_data.house(scan)
     types = room_types(real_data)[scan]
@@ -65,6 +66,16 @@ def test_a_wider_spacing_puts_one_viewpoint_in_each_of_the_demos_rooms():
     house = Survey("home", built(true, rooms)[0], MESH, spacing_m=4.7).house()
     apart = np.linalg.norm(house.position_N3[:, None] - true.position_N3, axis=2)
     assert apart.min(0).max() < 1.5 and len(house) <= len(true) + 2
+
+
+def test_a_roof_is_no_storey():
+    marks = surveyed(two_storeys()[0]).marks()
+    assert len(marks.levels) == 2 and not marks.left_out
+
+
+def test_a_given_scale_that_is_ten_times_too_large_is_refused():
+    with pytest.raises(UserError, match=r"millimetres, pass --scale 0\.001"):
+        find_upright(10 * box(0, 3, 0, 4, 0, 2.5)[:, ::-1], MESH, "z", 0.01)
 
 
 def test_a_bed_that_is_larger_than_the_floor_beside_it_gets_no_viewpoint():
@@ -99,21 +110,21 @@ def test_only_a_door_joins_two_rooms(between, joined, guessed):
 )
 def test_any_way_up_is_found_and_levelled(degrees, up, tilt):
     tipped = Rotation.from_euler("x", degrees, degrees=True).as_matrix()
-    upright = find_upright(two_storeys()[0] @ turn(20).T @ tipped.T, MESH, None, False)
+    upright = find_upright(two_storeys()[0] @ turn(20).T @ tipped.T, MESH, None, None)
     assert (upright.up, round(upright.tilt_deg)) == (up, tilt)
     np.testing.assert_allclose(tipped[:, 2] @ upright.turn_33, [0, 0, 1], atol=0.01)
 
 
 def test_a_lamp_does_not_turn_an_empty_room_upside_down():
     room = np.concatenate([box(0, 4, 0, 5, 0, 2.6)[:, ::-1], box(1.5, 2.4, 2, 2.9, 2, 2.1)])
-    assert find_upright(room, MESH, None, False).up == "z"
+    assert find_upright(room, MESH, None, None).up == "z"
 
 
 def test_a_bare_cube_of_a_room_needs_its_up_axis_given():
     room = box(0, 3, 0, 3, 0, 3)[:, ::-1]
     with pytest.raises(UserError, match=r"Cannot tell which way is up in scan\.ply\. Pass --up"):
-        find_upright(room, MESH, None, False)
-    assert find_upright(room, MESH, "y", False).up == "y"
+        find_upright(room, MESH, None, None)
+    assert find_upright(room, MESH, "y", None).up == "y"
 
 
 @pytest.mark.parametrize(
@@ -121,11 +132,13 @@ def test_a_bare_cube_of_a_room_needs_its_up_axis_given():
 )
 def test_other_units_are_refused_by_name(units, metres):
     with pytest.raises(UserError, match=f"implausible scale.*{units}, pass --scale {metres}"):
-        find_upright(two_storeys()[0] / metres, MESH, None, False)
+        find_upright(two_storeys()[0] / metres, MESH, None, None)
 
 
 @pytest.mark.parametrize(
-    "mesh", [box(0, 5, 0, 4, 0, 2.6)[2:10, ::-1], box(0, 5, 0, 4, 0, 2.6)], ids=["walls", "inside out"]
+    "mesh",
+    [WALLS, box(0, 5, 0, 4, 0, 2.6), np.concatenate([WALLS, box(1, 3, 1, 3, 0, 0.5)])],
+    ids=["walls", "inside out", "a bed"],
 )
 def test_a_mesh_with_no_floor_is_refused(mesh):
     with pytest.raises(UserError, match=r"scan\.ply has no floor"):

@@ -91,6 +91,7 @@ def test_a_mesh_becomes_an_upright_house_with_a_plan_and_generated_episodes(add,
 
 def test_edits_name_rooms_mend_the_graph_and_add_instructions(add, own, cli):
     house = home()
+    trained = {ends_of(record["path"]) for record in records("train")}
     west, east = (house.viewpoints[index] for index in np.argsort(house.position_N3[:, 0])[[0, -1]])
     shut_in = next(str(number) for number in range(99) if str(number) not in house.index)
     busiest = house.joined_NN.sum(1).argmax()
@@ -108,7 +109,8 @@ def test_edits_name_rooms_mend_the_graph_and_add_instructions(add, own, cli):
     house = home()
     assert house.position_N3[house.index["no"]].tolist() == [2.2, 2.1, 1.5] and house.joined_NN[house.index["no"]].any()
     assert not house.joined_NN[house.index[cut[0]], house.index[cut[1]]]
-    typed, *generated = records("train")
+    assert not trained & {ends_of(record["path"]) for record in records("val")}
+    typed, *generated = sorted(records("train") + records("val"), key=lambda record: "generated" in record)
     assert "generated" not in typed and ends_of(typed["path"]) == {west, shut_in}
     endings = [r["instructions"][0] for r in generated if r["path"][-1] in (west, "no")]
     assert endings and all(text.endswith("in the café $x$.") for text in endings)
@@ -122,7 +124,8 @@ def test_edits_name_rooms_mend_the_graph_and_add_instructions(add, own, cli):
         ("rooms: {a: [0], b: [0]}", "viewpoint 0 in two rooms"),
         ("rooms: &a {a: *a}", "alias"),
         ("remove_viewpoints: [99]", "names 99"),
-        ("add_viewpoints: {far: [50, 50]}", "nothing leads to the added far"),
+        ("add_viewpoints: {far: [50, 50]}", "from any floor"),
+        ("rooms:\n  kitchen: 0, 1", "as `kitchen: [0, 1, 2]`"),
         ("instructions: [{start: 0, goal: 0, text: Stay.}]", "instruction 1"),
     ],
 )
@@ -147,6 +150,8 @@ def test_no_other_work_is_replaced(add, own, refused, tmp_path):
     assert "cannot name a house" in refused(*add, "--name", "../home")
     assert "centimetres" in refused(*add[:-2])
     assert contents(tmp_path) == before
+    (own / "edits.yaml").unlink()
+    assert "added with --spacing 2.2 --scale 0.01" in refused(*add, "--spacing", "4")
     (tmp_path / "mine" / "datasets" / "added" / "home_val.json").write_text("[]")
     assert "changed by hand" in refused(*add)
 
@@ -191,6 +196,7 @@ def test_adapting_trains_a_new_run_and_says_that_it_has_seen_the_house(add, smal
     assert unadapted.scores == pytest.approx(result["before"]["generated"])
     adapted = habitat_sdb.evaluate("adapted", runner="habitat")
     assert adapted.scores == pytest.approx(result["after"]["generated"])
+    assert adapted.notes[0] == "Checkpoint of step 2, the last"
     assert adapted.details["adapted_to"] == ["home"] and "not unseen" in " ".join(adapted.notes)
     for notes in (unadapted.notes, adapted.notes):
         assert "added" in notes[2] and "demo" not in notes[2]

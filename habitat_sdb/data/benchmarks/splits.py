@@ -69,7 +69,10 @@ def split_caveats(data: DataFolder, dataset: str, split: str) -> list[str]:
     """Returns what a reader must know of a split so as not to take its scores for another benchmark's."""
     file = data.annotations(dataset, split)
     if is_sampled(file):
-        generated = any(record.generated for record in read_records(file, PathRecord))
+        records = read_records(file, PathRecord)
+        generated = sum(bool(record.generated) for record in records)
+        if 0 < generated < len(records):
+            return [f"Generated instructions on {generated:,} of {len(records):,} paths, and typed ones on the rest"]
         return [_GENERATED] if generated else []
     return [_ON_THE_GRAPH] if dataset not in REGISTERED and is_habitats(file) else []
 
