@@ -23,7 +23,7 @@ from habitat_sdb.agents.threads import Jobs
 from habitat_sdb.common import preemption
 from habitat_sdb.common.errors import UserError, counted, name_a_few
 from habitat_sdb.common.files import PathLike, write_json
-from habitat_sdb.common.outputs import Provenance, Slot, tag_of
+from habitat_sdb.common.outputs import Provenance, ResultFiles, tag_of
 from habitat_sdb.configs.datasets import names_a_file
 from habitat_sdb.configs.loading import to_settings
 from habitat_sdb.configs.paths import absolute_split
@@ -66,7 +66,7 @@ class AgentResult:
     records: dict[str, EpisodeRecord] = field(repr=False)
     resumed: int  # How many of the episodes an earlier command ran.
     folder: AgentFolder = field(repr=False)
-    slot: Slot = field(repr=False)
+    output: ResultFiles = field(repr=False)
     provenance: Provenance = field(repr=False)
     paths: Predictions = field(repr=False)
     episode_scores: dict[str, Scores] = field(repr=False)  # It is empty on a test split.
@@ -74,7 +74,7 @@ class AgentResult:
     @property
     def predictions(self) -> Path:
         """The file in the leaderboard's form."""
-        return self.slot.path
+        return self.output.path
 
     @property
     def scores(self) -> Scores:
@@ -207,7 +207,7 @@ def evaluate_agent(
         config = _as_seen(config, records, env)
         provenance = _provenance(owner, config, split, episodes, records, data)
         paths = _paths(episodes, records)
-        slot = _slot(folder, config, split, len(episodes) < len(whole)).taken_for(provenance)
+        output = _result_files(folder, config, split, len(episodes) < len(whole)).for_request(provenance)
         result = AgentResult(
             name=owner["agent"]["class"],
             split=split,
@@ -218,15 +218,15 @@ def evaluate_agent(
             records=records,
             resumed=len(episodes) - len(pending),
             folder=folder,
-            slot=slot,
+            output=output,
             provenance=provenance,
             paths=paths,
             episode_scores=_episode_scores(config, episodes, records, paths, data),
         )
-        slot.clear_for(provenance)
-        write_json(slot.files[1], result.traces)
-        write_predictions(slot.path, config.benchmark.name, paths, episodes, data)
-        slot.record(provenance)
+        output.clear_for(provenance)
+        write_json(output.files[1], result.traces)
+        write_predictions(output.path, config.benchmark.name, paths, episodes, data)
+        output.record(provenance)
     return result
 
 
@@ -364,7 +364,7 @@ def _split_name(split: str) -> str:
     return re.sub(r"(?i)\.jsonl?(\.gz)?$", "", Path(split).name) + f".{tag_of(split)}"
 
 
-def _slot(folder: AgentFolder, config: Config, split: str, sampled: bool) -> Slot:
+def _result_files(folder: AgentFolder, config: Config, split: str, sampled: bool) -> ResultFiles:
     sample = f"sample{config.eval.episodes}" if sampled else ""
     words = [_split_name(split), "_".join(config.benchmark.languages), *_controls(config), sample]
     return folder.predictions(".".join(filter(None, words)))

@@ -128,6 +128,6 @@ def predictions_in(path: Path, split: str | None = None) -> Path:
 
 def settings_of(file: Path) -> dict[str, Any] | None:
     """Returns the settings that made a predictions file, if it lies in an agent's folder."""
-    slot = RunFolder.slot_of(file) if is_agent_folder(file.resolve().parent.parent) else None
-    provenance = slot.provenance() if slot else None
+    output = RunFolder.result_of(file) if is_agent_folder(file.resolve().parent.parent) else None
+    provenance = output.provenance() if output else None
     return provenance.notes["config"] if provenance else None

@@ -9,9 +9,9 @@ from omegaconf import OmegaConf
 
 from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.idle import idle_in_evaluation, refuse_idle
 from habitat_sdb.configs.loading import flatten, is_under, to_settings
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.unused import refuse_unused, unused_in_evaluation
 from habitat_sdb.data.predictions import MAX_TRAJECTORY_STEPS
 
 STEP_LIMIT_KEY = "habitat.environment.max_episode_steps"
@@ -37,7 +37,7 @@ def refuse_unread(config: Config, overrides: Mapping[str, Any]) -> None:
             raise UserError(f"{key} has no effect on your own agent. Limit its steps with {STEP_LIMIT_KEY}.")
         if key not in ("benchmark", "vision") and not is_under(key, (*_DECIDING, *_ALSO_READ)):
             raise UserError(f"{key} has no effect on your own agent. Leave it out.")
-    refuse_idle(idle_in_evaluation(config), overrides)
+    refuse_unused(unused_in_evaluation(config), overrides)
 
 
 def for_agent(config: Config) -> Config:

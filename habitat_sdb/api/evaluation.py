@@ -91,7 +91,7 @@ def _evaluate_run(
     return Result(
         split=job.split,
         scores=evaluation.scores,
-        predictions=job.slot.path,
+        predictions=job.output.path,
         episodes=episode_rows(evaluation.episodes, evaluation.predictions, evaluation.episode_scores, evaluation.data),
         by_house=evaluation.by_house,
         videos=films,
@@ -110,7 +110,7 @@ def _details(job: EvaluationJob, model: Model, evaluation: Evaluation) -> dict[s
         "pictures": config.vision.identity,
         "protocol": config.protocol,
         "runner": job.runner,
-        "predictions": str(job.slot.path),
+        "predictions": str(job.output.path),
         "annotations": str(job.annotations),
         "changes": job.origin.changes,
         "unfinished": job.origin.unfinished,
@@ -155,7 +155,7 @@ def _notes(job: EvaluationJob, evaluation: Evaluation, details: dict[str, Any]) 
         if details["adapted_to"]:
             flaw = "the agent has seen its houses"
         advice = (
-            f"Wrote {job.slot.path}, which is not for a leaderboard: {flaw}." if flaw else f"Submit {job.slot.path}"
+            f"Wrote {job.output.path}, which is not for a leaderboard: {flaw}." if flaw else f"Submit {job.output.path}"
         )
         notes.append(f"{job.split} has no public goals. {advice}")
         instructions = how_to_submit(job.config.benchmark.name)

@@ -150,7 +150,7 @@ def _viewpoint(house: House, name: str, remedy: str) -> int:
 
 def _central_viewpoint(house: House) -> int:
     """Returns the viewpoint nearest to all others, in the graph's largest connected part."""
-    distance_NN = house.routes[0]
+    distance_NN = house.distance_NN
     reachable_NN = np.isfinite(distance_NN)
     return int(np.lexsort((distance_NN.sum(1, where=reachable_NN), -reachable_NN.sum(1)))[0])
 

@@ -32,7 +32,7 @@ from habitat_sdb.data.episodes import Episode, PredictedObject, spread_sample
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.data.predictions import Prediction
 from habitat_sdb.drawing.trace import EpisodeTrace
-from habitat_sdb.reports.page.agents import COLOURS, Agent, Comparison, Federation, score_traces
+from habitat_sdb.reports.page.agents import COLOURS, AgentResults, Comparison, Federation, score_traces
 from habitat_sdb.reports.page.writing import Report, check_outputs
 from habitat_sdb.reports.stored_traces import notes_of, read_traces
 from habitat_sdb.reports.tables import picture_label
@@ -129,7 +129,7 @@ class _Reader:
         self._changes = changes
         self.data = data
 
-    def of_run(self, run: RunFolder, name: str, colour: str, split: str, episodes: Sequence[Episode]) -> Agent:
+    def of_run(self, run: RunFolder, name: str, colour: str, split: str, episodes: Sequence[Episode]) -> AgentResults:
         """Evaluates the run, unless it has predictions that these very weights, settings and data made."""
         job = EvaluationJob(run, split, changes=self._changes)
         check_alike(run.path, job.config, self._config)
@@ -137,14 +137,14 @@ class _Reader:
             job.run()
         # The page's pictures are the first run's.
         other_pictures = {picture_label(job.config.vision)} - {picture_label(self._config.vision)}
-        agent = self._agent(job.slot.path, titled(name, [*job.origin.caveats, *other_pictures]), colour, episodes)
+        agent = self._agent(job.output.path, titled(name, [*job.origin.caveats, *other_pictures]), colour, episodes)
         about = f"{_about_run(job.config, job.checkpoint.progress.kind)} {describe(job.checkpoint).rstrip('.')}."
         agent = replace(agent, about=about, config=job.config, log=read_log(run.path))
         return replace(agent, step=job.origin.step, is_changed=bool(job.origin.changes))
 
     def of_file(
         self, file: Path, name: str, colour: str, episodes: Sequence[Episode], sample: Sequence[Episode]
-    ) -> Agent:
+    ) -> AgentResults:
         """Reads a file of predictions for `episodes`, and keeps those in `sample`."""
         agent = self._agent(file, titled(name, caveats_of(file)), colour, episodes)
         traces = {e.instr_id: agent.traces[e.instr_id] for e in sample if e.instr_id in agent.traces}
@@ -163,7 +163,7 @@ class _Reader:
         about = f"Predictions of {run.name}: {_about_run(config, run.checkpoint().progress.kind)}"
         return replace(agent, about=about, config=config, log=read_log(run.path), is_changed=is_changed(file))
 
-    def federation(self, source: Path, agent: Agent) -> Federation:
+    def federation(self, source: Path, agent: AgentResults) -> Federation:
         """Returns a federated run with its models' episodes in its clients' houses, where those are to be had."""
         run = run_of(source)
         assert run
@@ -177,7 +177,7 @@ class _Reader:
                 print(f"The houses of {agent.name} have no scores: {error}", file=sys.stderr)
         return Federation(agent, progress.personal, in_houses, self._training(agent, progress.kind == "federated"))
 
-    def _training(self, agent: Agent, is_simulated: bool) -> list[Episode]:
+    def _training(self, agent: AgentResults, is_simulated: bool) -> list[Episode]:
         """Returns the clients' training episodes, or none where they are not to be had."""
         config = agent.config or self._config
         clients = set(config.federated.clients)
@@ -189,7 +189,7 @@ class _Reader:
             return episodes if is_simulated and not clients else [e for e in episodes if e.scan in clients]
         return []
 
-    def _in_houses(self, run: RunFolder, agent: Agent, personal: Sequence[str]) -> Comparison | None:
+    def _in_houses(self, run: RunFolder, agent: AgentResults, personal: Sequence[str]) -> Comparison | None:
         config = agent.config
         if not config or _CLIENTS_SPLIT not in config.benchmark.validation_splits:
             return None
@@ -220,13 +220,13 @@ class _Reader:
             EpisodeTrace("", e, result.traces[e.instr_id], named.get(e.instr_id, PredictedObject())) for e in episodes
         ]
 
-    def _agent(self, file: Path, name: str, colour: str, episodes: Sequence[Episode]) -> Agent:
+    def _agent(self, file: Path, name: str, colour: str, episodes: Sequence[Episode]) -> AgentResults:
         check_fits(file, episodes, self.data, self._config.benchmark.shuffle_instructions)
         return self._scored(name, colour, list(read_traces(name, file, episodes, self.data).values()))
 
-    def _scored(self, name: str, colour: str, traces: Sequence[EpisodeTrace]) -> Agent:
+    def _scored(self, name: str, colour: str, traces: Sequence[EpisodeTrace]) -> AgentResults:
         scores = score_traces(traces, self.data, self._config.metric_options)
-        return Agent(name, colour, {trace.episode.instr_id: trace for trace in traces}, scores)
+        return AgentResults(name, colour, {trace.episode.instr_id: trace for trace in traces}, scores)
 
 
 def _about_run(config: Config, kind: str) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import PathLike
-from habitat_sdb.configs.idle import asked_for, idle_in_training, refuse_idle, unread_overrides
 from habitat_sdb.configs.loading import Overrides, as_words, flatten, load_config, parse_overrides
 from habitat_sdb.configs.paths import absolute
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.unused import non_default_settings, refuse_unused, unused_in_training, unused_overrides
 from habitat_sdb.runs.locating import locate
 
 # One data folder, or several. None stands for $HABITAT_SDB_DATA, and then ./data.
@@ -43,8 +43,8 @@ def config_to_train(experiment: PathLike, overrides: Overrides, data: DataFolder
     given = flatten(parse_overrides(overrides))
     for key in _FILLED_IN & given.keys():
         raise UserError(f"{key} is filled in from the data, so setting it has no effect. Leave it out.")
-    refuse_idle(idle_in_training(config), given | asked_for(config))
-    refuse_idle(unread_overrides(config), given)
+    refuse_unused(unused_in_training(config), given | non_default_settings(config))
+    refuse_unused(unused_overrides(config), given)
     return config
 
 

@@ -10,6 +10,7 @@ from habitat_sdb.api.settings import DataFolders, changes_to_run, config_of
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.files import read_records
 from habitat_sdb.common.outputs import Provenance
+from habitat_sdb.configs.datasets import is_demo
 from habitat_sdb.configs.loading import DEFAULT_EXPERIMENT, Overrides, from_settings, parse_overrides
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.benchmarks.splits import load_split
@@ -42,9 +43,9 @@ def shared_config(sources: Sequence[Path], overrides: Overrides, data: DataFolde
     settings = next(filter(None, map(settings_of, filter(is_predictions, sources))), None)
     if settings:
         return from_settings(settings, changes_to_run(overrides, data))
-    is_demo = str(parse_overrides(overrides).get("benchmark")).startswith("demo")
-    config = config_of("demo" if is_demo else DEFAULT_EXPERIMENT, overrides, data)
-    if not config.benchmark.name.startswith("demo"):
+    in_demo = is_demo(str(parse_overrides(overrides).get("benchmark")))
+    config = config_of("demo" if in_demo else DEFAULT_EXPERIMENT, overrides, data)
+    if not is_demo(config.benchmark.name):
         for file in sources:
             _check_not_the_demos(file, config)
     return config
@@ -103,8 +104,8 @@ def is_changed(file: Path) -> bool:
 
 
 def _provenance(file: Path) -> Provenance | None:
-    slot = RunFolder.slot_of(file)
-    return slot.provenance() if slot else None
+    output = RunFolder.result_of(file)
+    return output.provenance() if output else None
 
 
 def split_holding(wanted: list[str], config: Config, data: DataFolder, named: str | None) -> tuple[str, list[Episode]]:

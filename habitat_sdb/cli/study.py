@@ -26,7 +26,7 @@ from habitat_sdb.studies.design import (
 )
 from habitat_sdb.studies.jobs import run_in_parallel
 from habitat_sdb.studies.statistics import estimates
-from habitat_sdb.studies.tables import table_slot, write_tables
+from habitat_sdb.studies.tables import table_files, write_tables
 from habitat_sdb.studies.trials import Outcome, Trial
 
 # A study's trials, by the arm's number and the seed.
@@ -50,15 +50,15 @@ def run(arguments: Namespace) -> None:
         source={"trials": [trial.folder.name for trial in trials.values()], "seeds": len(seeds)},
         notes={"scale": arguments.scale, "settings": arguments.overrides},
     )
-    slot = table_slot(out, name, provenance)
+    output = table_files(out, name, provenance)
     # This comes before the trials, so that a study which is stopped leaves no table to be taken for its own.
-    slot.clear_for(provenance)
+    output.clear_for(provenance)
     _run_trials(study, trials, out, arguments)
     outcomes_by_arm = [[_outcome(trials[number, seed]) for seed in seeds] for number in range(len(study.arms))]
     caption = _caption(study, outcomes_by_arm, arguments.overrides)
-    page = write_tables(slot, caption, list(estimates(study, outcomes_by_arm)))
-    slot.record(provenance)
-    print(f"{page}\nWrote {slot.path}, .csv and .tex")
+    page = write_tables(output, caption, list(estimates(study, outcomes_by_arm)))
+    output.record(provenance)
+    print(f"{page}\nWrote {output.path}, .csv and .tex")
 
 
 def _plan_trials(study: Study, seeds: Sequence[int], out: Path, arguments: Namespace) -> Trials:

@@ -29,7 +29,7 @@ def tag_of(*parts: object) -> str:
     return digest(msgspec.json.encode(parts, order="sorted"))[:6]
 
 
-class Slot:
+class ResultFiles:
     """The files of one result. `files` gives them for a name, with the main one first and the provenance last."""
 
     def __init__(self, name: str, files: Callable[[str], Sequence[Path]]) -> None:
@@ -37,7 +37,7 @@ class Slot:
         self.files = files(name)
         self.path = self.files[0]
         self._files_named = files
-        self._earlier: Slot | None = None
+        self._earlier: ResultFiles | None = None
 
     def provenance(self) -> Provenance | None:
         """Returns the record of what made the main file, or None if it is not ours or has been edited."""
@@ -47,11 +47,11 @@ class Slot:
                 return recorded
         return None
 
-    def tagged(self, tag: str) -> "Slot":
-        return Slot(f"{self.name}.{tag}", self._files_named)
+    def tagged(self, tag: str) -> "ResultFiles":
+        return ResultFiles(f"{self.name}.{tag}", self._files_named)
 
-    def taken_for(self, made: Provenance) -> "Slot":
-        """Returns this slot or, if it holds the result of another request, one named after this request."""
+    def for_request(self, made: Provenance) -> "ResultFiles":
+        """Returns these files or, if they hold the result of another request, ones named after this request."""
         held = self.provenance()
         return self.tagged(tag_of(made.request)) if held and held.request != made.request else self
 
@@ -85,7 +85,7 @@ class Slot:
             print(f"The earlier {self.path.name} is now {self._earlier.path}", file=sys.stderr)
         self._earlier = None
 
-    def _repeats(self, earlier: "Slot", made: Provenance) -> bool:
+    def _repeats(self, earlier: "ResultFiles", made: Provenance) -> bool:
         """Whether an earlier result is this one again, made in the same way by another version or copied here."""
         held = earlier.provenance()
         if held:

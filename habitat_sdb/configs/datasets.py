@@ -14,3 +14,8 @@ def layout_of(dataset: str) -> str:
 def names_a_file(split: str) -> bool:
     """Returns whether a split is given as a file, and not by a name such as val_unseen."""
     return split.lower().removesuffix(".gz").endswith((".json", ".jsonl"))
+
+
+def is_demo(dataset: str) -> bool:
+    """Returns whether a benchmark takes place in the demo's generated houses."""
+    return dataset.startswith("demo")

@@ -12,7 +12,7 @@ from omegaconf import MISSING
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.plugins import CUES
 from habitat_sdb.configs.data import BenchmarkConfig, DataConfig
-from habitat_sdb.configs.datasets import WITH_OBJECTS, layout_of
+from habitat_sdb.configs.datasets import WITH_OBJECTS, is_demo, layout_of
 from habitat_sdb.configs.federated import FederatedConfig, PrivacyConfig
 from habitat_sdb.configs.policies import POLICY_SCHEMAS, PolicyConfig, trainer_names
 from habitat_sdb.configs.section import Section, one_of, within
@@ -138,7 +138,7 @@ class Config(Section):
             derived.remove("simulator")  # Habitat's cameras are set there.
         if derived:
             raise UserError(f"habitat.{min(derived)} follows from seed, benchmark, data and vision. Set those.")
-        if self.vision.houses != "added" and self.benchmark.name.startswith("demo") != (self.vision.houses == "demo"):
+        if self.vision.houses != "added" and is_demo(self.benchmark.name) != (self.vision.houses == "demo"):
             raise UserError("benchmark.name=demo and vision.houses=demo only work together.")
         if len(self.benchmark.training_sets) > 1 and self.is_federated:
             raise UserError("benchmark.augmented and benchmark.mix do not work with trainer=federated.")

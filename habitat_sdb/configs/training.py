@@ -26,7 +26,7 @@ class TrainConfig(Section):
     weight_decay: float = within(0.01, 0)
     beta2: float = within(0.999, 0, 0.999999)
     max_grad_norm: float = within(40.0, 1e-6)
-    teacher_weight: float = within(0.2, 0)
+    teacher_weight: float = within(0.2, 0)  # DUET's ml_weight
     sample_weight: float = within(1.0, 0)
     expert: str = one_of("spl", "ndtw")
     discount: float = within(0.9, 0, 1)

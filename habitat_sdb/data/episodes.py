@@ -72,7 +72,7 @@ def resample_goal(episode: Episode, house: House, rng: np.random.Generator, shor
     goals = [episode.path[-1]]
     heading = episode.heading
     if episode.target:
-        goals = [goal for goal in episode.target.viewpoints if house.routes[0][start, goal] < math.inf] or goals
+        goals = [goal for goal in episode.target.viewpoints if house.distance_NN[start, goal] < math.inf] or goals
         heading = rng.uniform(0, math.tau) if episode.target.outlines else heading
     elif not shortest:
         return episode

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.configs.data import DataConfig
-from habitat_sdb.configs.datasets import REGISTERED, layout_of, names_a_file
+from habitat_sdb.configs.datasets import REGISTERED, is_demo, layout_of, names_a_file
 from habitat_sdb.data.boxes import Boxes, BoxFile, read_boxes
 from habitat_sdb.data.houses import House, read_house
 from habitat_sdb.data.mesh import is_generated
@@ -239,7 +239,7 @@ class DataFolder:
 
 def open_data(config: DataConfig, dataset: str) -> DataFolder:
     """Returns the user's folders and, for the demo, after them the one that is generated on first use."""
-    if not dataset.startswith("demo"):
+    if not is_demo(dataset):
         return DataFolder(config)
     from habitat_sdb.data.generated.demo import demo_folder
 

@@ -75,9 +75,18 @@ class House:
         columns = source_E, target_E, nearest_view(heading_E, elevation_E), heading_E, elevation_E
         return Edges(*(column[order] for column in columns))
 
+    @property
+    def distance_NN(self) -> np.ndarray:
+        """The metres along the graph between each pair of viewpoints."""
+        return self._shortest_paths[0]
+
+    @property
+    def first_hop_NN(self) -> np.ndarray:
+        """The first hop from each viewpoint toward each other, which is the start itself if there is no route."""
+        return self._shortest_paths[1]
+
     @cached_property
-    def routes(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each pair, the metres along the graph and the first hop, which is the start if there is no route."""
+    def _shortest_paths(self) -> tuple[np.ndarray, np.ndarray]:
         from scipy.sparse import csr_matrix
         from scipy.sparse.csgraph import dijkstra
 
@@ -92,7 +101,7 @@ class House:
     def shortest_route(self, start: int, goal: int) -> list[int]:
         """Returns the viewpoints from `start` to `goal`, or `start` alone if there is no route."""
         route = [start]
-        first_hop_NN = self.routes[1]
+        first_hop_NN = self.first_hop_NN
         while first_hop_NN[route[-1], goal] != route[-1]:
             route.append(int(first_hop_NN[route[-1], goal]))
         return route

@@ -15,7 +15,7 @@ from habitat_sdb.data.houses import House
 from habitat_sdb.drawing.canvas import BACKGROUND, CARD, FAILURE, MUTED, REFERENCE, SHADOW, TEXT, Box, Canvas
 from habitat_sdb.drawing.last_look import last_look
 from habitat_sdb.drawing.move_cards import MoveCard, move_panel
-from habitat_sdb.drawing.trace import STOP, EpisodeTrace, Moment, moments, viewpoint_numbers
+from habitat_sdb.drawing.trace import STOP_MOVE, EpisodeTrace, Moment, moments, viewpoint_numbers
 from habitat_sdb.envs.metrics import Scores
 from habitat_sdb.vision.cameras import focal_length
 from habitat_sdb.vision.rays import Rays
@@ -71,7 +71,7 @@ class AgentPanels:
         if not self._is_deciding(moment):
             return []
         cards = move_panel(self._trace, moment.decision).cards if self._layout.moves else []
-        return [*self._neighbours(moment), *(card.move for card in cards if card.move != STOP)]
+        return [*self._neighbours(moment), *(card.move for card in cards if card.move != STOP_MOVE)]
 
     def draw(self, canvas: Canvas, moment: Moment, before: Moment | None) -> None:
         """Redraws the panels that have changed since `before`, the moment that the canvas shows."""
@@ -183,12 +183,12 @@ class AgentPanels:
         """Draws the way that a move leads, cut from the panorama."""
         if card.chosen:
             canvas.rectangle(Box(*box.at(-3, -3), box.width + 6, box.height + 6), self._colour, 4)
-        if card.move == STOP:
+        if card.move == STOP_MOVE:
             canvas.rectangle(box, BACKGROUND, 2)
             canvas.text(box.at(box.width / 2, box.height / 2), "stop", 22, TEXT, "mm")
         else:
             here = self._trajectory[self._hops_before[step]]
-            first_hop = int(self._house.routes[1][here, card.move])
+            first_hop = int(self._house.first_hop_NN[here, card.move])
             strip = self._strip(here, self._direction(here, first_hop)[0])
             canvas.paste(ImageOps.fit(strip, canvas.pixels(box), bleed=0.12), box)
             canvas.badge(

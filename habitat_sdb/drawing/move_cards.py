@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from habitat_sdb.drawing.trace import STOP, EpisodeTrace, hypothesis_name
+from habitat_sdb.drawing.trace import STOP_MOVE, EpisodeTrace, hypothesis_name
 from habitat_sdb.policies.runtime.decisions import Decision
 
 _MOST_CARDS = 4
@@ -56,6 +56,6 @@ def _shown_slots(decision: Decision) -> list[int]:
 def _option_cards(decision: Decision, choice: int) -> list[MoveCard]:
     if decision.stop_probability is None:
         return []
-    options = {STOP: decision.stop_probability, **decision.probabilities}
+    options = {STOP_MOVE: decision.stop_probability, **decision.probabilities}
     likeliest = sorted(options, key=lambda move: -options[move])[:_OPTION_CARDS]
     return [MoveCard(move, f"{options[move]:.0%}", move == choice) for move in likeliest]

@@ -12,7 +12,7 @@ from habitat_sdb.data.houses import House
 from habitat_sdb.policies.runtime.decisions import Decision
 
 # In place of a viewpoint, as in Decision.hypothesis_moves.
-STOP = -1
+STOP_MOVE = -1
 ENDINGS = {"stop": "stop", "limit": "step limit", "error": "error"}
 
 _MOST_DIGITS = 6
@@ -54,10 +54,10 @@ class EpisodeTrace(NamedTuple):
         The last choice may not be what it did: the step limit overrules it, and an agent with a graph map then walks
         back to the viewpoint where it most wanted to stop.
         """
-        choices = [decision.route[-1] if decision.route else STOP for decision in self.decisions]
+        choices = [decision.route[-1] if decision.route else STOP_MOVE for decision in self.decisions]
         last = self.decisions[-1]
         if last.stop_probability is not None:
-            options = {STOP: last.stop_probability, **last.probabilities}
+            options = {STOP_MOVE: last.stop_probability, **last.probabilities}
             choices[-1] = max(options, key=options.__getitem__)
         return choices
 
@@ -66,7 +66,7 @@ class EpisodeTrace(NamedTuple):
         """Why the episode ended: the agent stopped, it reached the step limit, or it raised an error."""
         if self.error is not None:
             return "error"
-        return "stop" if self.choices[-1] == STOP else "limit"
+        return "stop" if self.choices[-1] == STOP_MOVE else "limit"
 
     @property
     def overruled(self) -> list[int]:

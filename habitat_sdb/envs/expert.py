@@ -18,9 +18,10 @@ NO_TARGET = -100
 
 
 def teacher_action(graphs: NavGraphs, state: EnvState, action_viewpoint_BA: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the action toward the first node ahead in the reference that is on offer, and that node's place.
+    """Returns the action toward the next selectable viewpoint of the ground-truth path, and its index there.
 
-    That is the next node, unless the path returns to one that the policy cannot choose again. It stops at the end.
+    That is the very next one, unless the path returns to a viewpoint that the policy cannot choose again. At the path's
+    end the action is stop. DUET's `_teacher_action` covers both this and `expert_action`.
     """
     reference_BR = graphs.viewpoint_N[state.reference_BR]
     place_R = torch.arange(reference_BR.size(1), device=action_viewpoint_BA.device)
@@ -34,7 +35,7 @@ def expert_action(graphs: NavGraphs, state: EnvState, action_viewpoint_BA: Tenso
     """Returns the DAgger expert's action: stop at the goal, or else the best by the `spl` or `ndtw` rule."""
     node_B1 = state.node_B[:, None]
     offered_BA = action_viewpoint_BA != NO_VIEWPOINT
-    target_BA = torch.where(offered_BA, graphs.beside(node_B1, action_viewpoint_BA), node_B1)
+    target_BA = torch.where(offered_BA, graphs.node_in_house_of(node_B1, action_viewpoint_BA), node_B1)
     if rule == "ndtw":
         cost_BA = _warping_cost(graphs, state, target_BA)
     else:

@@ -41,7 +41,7 @@ class NavGraphs:
         # Pair tables hold only pairs within a house, row after row.
         row_lengths = np.repeat(sizes, sizes)
         self._row_N = self._tensor(np.cumsum(row_lengths) - row_lengths - self._first_N)
-        self._distances = self._tensor(np.concatenate([house.routes[0].ravel() for house in houses]))
+        self._distances = self._tensor(np.concatenate([house.distance_NN.ravel() for house in houses]))
 
     def distance(self, origin: Tensor, target: Tensor) -> Tensor:
         """Returns the metres along the graph between nodes of one house. The arguments broadcast."""
@@ -51,7 +51,7 @@ class NavGraphs:
         """Returns the node after `origin` on the shortest route to `target`."""
         return self._first_hops[self._row_N[origin] + target]
 
-    def beside(self, node: Tensor, viewpoint: Tensor) -> Tensor:
+    def node_in_house_of(self, node: Tensor, viewpoint: Tensor) -> Tensor:
         """Returns the node that `viewpoint` is in the house of `node`."""
         return node - self.viewpoint_N[node] + viewpoint
 
@@ -79,7 +79,7 @@ class NavGraphs:
 
     @cached_property
     def _first_hops(self) -> Tensor:
-        hops = [house.routes[1].ravel().astype(np.int64) + self.first_node[house.scan] for house in self.houses]
+        hops = [house.first_hop_NN.ravel().astype(np.int64) + self.first_node[house.scan] for house in self.houses]
         return self._tensor(np.concatenate(hops))
 
     @cached_property
@@ -87,7 +87,8 @@ class NavGraphs:
         """The number of edges in the longest of all shortest routes."""
         most = 0
         for house in self.houses:
-            distance_NN, first_hop_NN = house.routes
+            distance_NN = house.distance_NN
+            first_hop_NN = house.first_hop_NN
             place, target = np.nonzero(np.isfinite(distance_NN))
             hops = 0
             while (place != target).any():

@@ -55,7 +55,7 @@ def walk(graphs: NavGraphs, state: EnvState, route_BW: Tensor) -> EnvState:
     node_B1 = state.node_B[:, None]
     moves_BW = route_BW != NO_VIEWPOINT
     # A wrong viewpoint must not index past the tables before it is found to be wrong.
-    reached_BW = graphs.beside(node_B1, route_BW).clamp(0, len(graphs.viewpoint_N) - 1)
+    reached_BW = graphs.node_in_house_of(node_B1, route_BW).clamp(0, len(graphs.viewpoint_N) - 1)
     nodes_BW = torch.cat([node_B1, reached_BW], 1)
     left_BW = nodes_BW[:, :-1]
     joined_BW, candidate_BW = first_true(graphs.candidates.viewpoint_NC[left_BW] == route_BW[..., None])

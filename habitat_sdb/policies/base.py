@@ -60,7 +60,7 @@ class Offer(NamedTuple, Generic[LayoutT]):
 
 
 class Evidence(NamedTuple, Generic[DetailT]):
-    """The encoded observation and history at a step, and the actions that are open."""
+    """The encoded observation and history at a step, and the actions that are open: DUET's `nav_inputs`."""
 
     tokens_BNH: Tensor
     mask_BN: Tensor

@@ -13,7 +13,7 @@ from PIL import Image
 from habitat_sdb.common import preemption
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import atomic_path
-from habitat_sdb.common.outputs import Provenance, Slot, check_writable
+from habitat_sdb.common.outputs import Provenance, ResultFiles, check_writable
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode, PredictedObject, has_goals
@@ -85,28 +85,28 @@ def write_video(
     request = {"takes": [clip.request for clip in clips], "size": list(size), "fps": fps, "pictures": vision.source}
     request |= {"protocol": config.protocol, "inputs": split_digests(episode.instr_id, [episode], vision, data)}
     provenance = Provenance(request=request, source={"takes": [clip.source for clip in clips]})
-    slot = _slot(folder, clips).taken_for(provenance)
+    output = _result_files(folder, clips).for_request(provenance)
     source = open_source(vision, data, device, finest=True)
     scores = [_scores(trace, config, data) for trace in traces]
     other = (traces[1], scores[1]) if len(traces) > 1 else None
     house = data.house(episode.scan)
     renderer = FrameRenderer(traces[0], house, source, scores[0], picture_label(vision), size, device, other=other)
-    slot.clear_for(provenance)
-    _write_mp4(slot.path, renderer.frames(fps), size, fps)
-    with atomic_path(slot.files[1].absolute()) as scratch:
+    output.clear_for(provenance)
+    _write_mp4(output.path, renderer.frames(fps), size, fps)
+    with atomic_path(output.files[1].absolute()) as scratch:
         command = [
             imageio_ffmpeg.get_ffmpeg_exe(),
             "-v",
             "error",
             "-i",
-            slot.path.absolute(),
+            output.path.absolute(),
             "-vf",
             _GIF_FILTER,
             scratch,
         ]
         subprocess.run(command, check=True, stdin=subprocess.DEVNULL)
-    slot.record(provenance)
-    return slot.path
+    output.record(provenance)
+    return output.path
 
 
 def record_model(model: Model, origin: Origin, data: DataFolder, episode: Episode, run: RunFolder) -> Path:
@@ -122,12 +122,12 @@ def _check_format(size: tuple[int, int], fps: int, pictures: str | None) -> None
         raise UserError(f"A video's pictures must be mesh or skybox, not {pictures!r}.")
 
 
-def _slot(folder: Path, clips: Sequence[Clip]) -> Slot:
+def _result_files(folder: Path, clips: Sequence[Clip]) -> ResultFiles:
     stem = re.sub(r"[^\w-]", "_", clips[0].trace.episode.instr_id)[:100]
     if len(clips) > 1:
         stem += "_compared"
     name = ".".join([stem, *dict.fromkeys(tag for clip in clips for tag in clip.tags)])
-    return Slot(name, lambda name: [folder / f"{name}.{kind}" for kind in ("mp4", "gif", "provenance.json")])
+    return ResultFiles(name, lambda name: [folder / f"{name}.{kind}" for kind in ("mp4", "gif", "provenance.json")])
 
 
 def _scores(trace: EpisodeTrace, config: Config, data: DataFolder) -> Scores:

@@ -15,16 +15,16 @@ from habitat_sdb.runs.folder import RunFolder
 
 def notes_of(file: Path) -> dict[str, Any]:
     """Returns the notes in a predictions file's provenance, which are empty if it is not ours or has been edited."""
-    slot = RunFolder.slot_of(file)
-    provenance = slot.provenance() if slot else None
+    output = RunFolder.result_of(file)
+    provenance = output.provenance() if output else None
     return provenance.notes if provenance else {}
 
 
 def read_traces(title: str, file: Path, episodes: Sequence[Episode], data: DataFolder) -> dict[str, EpisodeTrace]:
     """Returns a trace of each episode in the file, with any decisions and errors that were recorded beside it."""
     trajectories, predicted_objects = read_predictions(file, episodes, data, partial=True)
-    slot = RunFolder.slot_of(file)
-    decisions = read_json(slot.files[1], dict[str, list[Decision]]) if slot and slot.files[1].exists() else {}
+    output = RunFolder.result_of(file)
+    decisions = read_json(output.files[1], dict[str, list[Decision]]) if output and output.files[1].exists() else {}
     errors = notes_of(file).get("failures", {})
     traces = {}
     for episode in episodes:

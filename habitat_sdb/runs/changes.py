@@ -7,11 +7,11 @@ from typing import Any
 
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.configs.data import check_dataset
-from habitat_sdb.configs.datasets import WITH_OBJECTS, layout_of
-from habitat_sdb.configs.idle import idle_in_evaluation, idle_in_training, refuse_idle
+from habitat_sdb.configs.datasets import WITH_OBJECTS, is_demo, layout_of
 from habitat_sdb.configs.loading import changed_keys, flatten, from_settings, import_plugins, to_settings
 from habitat_sdb.configs.paths import pin_paths
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.unused import refuse_unused, unused_in_evaluation, unused_in_training
 from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.folder import configured_roots, open_data
@@ -67,9 +67,9 @@ def check_same_pictures(trained: VisionConfig, offered: Mapping[str, Any]) -> No
 def trained_config(checkpoint: Checkpoint) -> Config:
     """Returns a checkpoint's config, without what an earlier version stored and then never used."""
     config = from_settings(checkpoint.settings)
-    idle = idle_in_training(config)
+    unused = unused_in_training(config)
     emptied: dict[str, Any] = {"habitat": {}, "benchmark.languages": []}
-    return config.with_changes({key: value for key, value in emptied.items() if key in idle})
+    return config.with_changes({key: value for key, value in emptied.items() if key in unused})
 
 
 def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Config:
@@ -102,8 +102,9 @@ def evaluation_config(checkpoint: Checkpoint, changes: Mapping[str, Any]) -> Con
     if refused:
         raise UserError(f"{name_a_few(refused)} cannot change after training. Train a new run instead.")
     before = flatten(to_settings(trained))
-    refuse_idle(
-        idle_in_evaluation(config), {key: value for key, value in flatten(changes).items() if value != before.get(key)}
+    refuse_unused(
+        unused_in_evaluation(config),
+        {key: value for key, value in flatten(changes).items() if value != before.get(key)},
     )
     if not config.eval.other_pictures:
         check_same_pictures(trained.vision, config.vision.identity | {"checksum": config.vision.checksum})
@@ -122,7 +123,7 @@ def _on_other_benchmark(trained: Config, name: str, changes: Mapping[str, Any]) 
             f"{trained.benchmark.name}. Evaluate it on a benchmark without objects, or train one on {name}."
         )
     houses = flatten(changes).get("vision.houses", trained.vision.houses)
-    if houses != "added" and name.startswith("demo") != (houses == "demo"):
+    if houses != "added" and is_demo(name) != (houses == "demo"):
         raise UserError(
             f"benchmark={name} is not set in {houses} houses, and those cannot change after training. "
             "If you mean that, name its houses as vision.houses and add eval.other_pictures=true."
@@ -155,8 +156,8 @@ def resumed_config(run: Path, checkpoint: Checkpoint, config: Config) -> Config:
     config = config.with_changes({"adapted_to": sorted({*trained.adapted_to, *config.adapted_to})})
     before = flatten(to_settings(trained))
     now = flatten(to_settings(config))
-    idle = idle_in_training(trained).keys() & idle_in_training(config).keys()
-    ignored = (*resume_keys(config), *PICTURE_KEYS, *PRETRAINED_KEYS, *idle, "inputs")
+    unused = unused_in_training(trained).keys() & unused_in_training(config).keys()
+    ignored = (*resume_keys(config), *PICTURE_KEYS, *PRETRAINED_KEYS, *unused, "inputs")
     changed = changed_keys(before, now, ignored) + other_pictures(trained.vision, config.vision)
     # Runs from before there were digests have only the path to go by.
     moved = [key for key in PRETRAINED_KEYS if key in trained.inputs and key in config.inputs]

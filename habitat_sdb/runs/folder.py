@@ -17,7 +17,7 @@ from habitat_sdb.common.disk_cache import digest
 from habitat_sdb.common.errors import Damaged, UserError
 from habitat_sdb.common.files import PathLike, atomic_path, can_write, write_bytes
 from habitat_sdb.common.hub import download_run, is_hub_name
-from habitat_sdb.common.outputs import Slot, check_writable
+from habitat_sdb.common.outputs import ResultFiles, check_writable
 from habitat_sdb.configs.habitat import habitat_yaml
 from habitat_sdb.configs.loading import import_plugins, to_settings
 from habitat_sdb.configs.schema import Config
@@ -86,16 +86,16 @@ class RunFolder:
     def checkpoint_path(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.safetensors"
 
-    def predictions(self, name: str) -> Slot:
+    def predictions(self, name: str) -> ResultFiles:
         """Returns the files of a result: the predictions, each step's decisions, and the provenance."""
         folders = ("predictions", "traces", "provenance")
-        return Slot(name, lambda name: [self.results / folder / f"{name}.json" for folder in folders])
+        return ResultFiles(name, lambda name: [self.results / folder / f"{name}.json" for folder in folders])
 
     @classmethod
-    def slot_of(cls, predictions: Path) -> Slot | None:
+    def result_of(cls, predictions: Path) -> ResultFiles | None:
         """Returns the result that a predictions file belongs to, if it lies in a run's predictions/."""
-        slot = cls(predictions.resolve().parent.parent).predictions(predictions.resolve().stem)
-        return slot if slot.path == predictions.resolve() else None
+        output = cls(predictions.resolve().parent.parent).predictions(predictions.resolve().stem)
+        return output if output.path == predictions.resolve() else None
 
     def checkpoint(self, name: str = "best") -> Checkpoint:
         """Opens a checkpoint by one of NAMES, or by its path."""

@@ -64,7 +64,7 @@ def sample_episodes(
 ) -> HouseEpisodes:
     """Returns shortest routes with instructions from templates. A route may recur, from another heading."""
     rng = np.random.default_rng(seed)
-    distance_NN = house.routes[0]
+    distance_NN = house.distance_NN
     usual_NN = (distance_NN >= _LENGTH_M[0]) & (distance_NN <= _LENGTH_M[1])
     wanted = math.ceil(count * _HOLD_OUT_EVERY / (_HOLD_OUT_EVERY - 1))
     for wanted_NN in (usual_NN, np.isfinite(distance_NN)):

@@ -5,6 +5,7 @@ from typing import Any
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.data import DataConfig
+from habitat_sdb.configs.datasets import is_demo
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.folder import DataFolder, open_data
 from habitat_sdb.vision.sources.factory import resolve_source
@@ -47,4 +48,4 @@ def _earlier_pictures(config: Config) -> dict[str, Any]:
     if earlier and earlier.houses and earlier.source:
         kept = config.vision.checksum if earlier.source == config.vision.source else None
         return {"houses": earlier.houses, "source": earlier.source, "checksum": kept}
-    return {"houses": "demo"} if config.benchmark.name.startswith("demo") else {}
+    return {"houses": "demo"} if is_demo(config.benchmark.name) else {}

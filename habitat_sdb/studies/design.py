@@ -11,7 +11,6 @@ import msgspec
 from habitat_sdb.common.errors import UserError, did_you_mean
 from habitat_sdb.configs.datasets import WITH_OBJECTS, layout_of
 from habitat_sdb.configs.federated import FederatedConfig
-from habitat_sdb.configs.idle import idle_in_training, refuse_idle
 from habitat_sdb.configs.loading import (
     STUDIES,
     flatten,
@@ -24,6 +23,7 @@ from habitat_sdb.configs.loading import (
 )
 from habitat_sdb.configs.paths import absolute_split
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.unused import refuse_unused, unused_in_training
 from habitat_sdb.envs.metrics import OBJECT_SCORE_KEYS, SCORE_KEYS
 
 # At each smaller scale, these experiments give the sizes of the central and of the federated arms.
@@ -115,13 +115,13 @@ def with_fine_tuning(study: Study, scale: str, overrides: Sequence[str]) -> Stud
 
 def idle_settings(config: Config) -> dict[str, str]:
     """Returns the keys and sections that an arm does not read, each with the setting that it needs."""
-    return idle_in_training(config) | config.federated.unread_settings()
+    return unused_in_training(config) | config.federated.unread_settings()
 
 
 def check_backbone_settings(study: Study, scale: str, overrides: Sequence[str]) -> None:
     """Refuses an override for the backbone if the study trains none."""
     if not any(_trains_backbone(study, arm, _settings(study, arm, scale, overrides)) for arm in study.arms):
-        refuse_idle({"backbone": "a study that trains a backbone, and no train.init"}, parse_overrides(overrides))
+        refuse_unused({"backbone": "a study that trains a backbone, and no train.init"}, parse_overrides(overrides))
 
 
 def check_arms(study: Study, configs: Sequence[Config], given: Mapping[str, Any]) -> None:
@@ -135,11 +135,11 @@ def check_arms(study: Study, configs: Sequence[Config], given: Mapping[str, Any]
             metrics += OBJECT_SCORE_KEYS
         _refuse_unknown(arm, "metric", study.metrics, metrics)
         _refuse_unknown(arm, "split", study.splits, config.benchmark.validation_splits)
-        refuse_idle(idle_settings(config), parse_overrides(arm.settings))
+        refuse_unused(idle_settings(config), parse_overrides(arm.settings))
     # A setting for all arms may be meant for some of them, so it is refused only if it affects none.
     first, *others = map(idle_settings, configs)
-    idle = {key: switch for key, switch in first.items() if all(key in other for other in others)}
-    refuse_idle(idle, {**flatten(parse_overrides(study.settings)), **given})
+    unused = {key: switch for key, switch in first.items() if all(key in other for other in others)}
+    refuse_unused(unused, {**flatten(parse_overrides(study.settings)), **given})
 
 
 def check_arms_stay_apart(study: Study, scale: str, overrides: Sequence[str]) -> None:

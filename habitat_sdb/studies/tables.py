@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from habitat_sdb.common.files import write_bytes
-from habitat_sdb.common.outputs import Provenance, Slot
+from habitat_sdb.common.outputs import Provenance, ResultFiles
 from habitat_sdb.reports.escaping import csv_bytes, latex, markdown
 from habitat_sdb.reports.tables import RATES, heading
 from habitat_sdb.studies.controls import GLOBAL_MODEL, OTHER_MODEL
@@ -17,20 +17,22 @@ _LEGEND = (
 )
 
 
-def table_slot(out: Path, name: str, provenance: Provenance) -> Slot:
+def table_files(out: Path, name: str, provenance: Provenance) -> ResultFiles:
     """Returns where the tables go: under the study's name, unless the same study with more seeds is there."""
-    slot = Slot(name, lambda name: [out / f"{name}.{kind}" for kind in ("md", "tex", "csv", "provenance.json")])
-    existing = slot.provenance()
+    output = ResultFiles(
+        name, lambda name: [out / f"{name}.{kind}" for kind in ("md", "tex", "csv", "provenance.json")]
+    )
+    existing = output.provenance()
     if (
         existing
         and existing.request == provenance.request
         and set(provenance.source["trials"]) < set(existing.source["trials"])
     ):
-        return slot.tagged(f"seeds{provenance.source['seeds']}")
-    return slot
+        return output.tagged(f"seeds{provenance.source['seeds']}")
+    return output
 
 
-def write_tables(slot: Slot, about: str, estimates: Sequence[Estimate]) -> str:
+def write_tables(output: ResultFiles, about: str, estimates: Sequence[Estimate]) -> str:
     """Writes one table for each split, in all three formats. Returns the Markdown."""
     markdown_parts = [markdown(about), _LEGEND]
     latex_parts = [f"% {latex(about)}", "% Needs the booktabs package."]
@@ -39,7 +41,7 @@ def write_tables(slot: Slot, about: str, estimates: Sequence[Estimate]) -> str:
         markdown_parts.append(_markdown_table(header, rows))
         latex_parts.append(_latex_table(header, rows))
     page = "\n\n".join(markdown_parts) + "\n"
-    markdown_file, latex_file, csv_file, _ = slot.files
+    markdown_file, latex_file, csv_file, _ = output.files
     write_bytes(markdown_file, page.encode())
     write_bytes(latex_file, "\n".join(latex_parts).encode())
     write_bytes(csv_file, csv_bytes([Estimate._fields, *estimates]))

@@ -12,11 +12,12 @@ from habitat_sdb.common.errors import UserError, did_you_mean
 from habitat_sdb.common.files import read_records, write_json
 from habitat_sdb.common.outputs import check_writable
 from habitat_sdb.configs.data import TrainingSet
+from habitat_sdb.configs.datasets import is_demo
 from habitat_sdb.configs.federated import FederatedConfig, PrivacyConfig
-from habitat_sdb.configs.idle import idle_in_training, refuse_idle, unread_overrides
 from habitat_sdb.configs.loading import flatten, from_settings, import_plugins, is_under, to_settings
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.configs.training import BackTranslationConfig
+from habitat_sdb.configs.unused import refuse_unused, unused_in_training, unused_overrides
 from habitat_sdb.data.benchmarks.r2r import PathRecord
 from habitat_sdb.data.benchmarks.splits import load_split
 from habitat_sdb.data.episodes import Episode, has_goals
@@ -96,7 +97,7 @@ class Adaptation:
     @property
     def longest_route_m(self) -> float:
         episodes = [episode for split in self.held_out.values() for episode in split]
-        return max(self._data.house(e.scan).routes[0][e.path[0], e.path[-1]] for e in episodes)
+        return max(self._data.house(e.scan).distance_NN[e.path[0], e.path[-1]] for e in episodes)
 
     def _annotated(self) -> dict[str, list[Episode]]:
         """Returns the benchmark's own validation episodes in these houses, where there are any."""
@@ -173,7 +174,7 @@ def _short_run(trained: Config, source: str, changes: Mapping[str, Any], roots: 
     if fixed := [key for key in given if is_under(key, _SET_BY_ADAPT) or key in ("vision", "policy")]:
         raise UserError(f"{fixed[0]} is set by `adapt`. Leave it out, or use `habitat-sdb train` with train.init.")
     # The run may have come from another machine. The demo's files would be hidden by a benchmark's of the same name.
-    here = [] if trained.benchmark.name.startswith("demo") else default_roots()
+    here = [] if is_demo(trained.benchmark.name) else default_roots()
     recipe: dict[str, Any] = {
         "trainer": "central",
         "device": "auto",
@@ -199,7 +200,7 @@ def _short_run(trained: Config, source: str, changes: Mapping[str, Any], roots: 
         "train.log_every": 10,
     }
     config = from_settings(to_settings(trained.with_changes(recipe)), changes)
-    refuse_idle(idle_in_training(config) | unread_overrides(config), given)
+    refuse_unused(unused_in_training(config) | unused_overrides(config), given)
     # With one validation, at the end, no checkpoint is chosen on the episodes that are reported.
     return locate(config.with_changes({"train.validate_every": config.train.iterations}))
 

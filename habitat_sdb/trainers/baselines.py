@@ -16,7 +16,6 @@ from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError, counted
 from habitat_sdb.common.outputs import check_writable, tag_of
 from habitat_sdb.configs.habitat import GROUPS
-from habitat_sdb.configs.idle import asked_for, idle_in_training, refuse_idle
 from habitat_sdb.configs.loading import (
     changed_keys,
     flatten,
@@ -29,6 +28,7 @@ from habitat_sdb.configs.loading import (
 from habitat_sdb.configs.paths import pin_paths
 from habitat_sdb.configs.policies import trainer_names
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.unused import non_default_settings, refuse_unused, unused_in_training
 from habitat_sdb.envs.habitat.videos import replay_frames
 from habitat_sdb.runs.changes import evaluation_keys, resume_keys
 from habitat_sdb.runs.folder import RunFolder
@@ -63,7 +63,7 @@ class VlnTrainer(BaseTrainer):
 
     def train(self) -> None:
         config = locate(self._own_config())
-        refuse_idle(idle_in_training(config), _overridden(config) | asked_for(config))
+        refuse_unused(unused_in_training(config), _overridden(config) | non_default_settings(config))
         train(config, RunFolder(self._out))
 
     def eval(self) -> None:
@@ -88,7 +88,7 @@ class VlnTrainer(BaseTrainer):
         _, evaluation = job.run()
         for key, value in evaluation.scores.items():
             print(f"Average episode {key}: {value:.4f}")
-        print(f"Wrote {titled(str(job.slot.path), job.origin.caveats)}")
+        print(f"Wrote {titled(str(job.output.path), job.origin.caveats)}")
         if baselines.eval.video_option and distributed.is_main():
             self._write_videos(job, evaluation, run)
 

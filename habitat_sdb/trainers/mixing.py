@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.data import TrainingSet
+from habitat_sdb.configs.datasets import is_demo
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.configs.vision import VisionConfig
 from habitat_sdb.data.folder import DataFolder, open_data
@@ -37,7 +38,7 @@ class MixSchedule:
 def data_of_set(training_set: TrainingSet, config: Config, data: DataFolder) -> DataFolder:
     """Returns the folders that hold a set's files. They are the run's, `data`, unless the set brings in the demo's."""
     dataset = training_set.dataset or ""
-    brings_demo = dataset.startswith("demo") and not config.benchmark.name.startswith("demo")
+    brings_demo = is_demo(dataset) and not is_demo(config.benchmark.name)
     return open_data(config.data, dataset) if brings_demo else data
 
 

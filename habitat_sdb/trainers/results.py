@@ -11,7 +11,7 @@ from torch import Tensor
 from habitat_sdb.common import distributed
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import write_json
-from habitat_sdb.common.outputs import Provenance, Slot, check_writable, tag_of
+from habitat_sdb.common.outputs import Provenance, ResultFiles, check_writable, tag_of
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.datasets import layout_of, names_a_file
 from habitat_sdb.configs.loading import flatten, is_under, to_settings
@@ -72,17 +72,17 @@ class EvaluationJob:
         self.provenance = _provenance(self.origin, self.split, spread_sample(whole, config.eval.episodes), data)
         self.provenance.notes |= {"checkpoint": str(self.checkpoint.path.absolute()), "runner": self.runner}
         other_data = _is_other_data(trained_config(self.checkpoint), config, self.split, whole, data)
-        self.slot = _slot(run, self.origin, self.split, self.provenance, other_data)
+        self.output = _result_files(run, self.origin, self.split, self.provenance, other_data)
 
     @property
     def done(self) -> bool:
-        return self.slot.holds(self.provenance) and all(file.exists() for file in self.slot.files)
+        return self.output.holds(self.provenance) and all(file.exists() for file in self.output.files)
 
     def run(self) -> tuple[Model, Evaluation]:
-        check_writable("--out", (file.parent for file in self.slot.files))
+        check_writable("--out", (file.parent for file in self.output.files))
         model = self.checkpoint.model(self.config, resolve_device(self.config.device))
         result = evaluate_split(model, self.split, self.runner)
-        distributed.on_main(lambda: _save(result, self.config, self.slot, self.provenance))
+        distributed.on_main(lambda: _save(result, self.config, self.output, self.provenance))
         return model, result
 
 
@@ -113,7 +113,7 @@ def save_validation(
         for split, result in results.items():
             provenance = _provenance(origin, split, result.episodes, result.data)
             provenance.interim = True
-            _save(result, config, _slot(run, origin, split, provenance), provenance)
+            _save(result, config, _result_files(run, origin, split, provenance), provenance)
 
     if results:
         distributed.on_main(save)
@@ -159,7 +159,9 @@ def _is_other_data(trained: Config, config: Config, split: str, episodes: Sequen
     return name == "r2r" and is_habitats(data.annotations(name, split))
 
 
-def _slot(run: RunFolder, origin: Origin, split: str, provenance: Provenance, other_data: bool = False) -> Slot:
+def _result_files(
+    run: RunFolder, origin: Origin, split: str, provenance: Provenance, other_data: bool = False
+) -> ResultFiles:
     """Names a result's files.
 
     Only the run's own agent, on the whole of the data that it knows by that name, gets the split's bare name.
@@ -168,24 +170,24 @@ def _slot(run: RunFolder, origin: Origin, split: str, provenance: Provenance, ot
     inputs = provenance.request["inputs"]
     sampled = f"sample{config.eval.episodes}" if config.eval.episodes else ""
     words = [re.sub(r"(?i)\.jsonl?(\.gz)?$", "", Path(split).name), "_".join(config.benchmark.languages)]
-    slot = run.predictions(".".join(filter(None, [*words, *origin.tags, sampled])))
+    output = run.predictions(".".join(filter(None, [*words, *origin.tags, sampled])))
     if origin.elsewhere and (run.results / "checkpoints").is_dir():
         # The bare names there belong to another run.
-        return slot.tagged(tag_of(provenance.request))
+        return output.tagged(tag_of(provenance.request))
     if names_a_file(split):
-        return slot.tagged(tag_of(split)).taken_for(provenance)
+        return output.tagged(tag_of(split)).for_request(provenance)
     if other_data:
-        return slot.tagged(tag_of(provenance.request))
+        return output.tagged(tag_of(provenance.request))
     if inputs.items() <= config.inputs.items():
-        return slot.taken_for(provenance) if origin.elsewhere else slot
+        return output.for_request(provenance) if origin.elsewhere else output
     if inputs.keys() <= config.inputs.keys() and not (origin.changes or origin.chosen or origin.resampled):
         # The split has the name of one that training used, and other content.
-        return slot.tagged(tag_of(provenance.request))
-    return slot.taken_for(provenance)
+        return output.tagged(tag_of(provenance.request))
+    return output.for_request(provenance)
 
 
-def _save(result: Evaluation, config: Config, slot: Slot, provenance: Provenance) -> None:
-    slot.clear_for(provenance)
-    write_json(slot.files[1], dict(result.traces))
-    write_predictions(slot.path, config.benchmark.name, result.predictions, result.episodes, result.data)
-    slot.record(provenance)
+def _save(result: Evaluation, config: Config, output: ResultFiles, provenance: Provenance) -> None:
+    output.clear_for(provenance)
+    write_json(output.files[1], dict(result.traces))
+    write_predictions(output.path, config.benchmark.name, result.predictions, result.episodes, result.data)
+    output.record(provenance)

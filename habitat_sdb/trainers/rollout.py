@@ -30,7 +30,7 @@ from habitat_sdb.policies.model import Model
 from habitat_sdb.policies.runtime import navigator
 from habitat_sdb.policies.runtime.navigator import AgentState, Tokens
 from habitat_sdb.trainers.feedback import ActionChoice, Feedback, Sample
-from habitat_sdb.trainers.trajectory import STEP_BUCKETS, Labels, Rollout, Trajectory, join
+from habitat_sdb.trainers.trajectory import STEP_BUCKETS, Labels, Rollout, StepRecords, join
 
 _STEPS_PER_REFILL = 2
 
@@ -93,7 +93,7 @@ def move(
     evidence: Evidence | Offer,
     output: HeadOutput | None,
     execute: Callable[..., tuple[Tensor, ...]] | None = None,
-) -> tuple[RolloutState, Trajectory]:
+) -> tuple[RolloutState, StepRecords]:
     """Picks each episode's action and walks its route. `execute` lets Habitat's environments walk it first."""
     env_state = state.env_state
     agent = state.agent
@@ -122,7 +122,7 @@ def move(
             distance_to_goal(graphs, env_state),
             distance_to_goal(graphs, after),
         )
-    record = Trajectory(env_state.episode_B, agent.step_B, live_B, chosen.action_B, route_BW, object_B, labels)
+    record = StepRecords(env_state.episode_B, agent.step_B, live_B, chosen.action_B, route_BW, object_B, labels)
     moved = moved._replace(step_B=torch.where(live_B, moved.step_B, agent.step_B))
     return RolloutState(after, moved, live_B & ~ends_B, None), record
 
@@ -152,7 +152,7 @@ class _Runner:
         self._episodes = episodes
         self._options = options
         self._walker = options.walker or navigator.navigating_policy(model)
-        self._records: list[Trajectory] = []
+        self._records: list[StepRecords] = []
         self._thoughts: list[str] = []
         with stopwatch.section("world"):
             self._env_state = env.reset(episodes, seed_B, model.policy.training)
@@ -190,14 +190,15 @@ class _Runner:
             follow_free_cores(self._env.graphs.device)
             while len(self._records) < steps:
                 state = self._step(state)
-            seen = state.live_B, state.agent.step_B, self._walker.overflowed(state.agent.history)
-            live_B, step_B, overflowed_B = to_host(seen, self._env.graphs.device)
+            status = state.live_B, state.agent.step_B, self._walker.overflowed(state.agent.history)
+            live_B, step_B, overflowed_B = to_host(status, self._env.graphs.device)
             if overflowed_B is not None and overflowed_B.any():
                 return None
             free = np.flatnonzero(~live_B.numpy())
             if started == total and len(free) == size:
                 decisions += int(step_B.numpy().sum())
                 break
+            # Waiting episodes take the free rows. They are encoded a whole batch at a time.
             while len(free) and started < total:
                 if started % size == 0:
                     waiting = self._batch_from(started, size)

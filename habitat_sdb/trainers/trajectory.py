@@ -39,7 +39,7 @@ class Labels(NamedTuple):
     distance_after_D: Tensor
 
 
-class Trajectory(NamedTuple):
+class StepRecords(NamedTuple):
     """A row for each decision, one step after another. With static shapes, rows that are not live are padding."""
 
     episode_D: Tensor
@@ -57,7 +57,7 @@ class Trajectory(NamedTuple):
 class Rollout(NamedTuple):
     """A finished rollout: its trajectory, and how many episodes, decisions and steps that holds."""
 
-    trajectory: Trajectory
+    trajectory: StepRecords
     episodes: int
     decisions: int
     steps: int  # with static shapes, a bucket that holds the longest episode
@@ -65,7 +65,7 @@ class Rollout(NamedTuple):
     step_outputs: Sequence[HeadOutput] = ()  # where shapes follow the data: each step's, with all of its extras
 
 
-def join(records: Sequence[Trajectory]) -> Trajectory:
+def join(records: Sequence[StepRecords]) -> StepRecords:
     """Joins the steps' records. It keeps only the extras that losses and traces read, as others may have any form."""
     outputs = [record.output for record in records if record.output]
     names = [name for name in _EXTRAS if outputs and all(name in output.extras for output in outputs)]
@@ -92,7 +92,7 @@ def _auxiliary_loss(output: HeadOutput) -> Tensor:
     return loss_B
 
 
-def packed(rollout: Rollout, max_steps: int) -> tuple[Trajectory, Steps]:
+def packed(rollout: Rollout, max_steps: int) -> tuple[StepRecords, Steps]:
     """Returns the trajectory with as little padding as a bucket allows, and where each of its decisions lies."""
     trajectory = rollout.trajectory
     if not is_static():
@@ -105,7 +105,7 @@ def packed(rollout: Rollout, max_steps: int) -> tuple[Trajectory, Steps]:
     return in_order(rollout._replace(trajectory=trajectory, steps=max_steps))
 
 
-def in_order(rollout: Rollout) -> tuple[Trajectory, Steps]:
+def in_order(rollout: Rollout) -> tuple[StepRecords, Steps]:
     """Returns the whole trajectory and where each decision lies. With static shapes the rows are a full grid."""
     trajectory = rollout.trajectory
     step_D = trajectory.step_D.where(trajectory.live_D, 0)

@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.idle import asked_for, idle_in_training, refuse_idle
 from habitat_sdb.configs.loading import flatten, load_config, options, to_settings
+from habitat_sdb.configs.unused import non_default_settings, refuse_unused, unused_in_training
 
 
 def test_paper_experiment_holds_the_papers_settings():
@@ -24,7 +24,7 @@ def test_a_runs_config_file_gives_the_same_config(experiment, tmp_path):
     config = load_config(experiment, ["seed=7"])
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(to_settings(config)))
     assert load_config(tmp_path / "config.yaml") == config
-    refuse_idle(idle_in_training(config), asked_for(config))
+    refuse_unused(unused_in_training(config), non_default_settings(config))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

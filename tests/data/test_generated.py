@@ -27,7 +27,7 @@ def test_stand_ins_leave_the_real_edges_open(real_data, scan):
     rooms = [types.get(viewpoint, "other room") for viewpoint in house.viewpoints]
     corners = np.concatenate([surface.corners_T33 for surface in build_house(house, rooms, np.random.default_rng(0))])
     edges = [blocked(corners, *house.position_N3[edge]) for edge in np.argwhere(house.joined_NN)]
-    far = np.argwhere(house.routes[0] > 10)[::10]
+    far = np.argwhere(house.distance_NN > 10)[::10]
     assert np.mean(edges) < 0.02 and np.mean([blocked(corners, *house.position_N3[pair]) for pair in far]) > 0.7
 
 

@@ -52,7 +52,7 @@ def test_routes_match_networkx(seed):
         graph.add_edge(a, b, weight=math.dist(house.position_N3[a], house.position_N3[b]))
     lengths, paths = nx.single_source_dijkstra(graph, 3)
     for goal in range(len(house)):
-        assert house.routes[0][3, goal] == pytest.approx(lengths[goal])
+        assert house.distance_NN[3, goal] == pytest.approx(lengths[goal])
         assert house.shortest_route(3, goal) == paths[goal]
 
 

@@ -92,7 +92,7 @@ walks = st.lists(st.integers(0, 100), max_size=9)
 @given(st.lists(st.tuples(walks, walks), min_size=1, max_size=4))
 def test_batched_warping_equals_the_textbook_loop(choices):
     house = random_house(2)
-    distance = house.routes[0]
+    distance = house.distance_NN
 
     def walk(turns):
         nodes = [0]

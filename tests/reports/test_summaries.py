@@ -4,11 +4,11 @@ import msgspec
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from habitat_sdb.common.outputs import Provenance, Slot
+from habitat_sdb.common.outputs import Provenance, ResultFiles
 from habitat_sdb.data.episodes import Episode, PredictedObject
 from habitat_sdb.drawing.trace import EpisodeTrace
 from habitat_sdb.reports.page import summaries
-from habitat_sdb.reports.page.agents import Agent, Comparison
+from habitat_sdb.reports.page.agents import AgentResults, Comparison
 from habitat_sdb.reports.page.plotting import Key, add_legend
 
 
@@ -17,7 +17,7 @@ def compared(*successes):
     agents = []
     for index, own in enumerate(successes):
         traces = {str(n): EpisodeTrace("", Episode(str(n), "h", "", 0.0, (0, n)), [], PredictedObject()) for n in own}
-        agents.append(Agent(f"run{index}", "red", traces, {str(n): {"sr": float(sr)} for n, sr in own.items()}))
+        agents.append(AgentResults(f"run{index}", "red", traces, {str(n): {"sr": float(sr)} for n, sr in own.items()}))
     return Comparison("val", agents, [])
 
 
@@ -43,7 +43,7 @@ def test_a_long_name_leaves_the_outcome_in_a_legend():
 
 def test_an_earlier_result_is_kept_only_if_it_differs(tmp_path, capsys):
     def write(content, made):
-        slot = Slot("result", lambda name: [tmp_path / f"{name}.txt", tmp_path / f"{name}.json"])
+        slot = ResultFiles("result", lambda name: [tmp_path / f"{name}.txt", tmp_path / f"{name}.json"])
         slot.clear_for(made)
         slot.path.write_text(content)
         slot.record(made)

@@ -12,7 +12,7 @@ from habitat_sdb.data.folder import open_data
 from habitat_sdb.drawing.canvas import AGENT, REFERENCE, Box, Canvas
 from habitat_sdb.drawing.frames import FrameRenderer
 from habitat_sdb.drawing.move_cards import MoveCard, move_panel
-from habitat_sdb.drawing.trace import STOP, EpisodeTrace, moments, trace_of_trajectory
+from habitat_sdb.drawing.trace import STOP_MOVE, EpisodeTrace, moments, trace_of_trajectory
 from habitat_sdb.drawing.typography import shaped, shaped_width
 from habitat_sdb.policies.runtime.decisions import Decision
 from habitat_sdb.vision.sources.factory import for_filming, open_source
@@ -76,8 +76,8 @@ def test_the_panel_shows_what_each_hypothesis_would_do(episodes):
         "they disagree",
         "they change the move",
     ]
-    assert panel([STOP, 4], 1).cards == [
-        MoveCard(STOP, "anchor, weight 0.50", False),
+    assert panel([STOP_MOVE, 4], 1).cards == [
+        MoveCard(STOP_MOVE, "anchor, weight 0.50", False),
         MoveCard(4, "shift 1, weight 0.50", True),
     ]
     # Of many hypotheses, it keeps the anchor, the chosen one and those that differ.
@@ -121,7 +121,7 @@ def test_a_typed_instruction_is_drawn_with_no_goal_even_if_the_agent_never_moves
     device = torch.device("cpu")
     source = open_source(for_filming(config.vision, data, house.scan), data, device)
     episode = Episode("typed", house.scan, "Wait here.", 0.0, (0,))
-    decision = Decision([], {1: 0.1}, 0.9, [0.5, 0.5], hypothesis_moves=[1, STOP], chosen_hypothesis=1)
+    decision = Decision([], {1: 0.1}, 0.9, [0.5, 0.5], hypothesis_moves=[1, STOP_MOVE], chosen_hypothesis=1)
     stills = list(FrameRenderer(EpisodeTrace("", episode, [decision]), house, source, {}, "", size, device).stills())
     assert [still.size for still in stills] == [size] * 2
     colours = {colour for _, colour in stills[0].getcolors(size[0] * size[1])}
@@ -136,7 +136,7 @@ def test_viewpoints_that_are_named_by_numbers_are_shown_by_their_names(monkeypat
     device = torch.device("cpu")
     source = open_source(for_filming(config.vision, data, house.scan), data, device)
     there = int(np.flatnonzero(house.joined_NN[0])[0])
-    decisions = [Decision([there], {there: 0.9}, 0.1, [0.5, 0.5], hypothesis_moves=[there, STOP]), Decision([])]
+    decisions = [Decision([there], {there: 0.9}, 0.1, [0.5, 0.5], hypothesis_moves=[there, STOP_MOVE]), Decision([])]
     trace = EpisodeTrace("", Episode("typed", house.scan, "Go.", 0.0, (0,)), decisions)
     written = []
     monkeypatch.setattr(Canvas, "text", lambda self, at, text, *_: written.append(text))

@@ -129,10 +129,10 @@ def test_p3_a_clients_own_rounds_set_its_schedule():
     federation = Federation()
     for _ in range(6):
         federation.round([0])
-    idle = {name: tensor.clone() for name, tensor in federation.states[0].weights.items()}
+    unused = {name: tensor.clone() for name, tensor in federation.states[0].weights.items()}
     first, second, third = (federation.round([1, 2])[1].report for _ in range(3))
     assert "alpha" not in first and 10 <= second["fusion_steps"] <= 50 and third["fusion_steps"] == 1
-    torch.testing.assert_close(federation.states[0].weights, idle, **EXACT)
+    torch.testing.assert_close(federation.states[0].weights, unused, **EXACT)
     assert not has_converged([10] * 5 + [9.8] * 5) and has_converged([10] * 5 + [9.95] * 5)
     sample = federation.strategy.sample_clients
     assert len(set(sample(list(map(str, range(61))), 0, 1))) == 12 and len(sample(["a"], 0, 1)) == 1

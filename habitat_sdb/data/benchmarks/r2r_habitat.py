@@ -72,7 +72,7 @@ def _nearest_walk(house: House, point_P3: np.ndarray) -> list[int]:
     best_before = []
     for gap_N, before_K, here_K in zip(gap_PN[1:], near[:-1], near[1:], strict=True):
         pairs = np.ix_(before_K, here_K)
-        step_KK = np.where(house.joined_NN[pairs], 0, _BROKEN_STEP_M + house.routes[0][pairs])
+        step_KK = np.where(house.joined_NN[pairs], 0, _BROKEN_STEP_M + house.distance_NN[pairs])
         total_KK = cost_K[:, None] + step_KK
         best_before.append(total_KK.argmin(0))
         cost_K = total_KK.min(0) + gap_N[here_K]

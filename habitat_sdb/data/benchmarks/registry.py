@@ -9,7 +9,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from habitat_sdb.common.errors import UserError
-from habitat_sdb.configs.datasets import DATASETS, REGISTERED
+from habitat_sdb.configs.datasets import DATASETS, REGISTERED, is_demo
 
 Reader = Callable[[Path], Iterable[Mapping[str, Any]]]
 
@@ -27,7 +27,7 @@ def register_benchmark(read: Reader | None = None, *, like: str = "r2r") -> Any:
     if read is None:
         return partial(register_benchmark, like=like)
     name = read.__name__
-    if name in DATASETS or name.startswith("demo"):
+    if name in DATASETS or is_demo(name):
         raise UserError(f"The name '{name}' is kept for a built-in benchmark. Give the plug-in's function another.")
     READERS[name] = read
     REGISTERED[name] = like

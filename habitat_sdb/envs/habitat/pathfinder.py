@@ -76,7 +76,7 @@ class GraphPathfinder:
         """Returns the metres along the graph to one goal, or to the nearest of several."""
         origin = viewpoint_at(self._house, start, "The position")
         targets = [viewpoint_at(self._house, goal, "The position") for goal in np.reshape(goals, (-1, 3))]
-        return float(self._house.routes[0][origin, targets].min())
+        return float(self._house.distance_NN[origin, targets].min())
 
     def route(self, start: Point, goal: Point) -> list[list[float]]:
         """Returns the viewpoints' positions along the shortest route, and none if there is no route."""
@@ -89,7 +89,8 @@ class GraphPathfinder:
         """Returns the action that takes the first hop toward a goal. It stops within the radius or without a route."""
         here = int(readings["viewpoint"])
         target = viewpoint_at(self._house, goal, "The goal")
-        distance_NN, first_hop_NN = self._house.routes
+        distance_NN = self._house.distance_NN
+        first_hop_NN = self._house.first_hop_NN
         if not goal_radius < distance_NN[here, target] < math.inf:
             return 0
         return action_toward(readings, int(first_hop_NN[here, target]))

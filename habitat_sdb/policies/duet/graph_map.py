@@ -225,6 +225,6 @@ def route_or_backtrack(
     An episode that ends walks back to the node with the highest stop score.
     """
     stop_score_BM = gmap.stop_score_BM.scatter(1, gmap.current_B[:, None], logits_BA.float().softmax(1)[:, :1])
-    return shortest_route(gmap, torch.where(ends_B, stop_score_BM.argmax(1), index_B), max_hops), gmap._replace(
-        stop_score_BM=stop_score_BM
-    )
+    target_B = torch.where(ends_B, stop_score_BM.argmax(1), index_B)
+    route_BW = shortest_route(gmap, target_B, max_hops)
+    return route_BW, gmap._replace(stop_score_BM=stop_score_BM)

@@ -236,7 +236,9 @@ def _partial_path(task: str, episode: Episode, env: BatchedEnv, rng: np.random.G
         return path
     if episode.target and draw > 1 - _OFF_PATH_SHARE:
         house = env.graphs.house_named[episode.scan]
-        elsewhere = np.setdiff1d(np.flatnonzero(house.routes[0][path[0]] < np.inf), [*path, *episode.target.viewpoints])
+        elsewhere = np.setdiff1d(
+            np.flatnonzero(house.distance_NN[path[0]] < np.inf), [*path, *episode.target.viewpoints]
+        )
         if len(elsewhere):
             return house.shortest_route(path[0], int(rng.choice(elsewhere)))[:_MAX_NODES]
     return path[: rng.integers(1, len(path))]

@@ -58,13 +58,13 @@ class AdaptiveSdb(Sdb[HistoryT, DetailT]):
         """Returns the extras of a step that the anchor decided: all weight on slot 0, no cues and no other trials."""
         slots = self.config.hypotheses
         weight_BK = F.one_hot(torch.zeros_like(memory.step_B), slots).float()
-        cues_BK3 = None
+        cues_BKC = None
         logits_BKA = None
         if self.selector.cue_count:
-            cues_BK3 = weight_BK.new_zeros(*weight_BK.shape, self.selector.cue_count)
+            cues_BKC = weight_BK.new_zeros(*weight_BK.shape, self.selector.cue_count)
         if self.selector.needs_logits:
             logits_BKA = F.pad(anchor_output.logits_BA[:, None], (0, 0, 0, slots - 1), value=-torch.inf)
-        return self.trace_extras(weight_BK, cues_BK3, logits_BKA)
+        return self.trace_extras(weight_BK, cues_BKC, logits_BKA)
 
     def _complete_bank(
         self,

@@ -1,4 +1,8 @@
-"""SDB around any policy. `Sdb.head` is the paper's step. Shapes: B episodes, D decisions, K hypotheses, L tokens."""
+"""SDB around any policy. `Sdb.head` is the paper's step.
+
+The bank has K slots. Each holds one hypothesis's context: the instruction's tokens as that hypothesis reads them.
+A trial is the backbone's output on one context. Shapes: B episodes, D decisions, K hypotheses, L tokens, C cues.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -52,7 +56,7 @@ class SdbMemory(NamedTuple):
     seed_B: Tensor
     step_B: Tensor
     previous_BH: Tensor  # h_prev, the descriptor of the context last acted on
-    average_BK: Tensor  # w_ema, the moving average of the weights; zeros before the first step
+    average_BK: Tensor  # the last weights that decided: w_ema in hard execution; zeros before the first step
 
 
 class Bank(NamedTuple):
@@ -101,7 +105,7 @@ class Sdb(Wrapper[HistoryT, DetailT, SdbMemory]):
         descriptor_BKH = masked_mean(bank.context_BKLH, bank.mask_BL[:, None])
         previous_BH = torch.where(memory.step_B[:, None] == 0, descriptor_BKH[:, 0].detach(), memory.previous_BH)
         hypotheses = Hypotheses(descriptor_BKH, previous_BH, bank.logits_BKA)
-        weight_BK, cues_BK3 = self.selector.weigh(hypotheses, memory.step_B, memory.seed_B)
+        weight_BK, cues_BKC = self.selector.weigh(hypotheses, memory.step_B, memory.seed_B)
 
         if self.blends:
             # Eq. 13: training acts on the blend.
@@ -109,12 +113,12 @@ class Sdb(Wrapper[HistoryT, DetailT, SdbMemory]):
                 context_BLH = (weight_BK[:, None] @ bank.context_BKLH.flatten(2)).view_as(bank.context_BKLH[:, 0])
             output = self.backbone.head(Instruction(context_BLH, bank.mask_BL), evidence, memory.backbone)
         else:
-            # Eqs. 14-15: execution acts on the slot with the highest moving average.
+            # Eqs. 14-15: execution decides by the weights' moving average, and acts on its highest slot.
             weight_BK = self.selector.smooth(memory.average_BK, weight_BK)
             context_BLH, output = self._act_on_slot(bank, weight_BK.argmax(1), evidence, memory)
 
         # Eq. 16 is the backbone's own loss, in trainers/objectives.py, which adds the regulariser of Eqs. 17-20.
-        extras = self.trace_extras(weight_BK, cues_BK3, hypotheses.logits_BKA)
+        extras = self.trace_extras(weight_BK, cues_BKC, hypotheses.logits_BKA)
         if self.training and self.regulariser:
             with full_precision(weight_BK):
                 regulariser_B = self.regulariser(descriptor_BKH, weight_BK)
@@ -155,14 +159,14 @@ class Sdb(Wrapper[HistoryT, DetailT, SdbMemory]):
         rows = torch.arange(len(slot_B), device=slot_B.device) * self.config.hypotheses + slot_B
         return context_BLH, select_rows(bank.trials, rows)
 
-    def trace_extras(self, weight_BK: Tensor, cues_BK3: Tensor | None, logits_BKA: Tensor | None) -> dict[str, Tensor]:
+    def trace_extras(self, weight_BK: Tensor, cues_BKC: Tensor | None, logits_BKA: Tensor | None) -> dict[str, Tensor]:
         """Returns the extras that show how a step was decided.
 
         They are floats and not indices, because a compiled graph may break a near tie otherwise than its eager check.
         """
         extras = {HYPOTHESIS_WEIGHTS: weight_BK}
-        if cues_BK3 is not None:
-            extras[HYPOTHESIS_CUES] = cues_BK3
+        if cues_BKC is not None:
+            extras[HYPOTHESIS_CUES] = cues_BKC
         if logits_BKA is not None and not self.training:
             extras[HYPOTHESIS_LOGITS] = logits_BKA
         if not self.blends:

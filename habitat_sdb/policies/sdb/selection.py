@@ -1,4 +1,7 @@
-"""The Stability Selection Module weighs K hypotheses (Eqs. 10-15). Shapes: B episodes, A actions, H width."""
+"""The Stability Selection Module weighs K hypotheses (Eqs. 10-15), for `Sdb.select` to choose among.
+
+Shapes: B episodes, A actions, H width, C cues.
+"""
 
 from typing import NamedTuple
 
@@ -54,15 +57,15 @@ class Controller(nn.Module):
         initialise(self)
         nn.init.zeros_(self.score.weight)
 
-    def forward(self, cues_BK3: Tensor) -> Tensor:
+    def forward(self, cues_BKC: Tensor) -> Tensor:
         """Eqs. 11-12: scores each hypothesis, and returns the softmax of the scores."""
-        return self.score(F.gelu(self.hidden(cues_BK3)))[..., 0].softmax(1)
+        return self.score(F.gelu(self.hidden(cues_BKC)))[..., 0].softmax(1)
 
     def weigh(self, hypotheses: Hypotheses, step_B: Tensor, seed_B: Tensor) -> tuple[Tensor, Tensor]:
         """Eqs. 10-12: returns the hypotheses' weights, (B, K), and the cues that they come from."""
-        cues_BK3 = cues(hypotheses, self.config.cues)
-        with full_precision(cues_BK3):
-            return self(cues_BK3), cues_BK3
+        cues_BKC = cues(hypotheses, self.config.cues)
+        with full_precision(cues_BKC):
+            return self(cues_BKC), cues_BKC
 
     def smooth(self, average_BK: Tensor, weight_BK: Tensor) -> Tensor:
         """Eqs. 14-15: returns the weights' next moving average. An average of zeros has not begun.

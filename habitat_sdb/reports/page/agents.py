@@ -16,7 +16,7 @@ COLOURS = ("#d95f02", "#0b62c4", "#7b3fb8", "#c2277f", "#0089a8", "#8c5a1e", "#4
 
 
 @dataclass(frozen=True, eq=False)
-class Agent:
+class AgentResults:
     """One agent's traces and scores by episode, with what is known of how it was made."""
 
     name: str
@@ -35,7 +35,7 @@ class Agent:
         return [row for row in self.log if row["kind"] == kind]
 
 
-def as_trained(agents: Sequence[Agent]) -> list[Agent]:
+def as_trained(agents: Sequence[AgentResults]) -> list[AgentResults]:
     """Returns each of the agents' runs once, under its own name, for the figures that are drawn from logs.
 
     A run that is shown only with changed settings gets a colour of its own, while there are any left.
@@ -52,11 +52,11 @@ class Comparison(NamedTuple):
     """Some agents on one split. `episodes` holds those that any of them ran."""
 
     split: str
-    agents: list[Agent]
+    agents: list[AgentResults]
     episodes: list[Episode]
 
     @classmethod
-    def of(cls, split: str, agents: list[Agent], episodes: Sequence[Episode]) -> "Comparison":
+    def of(cls, split: str, agents: list[AgentResults], episodes: Sequence[Episode]) -> "Comparison":
         run = [episode for episode in episodes if any(episode.instr_id in agent.traces for agent in agents)]
         return cls(split, agents, run)
 
@@ -64,7 +64,7 @@ class Comparison(NamedTuple):
 class Federation(NamedTuple):
     """A federated run, and how its models do in its clients' houses."""
 
-    run: Agent
+    run: AgentResults
     personal_houses: list[str]  # those whose own model serves there
     # Any own models and then the global one, or None if there are no episodes to validate on.
     in_houses: Comparison | None

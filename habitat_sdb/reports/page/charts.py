@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from habitat_sdb.reports.page.agents import Agent, as_trained
+from habitat_sdb.reports.page.agents import AgentResults, as_trained
 from habitat_sdb.reports.page.glossary import scale_of, with_unit
 from habitat_sdb.reports.page.plotting import Chart, Key, agent_keys, grid
 from habitat_sdb.reports.plan_change import plan_change
@@ -18,7 +18,7 @@ _RING: dict[str, Any] = {"marker": "o", "markersize": 9, "fillstyle": "none", "l
 _MOST_MARKED_POINTS = 30
 
 
-def _unit(agent: Agent) -> str:
+def _unit(agent: AgentResults) -> str:
     return "round" if agent.logged("round") else "iteration"
 
 
@@ -26,14 +26,14 @@ def _points(rows: Sequence[dict[str, Any]], key: str, scale: float = 1) -> dict[
     return {row["step"]: scale * row[key] for row in rows if row.get(key) is not None}
 
 
-def _plot(panel: Any, agent: Agent, points: dict[int, float], title: str, unit: str) -> None:
+def _plot(panel: Any, agent: AgentResults, points: dict[int, float], title: str, unit: str) -> None:
     marker = "." if len(points) <= _MOST_MARKED_POINTS else ""
     panel.plot(list(points), list(points.values()), color=agent.colour, marker=marker)
     panel.set(title=title, xlabel=unit)
     panel.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
 
 
-def learning_curves(agents: Sequence[Agent], split: str) -> Chart | None:
+def learning_curves(agents: Sequence[AgentResults], split: str) -> Chart | None:
     """Plots validation scores and the imitation loss. Runs counted in rounds get a row of their own."""
     trained = as_trained(agents)
     if not trained:
@@ -78,7 +78,7 @@ def learning_curves(agents: Sequence[Agent], split: str) -> Chart | None:
     return Chart("learning", "Learning", caption, draw)
 
 
-def plan_changes(agents: Sequence[Agent], boilerplate: Sequence[str]) -> Chart | None:
+def plan_changes(agents: Sequence[AgentResults], boilerplate: Sequence[str]) -> Chart | None:
     """Plots SPCR at each step, for the agents that have thoughts."""
     rates = {}
     for agent in agents:
@@ -100,7 +100,7 @@ def plan_changes(agents: Sequence[Agent], boilerplate: Sequence[str]) -> Chart |
     return Chart("spcr", "How much the plan changes", caption, draw)
 
 
-def client_bands(agents: Sequence[Agent]) -> Chart | None:
+def client_bands(agents: Sequence[AgentResults]) -> Chart | None:
     """Plots the mean and the standard deviation over a federation's houses in each round."""
     federated = [agent for agent in as_trained(agents) if agent.logged("round") and agent.logged("val_seen")]
     if not federated:

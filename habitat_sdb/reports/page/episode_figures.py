@@ -18,7 +18,7 @@ from habitat_sdb.data.houses import House
 from habitat_sdb.drawing.floor_plans import Floors, lane
 from habitat_sdb.drawing.last_look import last_look
 from habitat_sdb.drawing.trace import ENDINGS, GAZE_RAD, EpisodeTrace
-from habitat_sdb.reports.page.agents import Agent
+from habitat_sdb.reports.page.agents import AgentResults
 from habitat_sdb.reports.page.pictures import draw_plan
 from habitat_sdb.reports.page.plotting import Chart, Key, add_legend, agent_keys, shortened
 from habitat_sdb.vision.cameras import focal_length
@@ -49,7 +49,7 @@ class _View(NamedTuple):
     moves: bool
 
 
-def _outcome(agent: Agent, episode: Episode) -> str:
+def _outcome(agent: AgentResults, episode: Episode) -> str:
     """Returns a few words for how an agent's episode ended, which are empty on a test split."""
     scores = agent.scores.get(episode.instr_id)
     return f"{'success' if scores['sr'] else 'failure'}, {scores['ne']:.1f} m from the goal" if scores else ""
@@ -63,7 +63,9 @@ def _add_instruction(figure: Figure, episode: Episode) -> None:
     figure.set_figheight(height + 0.18 * len(lines))
 
 
-def routes(agents: Sequence[Agent], episode: Episode, house: House, source: PictureSource | None, label: str) -> Chart:
+def routes(
+    agents: Sequence[AgentResults], episode: Episode, house: House, source: PictureSource | None, label: str
+) -> Chart:
     """Plots the reference path and each agent's trajectory from above, with a panel for each floor."""
     walks = {agent: agent.traces[episode.instr_id].trajectory for agent in agents if episode.instr_id in agent.traces}
     floors = Floors.of(house)
@@ -115,7 +117,7 @@ def routes(agents: Sequence[Agent], episode: Episode, house: House, source: Pict
     )
 
 
-def _route_keys(agents: Sequence[Agent], episode: Episode, several_floors: bool) -> list[Key]:
+def _route_keys(agents: Sequence[AgentResults], episode: Episode, several_floors: bool) -> list[Key]:
     keys = [
         key._replace(ending=f": {_outcome(agent, episode)}".rstrip(": "))
         for agent, key in zip(agents, agent_keys(agents), strict=True)
@@ -165,7 +167,7 @@ def _draw_scale(panel: Any, low_2: np.ndarray, extent_2: np.ndarray) -> None:
 
 
 def steps(
-    agents: Sequence[Agent],
+    agents: Sequence[AgentResults],
     episode: Episode,
     house: House,
     source: PictureSource | None,

@@ -62,7 +62,7 @@ def heterogeneity(split: str, episodes: Sequence[Episode], data: DataFolder) -> 
     for episode in episodes:
         by_house[episode.scan].append(episode)
     houses = [data.house(scan) for scan in sorted(by_house)]
-    lengths = [[h.routes[0][e.path[:-1], e.path[1:]].sum() for e in by_house[h.scan]] for h in houses]
+    lengths = [[h.distance_NN[e.path[:-1], e.path[1:]].sum() for e in by_house[h.scan]] for h in houses]
     rows: dict[str, list[Any]] = {
         "episodes": [len(by_house[house.scan]) for house in houses],
         "words an instruction": [np.mean([len(e.instruction.split()) for e in by_house[h.scan]]) for h in houses],

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from habitat_sdb.data.houses import House
-from habitat_sdb.drawing.trace import STOP, EpisodeTrace, hypothesis_name
+from habitat_sdb.drawing.trace import STOP_MOVE, EpisodeTrace, hypothesis_name
 from habitat_sdb.envs.metrics import SUCCESS_RADIUS_M
-from habitat_sdb.reports.page.agents import Agent
+from habitat_sdb.reports.page.agents import AgentResults
 from habitat_sdb.reports.page.summaries import Row, Table
 
 _NOTE = (
@@ -18,7 +18,7 @@ _NOTE = (
 _DISAGREE = "Steps at which they disagree on the move (%)"
 
 
-def hypotheses_table(agents: Sequence[Agent], houses: Mapping[str, House]) -> Table | None:
+def hypotheses_table(agents: Sequence[AgentResults], houses: Mapping[str, House]) -> Table | None:
     """Returns a column for each agent that weighs several hypotheses."""
     columns = [(agent.name, own) for agent in agents if (own := _figures(agent, houses))]
     if not columns:
@@ -31,7 +31,7 @@ def hypotheses_table(agents: Sequence[Agent], houses: Mapping[str, House]) -> Ta
     return Table("sdb", "Is SDB doing anything?", note, ["", *(name for name, _ in columns)], rows)
 
 
-def _figures(agent: Agent, houses: Mapping[str, House]) -> dict[str, str]:
+def _figures(agent: AgentResults, houses: Mapping[str, House]) -> dict[str, str]:
     traces = [trace for trace in agent.traces.values() if len(trace.decisions[0].hypothesis_weights) > 1]
     steps = [step for trace in traces for step in trace.decisions]
     if not steps:
@@ -69,14 +69,14 @@ def _good_moves(trace: EpisodeTrace, house: House) -> Iterator[list[bool]]:
     """Yields for each step whether the agent's choice was a good move, and then whether each hypothesis's was."""
     episode = trace.episode
     goals = list(episode.target.viewpoints) if episode.target else [episode.path[-1]]
-    to_goal_N = house.routes[0][:, goals].min(1)
+    to_goal_N = house.distance_NN[:, goals].min(1)
     # REVERIE alone has no radius: its goals are the viewpoints that see the object.
     needs_sight = episode.target and not episode.target.outlines
     arrived_N = to_goal_N == 0 if needs_sight else to_goal_N < SUCCESS_RADIUS_M
     for here, choice, step in zip(trace.viewpoints, trace.choices, trace.decisions, strict=True):
         if step.hypothesis_moves:
             moves = [choice, *step.hypothesis_moves]
-            yield [arrived_N[here] if move == STOP else to_goal_N[move] < to_goal_N[here] for move in moves]
+            yield [arrived_N[here] if move == STOP_MOVE else to_goal_N[move] < to_goal_N[here] for move in moves]
 
 
 def _percent(share: float) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from habitat_sdb.reports.page.agents import Agent
+from habitat_sdb.reports.page.agents import AgentResults
 
 STYLE = {
     "font.size": 9,
@@ -50,7 +50,7 @@ class Key(NamedTuple):
     ending: str = ""  # follows the label, and stays whole where that is shortened
 
 
-def agent_keys(agents: Sequence[Agent]) -> list[Key]:
+def agent_keys(agents: Sequence[AgentResults]) -> list[Key]:
     return [Key(agent.name, Line2D([], [], color=agent.colour, linewidth=2.5)) for agent in agents]
 
 

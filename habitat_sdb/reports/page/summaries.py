@@ -11,12 +11,12 @@ from urllib.parse import urlencode
 import numpy as np
 
 from habitat_sdb.common.errors import counted
-from habitat_sdb.configs.idle import idle_in_training, unread_overrides
 from habitat_sdb.configs.loading import flatten, is_under, to_settings
 from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.unused import unused_in_training, unused_overrides
 from habitat_sdb.envs.metrics import Scores, mean_scores, summarise_by_house
 from habitat_sdb.reports.intervals import half_width_over_paths, interval
-from habitat_sdb.reports.page.agents import Agent, Comparison, Federation
+from habitat_sdb.reports.page.agents import AgentResults, Comparison, Federation
 from habitat_sdb.reports.page.glossary import with_unit
 from habitat_sdb.reports.tables import RATES, cell
 from habitat_sdb.runs.changes import machine_keys
@@ -47,11 +47,11 @@ class Table(NamedTuple):
     sortable: bool = False
 
 
-def score_keys(agents: Sequence[Agent]) -> list[str]:
+def score_keys(agents: Sequence[AgentResults]) -> list[str]:
     return next((list(scores) for agent in agents for scores in agent.scores.values()), [])
 
 
-def runs(agents: Sequence[Agent]) -> Table:
+def runs(agents: Sequence[AgentResults]) -> Table:
     rows = [Row([agent.name, agent.about], agent.colour) for agent in agents]
     return Table("runs", "Runs", "", ["Run", "What it is"], rows, (0, 1))
 
@@ -100,7 +100,7 @@ def differences(comparison: Comparison) -> Table | None:
     return Table("differences", f"Difference from {first.name}", note, head, rows)
 
 
-def _difference_rows(name: str, agent: Agent, baseline: Agent) -> Iterator[Row]:
+def _difference_rows(name: str, agent: AgentResults, baseline: AgentResults) -> Iterator[Row]:
     episodes = [agent.traces[instr_id].episode for instr_id in agent.scores if instr_id in baseline.scores]
     if not episodes:
         return
@@ -128,7 +128,7 @@ def _signed(key: str, difference: float) -> str:
     return f"+{size}" if difference > 0 else f"-{size}"
 
 
-def settings(agents: Sequence[Agent]) -> Table | None:
+def settings(agents: Sequence[AgentResults]) -> Table | None:
     """Returns the settings that have an effect in two runs or more, and differ among them."""
     columns = [(agent.name, _effective_settings(agent.config)) for agent in agents if agent.config]
     if len(columns) < 2:
@@ -146,8 +146,8 @@ def _effective_settings(config: Config) -> dict[str, Any]:
     # `protocol` stands for the switches under `paper`.
     ignored = [
         *machine_keys(config),
-        *idle_in_training(config),
-        *unread_overrides(config),
+        *unused_in_training(config),
+        *unused_overrides(config),
         "inputs",
         "paper",
         "vision.checksum",
@@ -237,14 +237,14 @@ def personal_gain(federation: Federation, number: int) -> Table | None:
     return Table(f"personal-{number}", title, note, head, rows)
 
 
-def _within(agent: Agent, scans: set[str], name: str) -> Agent:
+def _within(agent: AgentResults, scans: set[str], name: str) -> AgentResults:
     """Returns the agent under another name, with only its episodes in some houses."""
     traces = {instr_id: trace for instr_id, trace in agent.traces.items() if trace.episode.scan in scans}
     own = {instr_id: row for instr_id, row in agent.scores.items() if instr_id in traces}
     return replace(agent, name=name, traces=traces, scores=own)
 
 
-def _scores_by_house(agent: Agent) -> dict[str, dict[str, Any]]:
+def _scores_by_house(agent: AgentResults) -> dict[str, dict[str, Any]]:
     summary = summarise_by_house([trace.episode for trace in agent.traces.values()], agent.scores)
     return {row["house"]: row for row in summary["per_house"]}
 
@@ -261,7 +261,7 @@ def _house_scores(scored: Sequence[Scores], is_personal: bool) -> Iterator[str]:
             yield from ("", cell(key, shared), "")
 
 
-def episode_rows(agents: Sequence[Agent]) -> Iterator[list[Any]]:
+def episode_rows(agents: Sequence[AgentResults]) -> Iterator[list[Any]]:
     """Yields the rows of episodes.csv, the heading first."""
     yield ["agent", "instr_id", "house", "instruction", *score_keys(agents)]
     for agent in agents:

@@ -11,7 +11,7 @@ from habitat_sdb.data.houses import House
 from habitat_sdb.drawing.floor_plans import Floors
 from habitat_sdb.drawing.trace import viewpoint_numbers
 from habitat_sdb.reports.escaping import FORMULA_START, LATEX
-from habitat_sdb.reports.page.agents import Agent, Comparison
+from habitat_sdb.reports.page.agents import AgentResults, Comparison
 
 _SCORES = ("sr", "ne", "spl", "rgs")
 
@@ -53,7 +53,7 @@ def viewer_data(
     }
 
 
-def _agent(agent: Agent) -> dict[str, Any]:
+def _agent(agent: AgentResults) -> dict[str, Any]:
     """A trace has a column for each built-in cue, even one that is off, and then the user's own."""
     wanted = agent.config.sdb.cues if agent.config else CUES.built_in
     cues = [name if name in wanted else None for name in dict.fromkeys([*CUES.built_in, *wanted])]
@@ -73,7 +73,7 @@ def _house(house: House, label: str) -> dict[str, Any]:
     }
 
 
-def _episode(episode: Episode, agents: Sequence[Agent]) -> dict[str, Any]:
+def _episode(episode: Episode, agents: Sequence[AgentResults]) -> dict[str, Any]:
     return {
         "id": episode.instr_id,
         "house": episode.scan,
@@ -85,7 +85,7 @@ def _episode(episode: Episode, agents: Sequence[Agent]) -> dict[str, Any]:
     }
 
 
-def _walk(agent: Agent, instr_id: str) -> dict[str, Any] | None:
+def _walk(agent: AgentResults, instr_id: str) -> dict[str, Any] | None:
     trace = agent.traces.get(instr_id)
     if not trace:
         return None

@@ -14,7 +14,7 @@ _BACK_TRANSLATION = ("back_translation.dropout", "back_translation.teacher_weigh
 _ACTOR_CRITIC = ("train.discount", "train.entropy_weight")
 
 
-def idle_in_training(config: Config) -> dict[str, str]:
+def unused_in_training(config: Config) -> dict[str, str]:
     """Returns the keys and sections that this run would not read, each with the setting that it needs."""
     switches = (
         (_PRIVACY, config.privacy.mode != "none", "privacy.mode=central or local"),
@@ -24,10 +24,10 @@ def idle_in_training(config: Config) -> dict[str, str]:
         (_BACK_TRANSLATION, config.back_translation.speaker, "back_translation.speaker"),
         _own_section(config, "reasoning"),
     )
-    return _idle_anywhere(config) | {key: switch for keys, on, switch in switches if not on for key in keys}
+    return _unused_anywhere(config) | {key: switch for keys, on, switch in switches if not on for key in keys}
 
 
-def unread_overrides(config: Config) -> dict[str, str]:
+def unused_overrides(config: Config) -> dict[str, str]:
     """Returns further keys that this run would not read.
 
     Experiments share these among methods, so they are refused only among a user's overrides.
@@ -53,26 +53,26 @@ def _own_section(config: Config, trainer: str) -> tuple[tuple[str], bool, str]:
     return (trainer,), config.trainer == trainer, f"trainer={trainer}"
 
 
-def idle_in_evaluation(config: Config) -> dict[str, str]:
+def unused_in_evaluation(config: Config) -> dict[str, str]:
     """Returns the keys and sections that an evaluation would not read, each with what it needs."""
-    return _idle_anywhere(config) | ({} if config.sdb.hypotheses else {"sdb": "a run that was trained with SDB"})
+    return _unused_anywhere(config) | ({} if config.sdb.hypotheses else {"sdb": "a run that was trained with SDB"})
 
 
-def _idle_anywhere(config: Config) -> dict[str, str]:
+def _unused_anywhere(config: Config) -> dict[str, str]:
     benchmark = config.benchmark
     datasets = [training_set.dataset or benchmark.name for training_set in benchmark.training_sets.values()]
     return {} if "rxr" in map(layout_of, datasets) else {"benchmark.languages": "an RxR benchmark"}
 
 
-def refuse_idle(idle: dict[str, str], asked: Mapping[str, Any]) -> None:
-    """Refuses any setting in `asked` that is idle. One that is null or empty asks for nothing."""
+def refuse_unused(unused: dict[str, str], asked: Mapping[str, Any]) -> None:
+    """Refuses any setting in `asked` that is unused. One that is null or empty asks for nothing."""
     for key in (key for key, value in flatten(asked).items() if value not in (None, [])):
-        for unread, switch in idle.items():
-            if is_under(key, [unread]):
+        for section, switch in unused.items():
+            if is_under(key, [section]):
                 raise UserError(f"{key} has no effect without {switch}. Leave {key} out, or change that.")
 
 
-def asked_for(config: Config) -> dict[str, Any]:
+def non_default_settings(config: Config) -> dict[str, Any]:
     """Returns the settings that do not have the schema's default."""
     defaults = flatten(to_settings(Config(policy=type(config.policy)())))
     return {key: value for key, value in flatten(to_settings(config)).items() if value != defaults.get(key)}
