@@ -157,7 +157,7 @@ def _evidence(point_P3: np.ndarray, normal_P3: np.ndarray, up_3: np.ndarray) -> 
 
 
 def _likelihood(ways: list[_Evidence]) -> float:
-    """Returns a mean of an axis's whole and joined floor areas, halved unless it is Y or Z, as nearly every exporter's is."""
+    """Returns a mean of an axis's whole and joined floor areas, halved unless it is the usual Y or Z."""
     is_usual = np.abs(ways[0].up_3[1:]).max() > _FACING
     return max((way.floor_m2 * way.joined_m2) ** 0.5 for way in ways) * (1 if is_usual else 0.5)
 
