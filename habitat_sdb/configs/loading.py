@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -72,7 +73,7 @@ def load_config(experiment: str | Path, overrides: Overrides = ()) -> Config:
         remedy = did_you_mean(str(experiment), options()) or "Give a .yaml file, or a name from docs/configuration.md."
         raise UserError(f"No experiment '{experiment}'. {remedy}")
 
-    choices = {}
+    choices: dict[str, str] = {}
     for layer in layers:
         if isinstance(layer.get("policy"), dict) and "name" in layer["policy"]:
             choices["policy"] = layer["policy"].pop("name")
@@ -82,9 +83,18 @@ def load_config(experiment: str | Path, overrides: Overrides = ()) -> Config:
     for group, choice in choices.items():
         if choice not in options(group):
             raise UserError(f"{group} must be one of {', '.join(options(group))}, not '{choice}'.")
+    words = tuple(f"{group}={choice}" for group, choice in choices.items())
+    return from_settings(_composed(str(experiment), words, POLICY_SCHEMAS.get(choices.get("policy", ""))), *layers)
+
+
+@cache
+def _composed(experiment: str, choices: tuple[str, ...], policy_schema: type | None) -> Mapping[str, Any]:
+    """Returns an experiment's settings. Hydra is slow, and a study loads the same few for every arm and seed.
+
+    `policy_schema` is part of the cache's key, since a notebook may register a policy again.
+    """
     with own_hydra(), initialize_config_dir(str(EXPERIMENTS), version_base=None):
-        tree = compose(str(experiment), [f"{group}={choice}" for group, choice in choices.items()])
-    return from_settings(cast(dict, OmegaConf.to_container(tree)), *layers)
+        return cast(dict, OmegaConf.to_container(compose(experiment, list(choices))))
 
 
 def from_settings(settings: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
