@@ -84,7 +84,8 @@ def load_config(experiment: str | Path, overrides: Overrides = ()) -> Config:
         if choice not in options(group):
             raise UserError(f"{group} must be one of {', '.join(options(group))}, not '{choice}'.")
     words = tuple(f"{group}={choice}" for group, choice in choices.items())
-    return from_settings(_composed(str(experiment), words, POLICY_SCHEMAS.get(choices.get("policy", ""))), *layers)
+    policy_schema: Any = POLICY_SCHEMAS.get(choices.get("policy", ""))
+    return from_settings(_composed(str(experiment), words, policy_schema), *layers)
 
 
 @cache
