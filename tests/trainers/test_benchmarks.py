@@ -44,7 +44,9 @@ def test_both_runners_and_the_scorer_agree(name, test_split, cli, tmp_path):
     scoring[1] = json.loads(cli("eval", tmp_path / "batched", SHORT[-1], "--split", test_split, "--json")[1])[
         "predictions"
     ]
-    assert json.loads(cli(*scoring, test_split)[1]) == {"split": test_split, "episodes": 12}
+    checked = json.loads(cli(*scoring, test_split)[1])
+    assert test_split in checked.pop("annotations").rpartition("/")[2]
+    assert checked == {"split": test_split, "episodes": 12}
 
 
 @pytest.mark.parametrize("name", ["reverie", "soon"])
