@@ -48,7 +48,7 @@ class TensorBoard:
             self._writer.add_scalar(name, value, step)
 
     def add_gif(self, name: str, gif: bytes, step: int) -> None:
-        """Writes the summary that `add_video` would, which needs a version of moviepy that is no longer released."""
+        """Writes a GIF as an image summary, as `add_video` does, but with no need of moviepy."""
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         width, height = Image.open(io.BytesIO(gif)).size
