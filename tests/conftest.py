@@ -8,6 +8,7 @@ from hypothesis import settings
 from PIL import Image
 
 from habitat_sdb.cli.main import main
+from habitat_sdb.common import disk_cache
 from habitat_sdb.common.allocator import keeping_freed_memory
 from habitat_sdb.configs.data import DataConfig
 from habitat_sdb.data.folder import DataFolder
@@ -22,6 +23,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     os.environ["HABITAT_SDB_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # The cache must be written however full this machine's disk is.
+    disk_cache._DISK_LEFT_FREE = 0
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,8 @@ from habitat_sdb.common.errors import UserError
 from habitat_sdb.common.files import atomic_path, cache_folder
 
 _DEFAULT_LIMIT_GB = 50
-_DISK_LEFT_FREE = 0.1
+# Room for a run's checkpoints. A share of the disk would switch the cache off on a large, busy one.
+_DISK_LEFT_FREE = 5 * 2**30
 _STALE_S = 7 * 86400
 _SURVEY_EVERY_BYTES = 256 << 20
 # A file this new could change again without its timestamps moving.
@@ -115,8 +116,7 @@ def _make_room(root: Path, size: int) -> float:
                 path = os.path.join(folder, name)
                 stat = os.stat(path)
                 held.append((stat.st_mtime, stat.st_size, path))
-    disk = shutil.disk_usage(root)
-    room = min(limit - sum(length for _, length, _ in held), disk.free - _DISK_LEFT_FREE * disk.total)
+    room = min(limit - sum(length for _, length, _ in held), shutil.disk_usage(root).free - _DISK_LEFT_FREE)
     for used, length, path in sorted(held):
         if room >= size or time.time() - used < _STALE_S:
             break

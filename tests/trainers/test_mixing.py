@@ -56,8 +56,6 @@ def root(tmp_path, monkeypatch):
 def every_file_is_large(monkeypatch):
     monkeypatch.setattr(files, "LARGE_BYTES", 0)
     monkeypatch.setattr(episode_table, "_EPISODES_PER_BLOCK", 64)
-    # The cache must be written however full this machine's disk is.
-    monkeypatch.setattr(disk_cache, "_DISK_LEFT_FREE", 0)
     monkeypatch.setattr(disk_cache, "_allowance", {})
 
 
