@@ -62,7 +62,7 @@ class CheckpointAgent(habitat.Agent):
 
     def act(self, observations: Mapping[str, Any]) -> int:
         if not (self._route or self._ending):
-            with torch.inference_mode(), self.model.autocast(self._device):
+            with torch.no_grad(), self.model.autocast(self._device):
                 self._decide(observations)
         if self._route:
             return action_toward(observations, self._route.popleft())

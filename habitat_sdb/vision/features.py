@@ -56,7 +56,9 @@ class LazyFeatures(FeatureSource, ABC):
         self._viewpoint_of = np.concatenate([np.arange(len(house)) for house in houses])
         self._known = np.zeros(len(self._house_of), bool)
         self._unknown = len(self._house_of)
-        super().__init__(torch.empty((self._unknown, VIEWS, width), dtype=dtype, device=device))
+        # The table outlives its first caller, and one made in inference mode could never be filled outside it.
+        with torch.inference_mode(False):
+            super().__init__(torch.empty((self._unknown, VIEWS, width), dtype=dtype, device=device))
 
     @abstractmethod
     def _fetch(self, nodes: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numba
 import numpy as np
@@ -29,6 +30,7 @@ from tests.helpers import CPU, psnr, save_tiny_encoder
 from tests.vision.labelled import HOUSE, write_room
 
 GOLDEN = Path(__file__).parents[1] / "assets" / f"pictures_version_{picture_cache.PICTURE_VERSION}.safetensors"
+LEFT_FREE = disk_cache._DISK_LEFT_FREE
 NEW_VERSION = "Pictures have changed. Raise PICTURE_VERSION, and write its golden file with `write_golden`."
 
 
@@ -102,6 +104,21 @@ def test_a_cache_that_cannot_be_written_stops_nothing(cache, tmp_path, monkeypat
     monkeypatch.setenv("HABITAT_SDB_CACHE", str(tmp_path / "file" / "cache"))
     assert torch.equal(room_features(tmp_path), expected)
     assert read_mesh(rooms_file(500, 8)).surfaces
+
+
+@pytest.mark.parametrize(("free_gb", "is_kept"), [(20, True), (4, False)])
+def test_the_cache_leaves_room_on_the_disk_but_not_a_share_of_a_large_one(free_gb, is_kept, cache, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_DISK_LEFT_FREE", LEFT_FREE)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=4000 * 2**30, free=free_gb * 2**30))
+    disk_cache.write_checked(["entry"], b"content")
+    assert (disk_cache.read_checked(["entry"]) == b"content") == is_kept
+
+
+def test_features_first_used_in_inference_mode_can_be_filled_outside_it(cache, tmp_path):
+    expected = room_features(write_room(tmp_path, "glb"))
+    with torch.inference_mode():
+        panoramas = open_room(tmp_path)
+    assert torch.equal(panoramas.features(torch.arange(len(HOUSE))), expected)
 
 
 def test_kernels_compile_where_numba_has_no_folder_for_its_cache(monkeypatch):
