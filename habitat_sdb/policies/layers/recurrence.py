@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from habitat_sdb.common.tensors import full_precision
+from habitat_sdb.policies.layers import cpu_kernels
 from habitat_sdb.policies.layers.cpu_kernels import packed_lstm, takes_shortcuts
 
 _SATURATING = 1e4
@@ -13,7 +14,7 @@ _SATURATING = 1e4
 
 def run_packed(lstm: nn.Module, inputs_BNH: Tensor, mask_BN: Tensor) -> tuple[Tensor, Tensor]:
     """Returns a bidirectional LSTM's outputs (zero in the padding) and final cells. Padding plays no part."""
-    if takes_shortcuts(inputs_BNH):
+    if takes_shortcuts(inputs_BNH) and lstm.get_parameter("weight_hh_l0").size(1) >= cpu_kernels.PACKED_FROM_WIDTH:
         return packed_lstm(lstm, inputs_BNH, mask_BN)
     return _run_padded(lstm, inputs_BNH, mask_BN)
 
