@@ -27,6 +27,8 @@ from habitat_sdb.trainers.rollout import enable_compiling
 _ITERATIONS_THAT_REPAY_COMPILING = 5000
 # A recurrent head is compiled once for each step of an episode, which takes that much longer.
 _RECURRENT_COMPILE_FACTOR = 10
+# Its square root vanishes in float32 beside RMSprop's eps, so it changes no update.
+_SQUARE_AVERAGE_FLOOR = 1e-36
 
 
 class EpisodeSampler:
@@ -67,8 +69,17 @@ def _optimiser(config: TrainConfig, groups: list[dict], device: torch.device) ->
         groups = [group | {"lr": torch.full((), group.get("lr", config.lr), device=device)} for group in groups]
     shared: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay, "capturable": capturable}
     if config.optimiser == "rmsprop":
-        return torch.optim.RMSprop(groups, foreach=True, **shared)
+        optimiser = torch.optim.RMSprop(groups, foreach=True, **shared)
+        if not capturable:
+            optimiser.register_step_pre_hook(_floor_square_averages)
+        return optimiser
     return torch.optim.AdamW(groups, betas=(0.9, config.beta2), fused=True, **shared)
+
+
+def _floor_square_averages(optimiser: torch.optim.Optimizer, *_: object) -> None:
+    """Keeps RMSprop's averages for unused words above zero, whose square root is 15 to 30 times slower on a CPU."""
+    for state in optimiser.state.values():
+        state["square_avg"].clamp_min_(_SQUARE_AVERAGE_FLOOR)
 
 
 class Learner:
