@@ -78,6 +78,15 @@ class HeadOutput(NamedTuple, Generic[MemoryT]):
     memory: MemoryT = EMPTY
 
 
+class CrossModal(NamedTuple, Generic[DetailT, MemoryT]):
+    """What a head has worked out from the instruction and the evidence, before it scores the actions."""
+
+    streams: tuple[Tensor, ...]  # each (B, tokens, H), whose first token stands for the whole
+    evidence: Evidence[DetailT]
+    extras: dict[str, Tensor]
+    memory: MemoryT = EMPTY
+
+
 class Trainable(nn.Module, ABC):
     """A network that a trainer can optimise, alone or in a federation."""
 
@@ -141,6 +150,7 @@ class Policy(Trainable, Walker[HistoryT], Generic[HistoryT, DetailT, MemoryT]):
 
     instruction_width: int
     evidence_width: int
+    cross_modal_width: int | None = None  # that of its streams, if it implements `cross_modal` and `score`
     thinks = False  # whether it implements `think`
     replayable = False
     recurrent = True  # whether `head` must see an episode's steps in order
@@ -176,6 +186,14 @@ class Policy(Trainable, Walker[HistoryT], Generic[HistoryT, DetailT, MemoryT]):
     @abstractmethod
     def head(self, instruction: Instruction, evidence: Evidence[DetailT], memory: MemoryT) -> HeadOutput[MemoryT]:
         """Scores the actions. It has no side effects, and may be called several times a step with other tokens."""
+
+    def cross_modal(self, instruction: Instruction, evidence: Evidence[DetailT], memory: MemoryT) -> CrossModal:
+        """Runs `head` up to its scoring layers. Only SDB's late form needs a head in two parts."""
+        raise NotImplementedError
+
+    def score(self, cross_modal: CrossModal) -> HeadOutput[MemoryT]:
+        """Runs the rest of `head`. The streams may have a leading dimension of K, which the logits then have too."""
+        raise NotImplementedError
 
     def think(self, instruction: Instruction, evidence: Evidence[DetailT]) -> list[str]:
         """Returns each episode's thought at this step, if the policy `thinks`. It never affects the action."""

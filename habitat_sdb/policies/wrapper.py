@@ -7,7 +7,18 @@ from torch import Tensor, nn
 
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.observation import Observation
-from habitat_sdb.policies.base import DetailT, Evidence, HeadOutput, HistoryT, Instruction, MemoryT, Offer, Policy, Role
+from habitat_sdb.policies.base import (
+    CrossModal,
+    DetailT,
+    Evidence,
+    HeadOutput,
+    HistoryT,
+    Instruction,
+    MemoryT,
+    Offer,
+    Policy,
+    Role,
+)
 from habitat_sdb.policies.layers.stored_names import stored_as
 from habitat_sdb.policies.steps import Steps
 
@@ -26,6 +37,7 @@ class Wrapper(Policy[HistoryT, DetailT, MemoryT]):
         self.backbone = backbone
         self.instruction_width = backbone.instruction_width
         self.evidence_width = backbone.evidence_width
+        self.cross_modal_width = backbone.cross_modal_width
         self.thinks = backbone.thinks
         self.replayable = backbone.replayable
         self.recurrent = backbone.recurrent
@@ -67,6 +79,12 @@ class Wrapper(Policy[HistoryT, DetailT, MemoryT]):
 
     def head(self, instruction: Instruction, evidence: Evidence[DetailT], memory: MemoryT) -> HeadOutput[MemoryT]:
         return self.backbone.head(instruction, evidence, memory)
+
+    def cross_modal(self, instruction: Instruction, evidence: Evidence[DetailT], memory: MemoryT) -> CrossModal:
+        return self.backbone.cross_modal(instruction, evidence, memory)
+
+    def score(self, cross_modal: CrossModal) -> HeadOutput[MemoryT]:
+        return self.backbone.score(cross_modal)
 
     def think(self, instruction: Instruction, evidence: Evidence[DetailT]) -> list[str]:
         return self.backbone.think(instruction, evidence)

@@ -11,6 +11,7 @@ from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
 from habitat_sdb.policies.base import (
     EMPTY,
     OBJECT_LOGITS,
+    CrossModal,
     Evidence,
     HeadOutput,
     Instruction,
@@ -85,6 +86,7 @@ class Duet(MapPolicy[GraphMap, DuetDetail, MemoryT]):
         width = config.width
         super().__init__(config, width)
         self.config = config
+        self.cross_modal_width = None if config.fusion in ("local", "global") else width
         self.text = self.text_encoder(config, vocabulary_size)
         self.panorama = self.panorama_encoder(config, feature_width)
         self.local_position = normed_projection(14, width)
@@ -144,28 +146,42 @@ class Duet(MapPolicy[GraphMap, DuetDetail, MemoryT]):
     def head(self, instruction: Instruction, evidence: Evidence[DuetDetail], memory: MemoryT) -> HeadOutput[MemoryT]:
         if self.config.fusion in ("local", "global"):
             return self._single_branch_head(instruction, evidence)
-        branches = self.branches(instruction, evidence)
-        return HeadOutput(branches.fused_logits_BM, self.object_extras(branches.local_BNH, evidence))
+        return self.score(self.cross_modal(instruction, evidence, memory))
+
+    def cross_modal(self, instruction: Instruction, evidence: Evidence[DuetDetail], memory: MemoryT) -> CrossModal:
+        return CrossModal(self.run_branches(instruction, evidence), evidence, {})
+
+    def score(self, cross_modal: CrossModal) -> HeadOutput[MemoryT]:
+        global_BMH, local_BNH = cross_modal.streams
+        branches = self.fuse(global_BMH, local_BNH, cross_modal.evidence)
+        extras = self.object_extras(local_BNH, cross_modal.evidence)
+        return HeadOutput(branches.fused_logits_BM, extras, cross_modal.memory)
 
     def branches(
         self, instruction: Instruction, evidence: Evidence[DuetDetail], every_local_token: bool = False
     ) -> Branches:
         """Runs both branches, and fuses their logits. Only scored tokens have outputs, unless `every_local_token`."""
+        return self.fuse(*self.run_branches(instruction, evidence, every_local_token), evidence)
+
+    def run_branches(
+        self, instruction: Instruction, evidence: Evidence[DuetDetail], every_local_token: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the outputs of the coarse-scale and the fine-scale cross-modal encoders."""
         text: TextCache = instruction.detail or self.prepare(instruction).detail
         text_bias = padding_bias(instruction.mask_BL)
+        output_mask = evidence.mask_BN if every_local_token else self._scored_tokens(evidence)
+        local_BNH = self.local_branch(evidence, text.local_branch, text_bias, output_mask)
+        action_BM = action_mask(evidence.action_viewpoint_BA)
+        return self.global_branch(evidence.detail.gmap, text.global_branch, text_bias, action_BM), local_BNH
+
+    def fuse(self, global_BMH: Tensor, local_BNH: Tensor, evidence: Evidence[DuetDetail]) -> Branches:
+        """Dynamic fusion: the stop tokens weigh the branches, and the local logits are added to their nodes'."""
         global_action_BM = action_mask(evidence.action_viewpoint_BA)
         local_action_B1C = _local_action_mask(evidence)
-
-        # The fine-scale and the coarse-scale cross-modal encoders.
-        output_mask = evidence.mask_BN if every_local_token else self._scored_tokens(evidence, local_action_B1C)
-        local_BNH = self.local_branch(evidence, text.local_branch, text_bias, output_mask)
-        global_BMH = self.global_branch(evidence.detail.gmap, text.global_branch, text_bias, global_action_BM)
-
-        # Dynamic fusion: the stop tokens weigh the branches, and the local logits are added to their nodes'.
-        weight_B1 = self.fusion_weight(global_BMH[:, 0], local_BNH[:, 0])
-        local_B1C = _scores(self.local_head, local_BNH[:, : local_action_B1C.size(1)]) * (1 - weight_B1)
+        weight_B1 = self.fusion_weight(global_BMH[..., 0, :], local_BNH[..., 0, :])
+        local_B1C = _scores(self.local_head, local_BNH[..., : local_action_B1C.size(1), :]) * (1 - weight_B1)
         global_BM = _scores(self.global_head, global_BMH) * weight_B1
-        fused_BM = global_BM + (evidence.detail.fusion_BM1C * local_B1C[:, None]).sum(2)
+        fused_BM = global_BM + (evidence.detail.fusion_BM1C * local_B1C[..., None, :]).sum(-1)
         return Branches(
             fused_logits_BM=masked_logits(fused_BM, global_action_BM),
             global_logits_BM=masked_logits(global_BM, global_action_BM),
@@ -185,17 +201,19 @@ class Duet(MapPolicy[GraphMap, DuetDetail, MemoryT]):
         """Returns the global branch's weight, (B, 1). Without dynamic fusion it is a half."""
         if not self.fusion_head:
             return _EVEN_WEIGHT
-        return self.fusion_head(torch.cat([global_stop_BH, local_stop_BH], 1)).float().sigmoid()
+        return self.fusion_head(torch.cat([global_stop_BH, local_stop_BH], -1)).float().sigmoid()
 
     def object_extras(self, local_BNH: Tensor, evidence: Evidence[DuetDetail]) -> dict[str, Tensor]:
         """Returns the object grounding logits as a head's extras, or no extras if there are no objects."""
         if not self.object_head:
             return {}
         mask_BO = evidence.detail.object_mask_BO
-        return {OBJECT_LOGITS: masked_logits(_scores(self.object_head, local_BNH[:, -mask_BO.size(1) :]), mask_BO)}
+        objects_BOH = local_BNH[..., -mask_BO.size(1) :, :]
+        return {OBJECT_LOGITS: masked_logits(_scores(self.object_head, objects_BOH), mask_BO)}
 
-    def _scored_tokens(self, evidence: Evidence[DuetDetail], local_action_B1C: Tensor) -> Tensor:
+    def _scored_tokens(self, evidence: Evidence[DuetDetail]) -> Tensor:
         """Returns the mask of the local tokens that get a logit: stop, the candidates and any objects."""
+        local_action_B1C = _local_action_mask(evidence)
         if not self.object_head:
             return local_action_B1C
         mask_BO = evidence.detail.object_mask_BO
@@ -209,8 +227,7 @@ class Duet(MapPolicy[GraphMap, DuetDetail, MemoryT]):
         action_BA = action_mask(evidence.action_viewpoint_BA)
         extras = {}
         if text.local_branch:
-            output_mask = self._scored_tokens(evidence, _local_action_mask(evidence))
-            local_BNH = self.local_branch(evidence, text.local_branch, text_bias, output_mask)
+            local_BNH = self.local_branch(evidence, text.local_branch, text_bias, self._scored_tokens(evidence))
             extras = self.object_extras(local_BNH, evidence)
         if self.config.fusion == "local":
             logits_BA = _scores(self.local_head, local_BNH[:, : action_BA.size(1)])

@@ -45,7 +45,7 @@ class ViewTokens(NamedTuple):
 
     def scores(self, query_BQF: Tensor) -> Tensor:
         """Returns each query's dot product with each token. They are unscaled, so they are worked out in float32."""
-        by_feature, by_angle = query_BQF.float().tensor_split([self.features_BND.size(2)], 2)
+        by_feature, by_angle = query_BQF.float().tensor_split([self.features_BND.size(2)], -1)
         with full_precision(query_BQF):
             return (self.features_BND @ by_feature.mT + self.angles_BNA @ by_angle.mT).mT
 

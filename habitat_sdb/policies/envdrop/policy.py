@@ -7,7 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from habitat_sdb.envs.observation import NO_VIEWPOINT, Observation
-from habitat_sdb.policies.base import VALUE, Evidence, HeadOutput, Instruction, Offer, Policy, Role, neighbour_actions
+from habitat_sdb.policies.base import (
+    VALUE,
+    CrossModal,
+    Evidence,
+    HeadOutput,
+    Instruction,
+    Offer,
+    Policy,
+    Role,
+    neighbour_actions,
+)
 from habitat_sdb.policies.envdrop.config import EnvDropConfig
 from habitat_sdb.policies.envdrop.parts import DotAttention, ViewTokens, repeated_angles, views_and_candidates
 from habitat_sdb.policies.layers.angle_features import view_direction
@@ -46,6 +56,7 @@ class EnvDrop(Policy[Tensor, EnvDropDetail, DecoderState]):
         self.config = config
         width = config.width
         self.instruction_width = width
+        self.cross_modal_width = width
         self.evidence_width = feature_width + config.angle_width
         self.dropout = Dropout(config.dropout)
         self.feature_dropout = FeatureDropout(config.feature_dropout)
@@ -119,7 +130,12 @@ class EnvDrop(Policy[Tensor, EnvDropDetail, DecoderState]):
     def head(
         self, instruction: Instruction, evidence: Evidence[EnvDropDetail], memory: DecoderState
     ) -> HeadOutput[DecoderState]:
-        """Runs the decoder for one step: it attends to the views, updates its LSTM, attends to the text and scores."""
+        return self.score(self.cross_modal(instruction, evidence, memory))
+
+    def cross_modal(
+        self, instruction: Instruction, evidence: Evidence[EnvDropDetail], memory: DecoderState
+    ) -> CrossModal:
+        """Runs the decoder for one step: it attends to the views, updates its LSTM and attends to the text."""
         drop = self.dropout
         lstm = self.recurrence
         detail = evidence.detail
@@ -131,10 +147,14 @@ class EnvDrop(Policy[Tensor, EnvDropDetail, DecoderState]):
         gates = linear(input_BI, lstm.weight_ih) + linear(memory.attended_BH, lstm.weight_hh)
         hidden_BH, cell_BH = lstm_update(gates + (lstm.bias_ih + lstm.bias_hh), memory.cell_BH)
         attended_B1H = self.instruction_attention(drop(hidden_BH)[:, None], instruction.tokens_BLH, instruction.mask_BL)
+        dropped_B1H = drop(attended_B1H)
+        extras = {VALUE: self.critic(hidden_BH)[:, 0]} if self.training else {}
+        return CrossModal((dropped_B1H,), evidence, extras, DecoderState(attended_B1H[:, 0], cell_BH))
 
-        scores_BC = detail.candidates.scores(self.candidate_scoring.query(drop(attended_B1H)))[:, 0]
+    def score(self, cross_modal: CrossModal) -> HeadOutput[DecoderState]:
+        (attended_B1H,) = cross_modal.streams
+        evidence = cross_modal.evidence
+        scores_BC = evidence.detail.candidates.scores(self.candidate_scoring.query(attended_B1H))[..., 0, :]
         scores_BC = scores_BC.masked_fill(evidence.action_viewpoint_BA[:, 1:] == NO_VIEWPOINT, -torch.inf)
         # Stop is a candidate of all zeros, so its logit is 0.
-        logits_BA = F.pad(scores_BC, (1, 0))
-        extras = {VALUE: self.critic(hidden_BH)[:, 0]} if self.training else {}
-        return HeadOutput(logits_BA, extras, DecoderState(attended_B1H[:, 0], cell_BH))
+        return HeadOutput(F.pad(scores_BC, (1, 0)), cross_modal.extras, cross_modal.memory)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.folder import open_data
-from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Offer, Role, parameters_of
+from habitat_sdb.policies.base import CrossModal, Evidence, HeadOutput, Instruction, Offer, Role, parameters_of
 from habitat_sdb.policies.duet.encoders import Panorama
 from habitat_sdb.policies.duet.graph_map import GraphMap, GraphMapLayout
 from habitat_sdb.policies.duet.map_policy import GmapTokens
@@ -102,18 +102,21 @@ class Goat(Duet[Tensor]):
         # A gmap that does not depend on the memory passes its front door once, however often the head is called.
         return evidence if self.object_head else self._adjust_gmap(evidence)
 
-    def head(self, instruction: Instruction, evidence: Evidence[DuetDetail], memory: Tensor) -> HeadOutput[Tensor]:
+    def cross_modal(self, instruction: Instruction, evidence: Evidence[DuetDetail], memory: Tensor) -> CrossModal:
         """Adds the memory token, adjusts the inputs, runs DUET's branches, and pools the next memory from them."""
-        actions = evidence.action_viewpoint_BA.size(1)
         if self.object_head:
             # As in the reference, only REVERIE's gmap has a memory node.
             evidence = self._adjust_gmap(_with_memory_node(evidence, memory))
         evidence = self._adjust_panorama(_with_memory_token(evidence, memory))
-        branches = self.branches(instruction, evidence)
-        streams = (branches.global_BMH, branches.local_BNH, instruction.tokens_BLH)
-        pooled = [pooler(tokens[:, 0]).tanh() for pooler, tokens in zip(self.poolers, streams, strict=True)]
-        extras = self.object_extras(branches.local_BNH, evidence)
-        return HeadOutput(branches.fused_logits_BM[:, :actions], extras, self.memory(torch.cat(pooled, 1)))
+        streams = self.run_branches(instruction, evidence)
+        pooled_streams = zip(self.poolers, (*streams, instruction.tokens_BLH), strict=True)
+        pooled = [pooler(tokens[:, 0]).tanh() for pooler, tokens in pooled_streams]
+        return CrossModal(streams, evidence, {}, self.memory(torch.cat(pooled, 1)))
+
+    def score(self, cross_modal: CrossModal) -> HeadOutput[Tensor]:
+        """Scores as DUET does, and leaves out the memory node, which is no action."""
+        output = super().score(cross_modal)
+        return output._replace(logits_BA=output.logits_BA[..., :-1]) if self.object_head else output
 
     def _adjust_gmap(self, evidence: Evidence[DuetDetail]) -> Evidence[DuetDetail]:
         if not self.panorama.adjusting:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from habitat_sdb.common.tensors import gather_tokens, masked_mean
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.envs.observation import Observation
-from habitat_sdb.policies.base import Evidence, HeadOutput, Instruction, Offer, Role, parameters_of
+from habitat_sdb.policies.base import CrossModal, Evidence, HeadOutput, Instruction, Offer, Role, parameters_of
 from habitat_sdb.policies.duet import graph_map
 from habitat_sdb.policies.duet.graph_map import GraphMap
 from habitat_sdb.policies.duet.map_policy import (
@@ -98,6 +98,7 @@ class NavGpt(MapPolicy[NavGptHistory, NavGptDetail, tuple]):
         language = LanguageModel(config, vocabulary_size, feature_width)
         super().__init__(config, language.width)
         self.config = config
+        self.cross_modal_width = config.width
         self.candidates = CandidateEncoder(config, language.width, language.queries)
         self.initialise(config.init)
         self.language = language
@@ -183,11 +184,18 @@ class NavGpt(MapPolicy[NavGptHistory, NavGptDetail, tuple]):
         return torch.cat([evidence.mask_BN, evidence.detail.candidate_mask_BC], 1)
 
     def head(self, instruction: Instruction, evidence: Evidence[NavGptDetail], memory: tuple) -> HeadOutput[tuple]:
+        return self.score(self.cross_modal(instruction, evidence, memory))
+
+    def cross_modal(self, instruction: Instruction, evidence: Evidence[NavGptDetail], memory: tuple) -> CrossModal:
         packing = Packing(instruction.mask_BL, self.evidence_width)
         text = self.global_encoder.keys_and_values(packing.pack(instruction.tokens_BLH), packing)
         gmap = GmapTokens(evidence.tokens_BNH, evidence.mask_BN, evidence.detail.bias_B1MM)
-        action_BM = action_mask(evidence.action_viewpoint_BA)
-        global_BMH = self.global_branch(gmap, text, packing.bias, action_BM)
+        global_BMH = self.global_branch(gmap, text, packing.bias, action_mask(evidence.action_viewpoint_BA))
+        return CrossModal((global_BMH,), evidence, {})
+
+    def score(self, cross_modal: CrossModal) -> HeadOutput[tuple]:
+        (global_BMH,) = cross_modal.streams
+        action_BM = action_mask(cross_modal.evidence.action_viewpoint_BA)
         return HeadOutput(masked_logits(self.global_head(global_BMH)[..., 0].float(), action_BM), {})
 
     def think(self, instruction: Instruction, evidence: Evidence[NavGptDetail]) -> list[str]:
