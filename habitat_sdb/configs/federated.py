@@ -14,7 +14,7 @@ register_strategy = STRATEGIES.register
 # Settings that only some of the built-in methods read, and those methods.
 _METHODS_THAT_READ = {
     ("alpha_lr", "alpha_steps", "alpha_threshold"): ("pfednavi",),
-    ("finetune_epochs",): ("fedvln_finetune",),
+    ("finetune_epochs", "finetune_lr_factor"): ("fedvln_finetune",),
     ("prox_mu",): ("fedprox",),
     ("ditto_lambda",): ("ditto",),
     ("head",): ("fedper", "fedala"),
@@ -35,6 +35,7 @@ class FederatedConfig(Section):
     participation: float = within(0.2, 1e-6, 1)
     local_epochs: float = within(5.0, 1e-6)
     finetune_epochs: float = within(5.0, 1e-6)
+    finetune_lr_factor: float = within(1.0, 1e-6)
     server_lr: float = within(1.0, 0)
     alpha_lr: float = within(0.1, 0)
     alpha_steps: int = within(2, 0)

@@ -67,6 +67,15 @@ def test_fedprox_descends_the_loss_plus_a_pull_to_the_global_model(on_a_quadrati
         torch.testing.assert_close(federation.round([2])[2].message.weights, descend(start, start, 3))
 
 
+def test_only_fine_tuning_takes_its_share_of_the_rate():
+    federation = Federation(method="fedvln_finetune", finetune_lr_factor=0.25)
+    learner = federation.learner
+    for fine_tune, factor in ((False, 1), (True, 0.25)):
+        arguments = federation.strategy, federation.weights, NEW_CLIENT, federation.episodes[2], 1, 1
+        client_update(learner, *arguments, fine_tune=fine_tune)
+        assert learner.optimiser.param_groups[0]["lr"] == factor * federation.model.config.train.lr
+
+
 def test_ditto_sends_fedavgs_update_and_pulls_its_own_model_to_the_global_one(on_a_quadratic):
     federation = on_a_quadratic("ditto", ditto_lambda=3)
     personal = federation.weights

@@ -45,7 +45,8 @@ def client_update(
     seed = zlib.crc32(f"{config.seed} {scan} {round}".encode())
     steps = math.ceil(epochs * len(episodes) / config.train.batch_size)
     report = {"house": scan, "examples": len(episodes), "iterations": steps}
-    local = LocalRound(learner, global_weights, state, episodes, seed, dict(report))
+    lr_factor = strategy.config.finetune_lr_factor if fine_tune else 1.0
+    local = LocalRound(learner, global_weights, state, episodes, seed, dict(report), lr_factor)
 
     # Start from the global model. pFedNavi and FedALA blend in the client's own layers here.
     strategy.initialise(local)

@@ -34,6 +34,7 @@ class LocalRound:
     episodes: Sequence[Episode]
     seed: int
     report: dict[str, Any]  # The client's entry in the round's log.
+    lr_factor: float = 1.0  # The share of `train.lr` that its steps take.
     stopwatch: Stopwatch = field(default_factory=lambda: Stopwatch("alpha", "fusion", "train"))
 
     @property
@@ -92,7 +93,7 @@ class Strategy:
         for step in range(steps):
             if preemption.requested():
                 raise preemption.Preempted
-            local.learner.step(local.episodes, local.seed, step)
+            local.learner.step(local.episodes, local.seed, step, local.lr_factor)
 
     def personalise(self, local: LocalRound, trained: Weights, steps: int) -> Weights:
         """Returns the client's personal model, given the weights that it has just trained for `steps` steps.
