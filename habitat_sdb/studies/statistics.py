@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from habitat_sdb.reports.intervals import half_width, half_width_over_paths
+from habitat_sdb.reports.intervals import half_width, half_width_over_paths, interval
 from habitat_sdb.reports.tables import RATES
 from habitat_sdb.studies.controls import CLIENTS_SPLIT, GLOBAL_MODEL, OTHER_MODEL
 from habitat_sdb.studies.design import Arm, Study
@@ -74,9 +74,9 @@ def estimates(study: Study, outcomes_by_arm: Sequence[Sequence[Outcome]]) -> Ite
 
 
 def paired_interval(
-    difference_SN: np.ndarray, paths: Sequence[str], weight_N: np.ndarray
+    difference_SN: np.ndarray, paths: Sequence[str], weight_N: np.ndarray, limit: float = math.inf
 ) -> tuple[float, float] | None:
-    """Returns a 95% confidence interval for the weighted mean difference, or None with only one seed or one path.
+    """Returns a 95% interval for the weighted mean difference, or None with one seed, one path or no spread at all.
 
     Seeds and paths each have a t-interval, in which a path's instructions count as one draw. The two add in quadrature
     (Banerjee's rule), which keeps the coverage with few seeds, where a bootstrap is far too narrow.
@@ -86,9 +86,7 @@ def paired_interval(
     over_paths = half_width_over_paths(difference_SN.mean(0), paths, weight_N)
     if over_seeds is None or over_paths is None:
         return None
-    mean = float(mean_S.mean())
-    margin = math.hypot(over_seeds, over_paths)
-    return mean - margin, mean + margin
+    return interval(float(mean_S.mean()), math.hypot(over_seeds, over_paths), limit)
 
 
 def _of_split(
@@ -133,7 +131,7 @@ def _mean(
     if difference_SN is None:
         return estimate
     difference = float(np.average(difference_SN, 1, weight_N).mean())
-    low, high = paired_interval(difference_SN, paths, weight_N) or (None, None)
+    low, high = paired_interval(difference_SN, paths, weight_N, _limit(blank.metric)) or (None, None)
     return estimate._replace(difference=difference, low=low, high=high)
 
 
@@ -158,11 +156,15 @@ def _across_houses(
     theirs_SH = merit(theirs_SN)
     difference_S = worst_tenth(ours_SH) - worst_tenth(theirs_SH)
     difference = float(difference_S.mean())
-    worst = worst._replace(difference=difference)
-    margin = half_width(difference_S)
-    yield worst if margin is None else worst._replace(low=difference - margin, high=difference + margin)
+    low, high = interval(difference, half_width(difference_S), _limit(blank.metric)) or (None, None)
+    yield worst._replace(difference=difference, low=low, high=high)
     for label, lead_SH in ((IMPROVED, ours_SH - theirs_SH), (WORSENED, theirs_SH - ours_SH)):
         yield _over_seeds(blank._replace(split=blank.split + label), 100 * (lead_SH > _TIE).mean(1))
+
+
+def _limit(metric: str) -> float:
+    """Returns the largest difference that there can be in a metric."""
+    return 100 if metric in RATES else math.inf
 
 
 def _values(episodes_by_seed: Sequence[Sequence[EpisodeScores]], metric: str) -> np.ndarray:

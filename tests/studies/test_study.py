@@ -70,6 +70,12 @@ def test_the_interval_is_scipys_over_paths_or_seeds_alone_and_a_paths_instructio
     assert paired_interval(by_path[None], paths, ones) is None
 
 
+def test_an_interval_stays_within_what_is_possible_and_needs_some_spread():
+    paths = ["a", "b", "c"]
+    assert paired_interval(np.array([[100.0, 100, 0], [-100, 0, -100]]), paths, np.ones(3), 100) == (-100, 100)
+    assert paired_interval(np.zeros((2, 3)), paths, np.ones(3), 100) is None
+
+
 def coverage(seeds, seed_sd, path_sd, repeats):
     """The share of intervals that hold the true difference, for successes on 100 paths of three instructions each."""
     rng = np.random.default_rng(0)
