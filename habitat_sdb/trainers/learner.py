@@ -21,6 +21,7 @@ from habitat_sdb.data.episodes import Episode, resample_goal
 from habitat_sdb.envs.batched_env import BatchedEnv
 from habitat_sdb.policies.layers.cpu_kernels import summed_gradients
 from habitat_sdb.policies.model import Model
+from habitat_sdb.trainers.hypothesis_log import with_shares
 from habitat_sdb.trainers.objectives import OBJECTIVES, Loss, Objective, backpropagated, episodes_per_iteration
 from habitat_sdb.trainers.rollout import enable_compiling
 
@@ -198,4 +199,4 @@ class Learner:
         }
         self._sums.clear()
         self._counts.clear()
-        return means
+        return with_shares(means)

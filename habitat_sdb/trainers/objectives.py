@@ -19,6 +19,7 @@ from habitat_sdb.policies.base import AUXILIARY_LOSS, OBJECT_LOGITS, VALUE
 from habitat_sdb.policies.model import Model
 from habitat_sdb.trainers.actor_critic import advantage_loss
 from habitat_sdb.trainers.feedback import Feedback, Sample, teacher
+from habitat_sdb.trainers.hypothesis_log import hypothesis_sums
 from habitat_sdb.trainers.replay import Decisions, decide
 
 
@@ -148,6 +149,7 @@ def _weighted(
         "teacher_loss": teacher_loss.detach(),
         "sample_loss": sample_loss.detach(),
         "auxiliary_loss": (forced_auxiliary + sampled_auxiliary).detach() / episodes_per_iteration(config),
+        **hypothesis_sums(decisions, forced_D | sampled_D),
     }
     return Loss(config.teacher_weight * forced_total + config.sample_weight * sampled_total, parts, decisions.total)
 
