@@ -232,7 +232,8 @@ class _Reader:
 def _about_run(config: Config, kind: str) -> str:
     """Returns a sentence on a run's policy, its training and its pictures. `kind` is that of its checkpoint."""
     slots = config.sdb.hypotheses
-    policy = f"{config.policy.name} with SDB (K = {slots})" if slots else f"{config.policy.name} without SDB"
+    form = "our late form of SDB" if config.sdb.form == "late" else "SDB"
+    policy = f"{config.policy.name} with {form} (K = {slots})" if slots else f"{config.policy.name} without SDB"
     if kind == "released":
         training = "as its authors released it"
     elif config.is_federated:

@@ -21,8 +21,12 @@ WORKLOADS: dict[str, partial[policies.Workload]] = {
     "duet_teacher": partial(_duet_training, overrides=_TEACHER),
     "duet_dagger": partial(_duet_training, overrides=[]),
     "duet_sdb_dagger": partial(_duet_training, overrides=["sdb.hypotheses=3"]),
+    "duet_late_sdb_dagger": partial(_duet_training, overrides=["sdb.hypotheses=3", "sdb.form=late"]),
     "duet_eval": partial(policies.evaluating, experiment="duet_r2r", width=768),
     "duet_sdb_eval": partial(policies.evaluating, experiment="duet_sdb_r2r", width=768),
+    "duet_late_sdb_eval": partial(
+        policies.evaluating, experiment="duet_sdb_r2r", overrides=["sdb.form=late"], width=768
+    ),
     "goat_teacher": partial(
         policies.training, experiment="goat_r2r", overrides=[*_TEACHER, "train.batch_size=8"], width=768
     ),

@@ -33,6 +33,8 @@ class SdbConfig(Section):
     evaluation_keys = ("rho", "execution", "confident")
 
     hypotheses: int = within(3, 0, 64)
+    form: str = one_of("paper", "late")
+    lr: float | None = within(None, 0)
     rank: int = within(32, 1)
     heads: int | None = within(None, 1)
     feedforward_ratio: int = within(4, 1)
@@ -54,6 +56,13 @@ class SdbConfig(Section):
     def __post_init__(self) -> None:
         super().__post_init__()
         CUES.check("sdb.cues", self.cues)
+        if self.form == "late" and self.hypotheses == 1:
+            self.refuse("hypotheses", "2 or more with sdb.form=late, or 0 for no SDB")
+
+    def unread_settings(self) -> dict[str, str]:
+        """Returns the keys that this form of SDB does not read, each with what it needs."""
+        read = ("hypotheses", "form", "lr", "rank", "cues") if self.form == "late" else vars(self)
+        return {self.prefix + name: "sdb.form=paper" for name in vars(self) if name not in read}
 
 
 @dataclass

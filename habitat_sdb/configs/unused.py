@@ -45,7 +45,7 @@ def unused_overrides(config: Config) -> dict[str, str]:
         (("privacy.mode",), not federated or method != "alone", "a federated.method that sends weights"),
     )
     unread = {key: switch for keys, on, switch in switches if not on for key in keys}
-    return unread | config.federated.unread_settings()
+    return unread | config.sdb.unread_settings() | config.federated.unread_settings()
 
 
 def _own_section(config: Config, trainer: str) -> tuple[tuple[str], bool, str]:
@@ -55,7 +55,8 @@ def _own_section(config: Config, trainer: str) -> tuple[tuple[str], bool, str]:
 
 def unused_in_evaluation(config: Config) -> dict[str, str]:
     """Returns the keys and sections that an evaluation would not read, each with what it needs."""
-    return _unused_anywhere(config) | ({} if config.sdb.hypotheses else {"sdb": "a run that was trained with SDB"})
+    of_sdb = config.sdb.unread_settings() if config.sdb.hypotheses else {"sdb": "a run that was trained with SDB"}
+    return _unused_anywhere(config) | of_sdb
 
 
 def _unused_anywhere(config: Config) -> dict[str, str]:

@@ -115,7 +115,7 @@ def with_fine_tuning(study: Study, scale: str, overrides: Sequence[str]) -> Stud
 
 def idle_settings(config: Config) -> dict[str, str]:
     """Returns the keys and sections that an arm does not read, each with the setting that it needs."""
-    return unused_in_training(config) | config.federated.unread_settings()
+    return unused_in_training(config) | config.sdb.unread_settings() | config.federated.unread_settings()
 
 
 def check_backbone_settings(study: Study, scale: str, overrides: Sequence[str]) -> None:
@@ -225,6 +225,7 @@ def _at_scale(
         f"benchmark={benchmark}",
         f"policy={full_size.policy.name}",
         f"sdb.hypotheses={full_size.sdb.hypotheses}",
+        f"sdb.form={full_size.sdb.form}",
         f"federated.method={full_size.federated.method}",
         f"benchmark.languages=[{','.join(full_size.benchmark.languages)}]",
     ]

@@ -28,6 +28,8 @@ MODELS = {
     "goat_sdb": ["policy=goat"],
     "envdrop": [*ENVDROP, "sdb.hypotheses=0", "policy.mask_visited=true"],
     "envdrop_sdb": ENVDROP,
+    "duet_late": ["sdb.form=late"],
+    "envdrop_late": [*ENVDROP, "sdb.form=late"],
 }
 
 

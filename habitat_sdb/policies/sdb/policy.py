@@ -4,7 +4,7 @@ The bank has K slots. Each holds one hypothesis's context: the instruction's tok
 A trial is the backbone's output on one context. Shapes: B episodes, D decisions, K hypotheses, L tokens, C cues.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -167,8 +167,8 @@ class Sdb(Wrapper[HistoryT, DetailT, SdbMemory]):
         extras = {HYPOTHESIS_WEIGHTS: weight_BK}
         if cues_BKC is not None:
             extras[HYPOTHESIS_CUES] = cues_BKC
-        if logits_BKA is not None and not self.training:
-            extras[HYPOTHESIS_LOGITS] = logits_BKA
+        if logits_BKA is not None:
+            extras[HYPOTHESIS_LOGITS] = logits_BKA.detach()
         if not self.blends:
             extras[HYPOTHESIS_CHOICE] = weight_BK
         return extras
@@ -250,7 +250,9 @@ class Sdb(Wrapper[HistoryT, DetailT, SdbMemory]):
 
     def optimiser_overrides(self) -> dict[str, dict[str, float]]:
         """Gives omega and m a small rate of their own. The loss only pushes them down, so it sets their decay."""
-        own = {_LOSS_SCALES: {"lr": self.config.loss_scale_lr, "weight_decay": 0.0}} if self.regulariser else {}
+        own = own_rates(self.config, self.own_groups())
+        if self.regulariser:
+            own[_LOSS_SCALES] = {"lr": self.config.loss_scale_lr, "weight_decay": 0.0}
         return self.backbone.optimiser_overrides() | own
 
     def federated_roles(self) -> dict[str, Role]:
@@ -266,6 +268,11 @@ class Sdb(Wrapper[HistoryT, DetailT, SdbMemory]):
         if isinstance(self.expansion.shifts, ShiftGenerator):
             own["sdb_gamma"] = self.expansion.shifts.theta_gamma.sigmoid()
         return self.backbone.logged_scalars() | {name: value.item() for name, value in own.items()}
+
+
+def own_rates(config: SdbConfig, groups: Iterable[str]) -> dict[str, dict[str, float]]:
+    """Returns the optimiser settings that give these groups `sdb.lr`, if that is set."""
+    return {} if config.lr is None else {group: {"lr": config.lr} for group in groups}
 
 
 def for_expansion(instruction: Instruction[SdbDetail]) -> Instruction[InstructionTerms]:

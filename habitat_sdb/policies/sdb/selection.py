@@ -40,6 +40,11 @@ def cues(hypotheses: Hypotheses, names: list[str]) -> Tensor:
     return torch.stack(columns, 2)
 
 
+def cue_count(names: list[str]) -> int:
+    """Returns how many cues `cues` gives each hypothesis."""
+    return 3 + len(_users_cues(names))
+
+
 def _users_cues(names: list[str]) -> list[str]:
     return [name for name in names if name not in plugins.CUES.built_in]
 
@@ -51,7 +56,7 @@ class Controller(nn.Module):
         super().__init__()
         self.config = config
         self.needs_logits = "confidence" in config.cues
-        self.cue_count = 3 + len(_users_cues(config.cues))
+        self.cue_count = cue_count(config.cues)
         self.hidden = nn.Linear(self.cue_count, _HIDDEN)
         self.score = nn.Linear(_HIDDEN, 1)
         initialise(self)
