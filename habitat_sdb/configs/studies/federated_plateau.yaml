@@ -4,7 +4,12 @@ backbone: envdrop_r2r
 settings: [federated.rounds=30, federated.validate_every=10, federated.checkpoint_every=10]
 at_scale:
   paper: [train.lr=1e-5]
-  stand_ins: [train.lr=2e-4, federated.finetune_epochs=4]
+  stand_ins:
+    - backbone.train.iterations=3000
+    - backbone.train.sample_weight=0
+    - train.lr=2e-4
+    - train.sample_weight=0
+    - federated.finetune_epochs=4
   demo: [train.lr=2e-4]
 arms:
   - {name: FedVLN, experiment: fedvln_r2r}
