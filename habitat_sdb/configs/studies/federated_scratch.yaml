@@ -3,11 +3,11 @@ metrics: [sr, spl, ndtw, ne]
 at_scale:
   stand_ins:
     - train.sample_weight=0
-    - federated.rounds=100
+    - federated.rounds=60
     - federated.finetune_epochs=4
     - federated.finetune_lr_factor=0.15
-    - federated.validate_every=25
-    - federated.checkpoint_every=25
+    - federated.validate_every=20
+    - federated.checkpoint_every=20
 arms:
   - {name: FedVLN, experiment: fedvln_r2r}
   - {name: FedVLN + fine-tuning, experiment: fedvln_r2r, settings: [federated.method=fedvln_finetune]}

@@ -1,7 +1,7 @@
 about: SDB against its controls. K = 1 has the module's capacity with nothing to choose from, and the longer DUET has about the time of K = 3.
 metrics: [tl, osr, sr, spl]
 at_scale:
-  stand_ins: [backbone.train.iterations=2000, backbone.train.sample_weight=0, train.iterations=300]
+  stand_ins: [backbone.train.iterations=2000, backbone.train.sample_weight=0, train.iterations=200]
 # The factors are K = 3's processor time for an iteration over DUET's, at the scale stand_ins on one CPU core.
 arms:
   - &reverie
