@@ -174,3 +174,29 @@ def test_a_users_strategy_is_checked_and_its_private_tensors_are_kept(request):
     OwnBias.name = "projection.bais"
     with pytest.raises(UserError, match=r"projection\.bais private"):
         build_strategy(federation.model)
+
+
+def update_under(**members):
+    """Returns a client's first update under a strategy whose class has these members."""
+    federation = Federation("policy=envdrop", "sdb.hypotheses=0")
+    strategy = type("Mine", (Strategy,), members)(federation.model.config.federated, federation.model.policy)
+    return client_update(federation.learner, strategy, federation.weights, NEW_CLIENT, federation.episodes[0], 1, 1)
+
+
+@pytest.mark.parametrize("kind", [set, list])
+def test_private_tensors_that_the_class_itself_names_are_not_sent(kind):
+    update = update_under(private=kind(["projection.bias"]))
+    assert "projection.bias" in update.state.weights.keys() - update.message.weights.keys()
+
+
+def test_a_strategy_that_personalises_keeps_its_models_and_is_named_if_they_cannot_be_stored():
+    update = update_under(personalise=lambda self, local, trained, steps: {"projection.bias": torch.ones(1)})
+    assert update.state.weights == {"projection.bias": 1}
+    with pytest.raises(UserError, match="In Mine, personalise must return"):
+        update_under(personalise=lambda *_: None)
+
+    def counting(self, local):
+        local.state = local.state._replace(extra={"visits": 1})
+
+    with pytest.raises(UserError, match=r"In Mine, state\.extra must be"):
+        update_under(initialise=counting)

@@ -5,6 +5,9 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from habitat_sdb.common.errors import UserError
 from habitat_sdb.configs.schema import Config
 from habitat_sdb.data.episodes import Episode
 from habitat_sdb.runs.checkpoint import all_finite, load_optimiser, optimiser_tensors
@@ -70,7 +73,7 @@ def client_update(
         # Private tensors have no other home, so they are kept whatever the strategy returns.
         personal = {name: tensor for name, tensor in trained.items() if name in strategy.private}
         with local.stopwatch.section("train"):
-            personal |= strategy.personalise(local, trained, steps)
+            personal |= _checked(strategy.personalise(local, trained, steps), strategy, "personalise must return")
         # Losses from here must not count among the next client's.
         learner.take_means()
     seconds = local.stopwatch.take()
@@ -78,9 +81,17 @@ def client_update(
         return ClientUpdate(state, None, report | {"seconds": seconds})
 
     # Keep the new state, and upload the shared weights.
+    _checked(local.state.extra, strategy, "state.extra must be")
     new_state = local.state._replace(participations=state.participations + 1, weights=personal, optimiser=optimiser)
     message = Message(strategy.shared(trained), len(episodes))
     return ClientUpdate(new_state, message, local.report | {"seconds": seconds, "loss": means["teacher_loss"]})
+
+
+def _checked(tensors: Weights, strategy: Strategy, demand: str) -> Weights:
+    """Returns what a strategy gave, unless a client's file could not hold it."""
+    if not (isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())):
+        raise UserError(f"In {type(strategy).__name__}, {demand} a dict of tensors by name.")
+    return tensors
 
 
 def expected_iterations(config: Config, examples: int) -> int:

@@ -1,7 +1,7 @@
 """The strategy interface, which holds all that tells one federated method from another, and the baselines."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +59,8 @@ class Strategy:
 
     # Whether every client fine-tunes the last global model, and keeps the result.
     fine_tunes = False
+    # The names of the tensors that never leave their client.
+    private: Set[str] = frozenset()
 
     def __init__(self, config: FederatedConfig, policy: Trainable) -> None:
         self.config = config
@@ -67,15 +69,13 @@ class Strategy:
         parameters = policy.named_parameters(remove_duplicate=False)
         # Frozen tensors are the same everywhere, so they are neither sent nor stored.
         self.frozen = frozenset(name for name, parameter in parameters if not parameter.requires_grad)
-        # Private tensors never leave their client.
-        self.private = frozenset[str]()
         self._groups = _parameter_names_by_group(policy)
         self._roles = policy.federated_roles()
 
     @property
     def keeps_personal_model(self) -> bool:
         """Whether a client keeps a model of its own, which then serves in its house. A subclass may set it to True."""
-        return bool(self.private)
+        return bool(self.private) or type(self).personalise is not Strategy.personalise
 
     def sample_clients(self, clients: list[str], seed: int, round: int) -> list[str]:
         """Returns the clients that take part in a round: a uniform sample that depends only on the seed and round."""
@@ -98,14 +98,14 @@ class Strategy:
     def personalise(self, local: LocalRound, trained: Weights, steps: int) -> Weights:
         """Returns the client's personal model, given the weights that it has just trained for `steps` steps.
 
-        It is called only if clients keep one. Of the tensors that it leaves out, private ones are kept as trained, and
-        for the others the newest global ones serve.
+        Of the tensors that it leaves out, private ones are kept as trained, and for the others the newest global ones
+        serve.
         """
         return trained
 
     def shared(self, weights: Weights) -> Weights:
         """Returns those of the weights that clients upload and the server aggregates."""
-        withheld = self.private | self.frozen
+        withheld = self.frozen.union(self.private)
         return {name: tensor for name, tensor in weights.items() if name not in withheld}
 
     def aggregate(self, global_weights: Weights, messages: Iterable[server.Message]) -> Weights:
@@ -129,6 +129,11 @@ class Strategy:
             if trainable and self._roles.get(group, "selectable") in roles:
                 groups[group] = trainable
         return groups
+
+    def acts_on_private_tensors(self) -> bool:
+        """Returns whether any private tensor, which the global model never learns, is more than a critic's."""
+        groups = self.groups_with_role("shared", "fused", "selectable")
+        return any(name in self.private for names in groups.values() for name in names)
 
     def head(self) -> list[str]:
         """Returns the names of the trainable tensors in the groups of `federated.head`, or in the policy's own head."""
