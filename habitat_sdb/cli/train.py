@@ -39,4 +39,4 @@ def print_progress(config: Config, path: Path, progress: Progress) -> None:
             print(
                 f"That covers these rounds alone. Whatever {config.train.init} was trained on is NOT protected by it."
             )
-        print(f"Loss {config.federated.target_loss:g}: {reached}.")
+        print(f"federated.target_loss={config.federated.target_loss:g} was {reached}.")

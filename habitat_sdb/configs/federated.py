@@ -14,6 +14,7 @@ register_strategy = STRATEGIES.register
 # Settings that only some of the built-in methods read, and those methods.
 _METHODS_THAT_READ = {
     ("alpha_lr", "alpha_steps", "alpha_threshold"): ("pfednavi",),
+    ("w_init", "w_optimiser", "w_lr", "w_steps", "w_max_steps"): ("pfednavi", "pfednavi_all_layers"),
     ("finetune_epochs", "finetune_lr_factor"): ("fedvln_finetune",),
     ("prox_mu",): ("fedprox",),
     ("ditto_lambda",): ("ditto",),

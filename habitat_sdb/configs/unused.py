@@ -11,6 +11,7 @@ from habitat_sdb.configs.schema import Config
 _AUGMENTATION = ("vision.jitter_m", "vision.jitter_deg", "vision.lighting", "vision.colour")
 _PRIVACY = ("privacy.clip", "privacy.noise", "privacy.delta", "privacy.max_epsilon")
 _BACK_TRANSLATION = ("back_translation.dropout", "back_translation.teacher_weight")
+_OF_SENT_WEIGHTS = ("privacy.mode", "federated.server_lr", "federated.aggregator")
 _ACTOR_CRITIC = ("train.discount", "train.entropy_weight")
 
 
@@ -42,7 +43,7 @@ def unused_overrides(config: Config) -> dict[str, str]:
         (("train.expert",), config.train.objective == "dagger", "train.objective=dagger"),
         _own_section(config, "speaker"),
         _own_section(config, "pretrain"),
-        (("privacy.mode",), not federated or method != "alone", "a federated.method that sends weights"),
+        (_OF_SENT_WEIGHTS, not federated or method != "alone", "a federated.method that sends weights"),
     )
     unread = {key: switch for keys, on, switch in switches if not on for key in keys}
     return unread | config.sdb.unread_settings() | config.federated.unread_settings()

@@ -108,17 +108,19 @@ def test_p9_the_log_times_every_stage_and_admits_an_unreached_target(federated_r
     assert min(stages.values()) > 0 and stages["total"] == pytest.approx(sum(stages.values()) / 2)
     assert row["bytes_up"] == row["bytes_down"] > 0 and any("alpha" in client for client in row["clients"])
     again = cli("train", "demo_pfednavi", *SEVEN_ROUNDS, "--out", federated_run)
-    assert "Loss 0: not reached" in again[1]
+    assert "federated.target_loss=0 was not reached" in again[1]
 
 
 @pytest.mark.parametrize("method", STRATEGIES.built_in)
 def test_p10_four_rounds_equal_two_a_stop_and_two_more_on_disk(method, cli, tmp_path):
     data = write_data(tmp_path / "data", 0, ["demo00", "demo01", "demo02", "demo03"])
-    command = ["train", "demo_pfednavi", f"--data={data}", *FEW, "eval.episodes=4", f"federated.method={method}"]
+    command = ["train", "demo_pfednavi", f"--data={data}", "eval.episodes=4", f"federated.method={method}"]
+    command += FEW if method.startswith("pfednavi") else [setting for setting in FEW if "w_max_steps" not in setting]
     command += ["train.batch_size=1", "policy.max_steps=3", "benchmark.validation_splits=[val_unseen]"]
     command += ["federated.ala_sample=0.2", "federated.ala_max_passes=2"] if method == "fedala" else []
     command += ["federated.finetune_epochs=0.1"] if method == "fedvln_finetune" else []
-    assert cli(*command, "federated.rounds=4", "--out", tmp_path / "whole")[0] == 0
+    status, _, err = cli(*command, "federated.rounds=4", "--out", tmp_path / "whole")
+    assert status == 0 and ("no use in unseen houses" in err) == (method in ("fedper", "alone"))
     for rounds in (2, 4):
         cli(*command, f"federated.rounds={rounds}", "federated.memory_gb=0", "--out", tmp_path / "parts")
     torch.testing.assert_close(stored_weights(tmp_path / "parts"), stored_weights(tmp_path / "whole"), atol=0, rtol=0)

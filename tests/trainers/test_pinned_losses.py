@@ -13,7 +13,7 @@ SHORT += ["eval.episodes=6", "benchmark.validation_splits=[val_unseen]"]
 ENVDROP = ["policy=envdrop", "policy.feature_dropout=0", "sdb.hypotheses=0"]
 GOAT = ["policy=goat", "policy.dictionary_episodes=20"]
 ROUNDS = ["policy.feature_dropout=0", "federated.clients=[demo00,demo01]", "federated.participation=1"]
-ROUNDS += ["federated.rounds=3", "federated.local_epochs=0.03", "federated.w_max_steps=2"]
+ROUNDS += ["federated.rounds=3", "federated.local_epochs=0.03"]
 RUNS = {
     "duet": ["demo", "sdb.hypotheses=0"],
     "duet_teacher": ["demo", "sdb.hypotheses=0", "train.sample_weight=0"],
@@ -28,7 +28,7 @@ RUNS = {
     "envdrop": ["demo", *ENVDROP],
     "envdrop_paper": ["demo", *ENVDROP, "protocol=paper", "policy.mask_visited=true"],
     "envdrop_sdb": ["demo", *ENVDROP, "sdb.hypotheses=3"],
-    "pfednavi": ["demo_pfednavi", *ROUNDS],
+    "pfednavi": ["demo_pfednavi", *ROUNDS, "federated.w_max_steps=2"],
     "fedvln_paper": ["demo_fedvln", *ROUNDS, "protocol=paper"],
     "pretrain": ["demo_pretrain"],
     "pretrain_objects": ["demo_pretrain", "benchmark=demo_reverie"],

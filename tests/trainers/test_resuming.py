@@ -31,6 +31,7 @@ RUNS = {
     ],
 }
 RUNS["fine_tuned"] = [*RUNS["federated"], "federated.method=fedvln_finetune", "federated.finetune_epochs=0.02"]
+RUNS["fine_tuned"].remove("federated.w_max_steps=2")
 KILLS = int(os.environ.get("HABITAT_SDB_KILLS", 4))
 EXACT = {"atol": 0, "rtol": 0}
 
