@@ -7,7 +7,7 @@ import torch
 from habitat_sdb.common.errors import UserError, name_a_few
 from habitat_sdb.common.tensors import resolve_device
 from habitat_sdb.configs.loading import from_settings
-from habitat_sdb.configs.schema import Config
+from habitat_sdb.configs.schema import Config, SdbConfig
 from habitat_sdb.policies.model import Model, build_model
 from habitat_sdb.policies.wrapper import BACKBONE_KEY, Wrapper
 from habitat_sdb.runs.changes import other_pictures
@@ -16,6 +16,7 @@ from habitat_sdb.runs.folder import RunFolder
 from habitat_sdb.runs.released import ReleasedCheckpoint
 
 _ENCODING_KEYS = {"vision.encoder", "vision.projected", "vision.checksum"}
+_SDB_SHAPE = ("form", "hypotheses", "rank", "feedforward_ratio", "expansion", "selection")
 
 
 def open_trained(setting: str, source: str, config: Config, device: torch.device) -> Model:
@@ -56,6 +57,18 @@ def _inherit(policy: torch.nn.Module, pretrained: torch.nn.Module) -> None:
         _inherit(policy.backbone, pretrained)
 
 
+def _refuse_other_sdb(theirs: SdbConfig, config: Config) -> None:
+    """Names the settings that give a pretrained SDB module other tensors than this run's."""
+    other = [
+        f"sdb.{key}={getattr(theirs, key)}" for key in _SDB_SHAPE if getattr(theirs, key) != getattr(config.sdb, key)
+    ]
+    if theirs.hypotheses and other:
+        raise UserError(
+            f"train.init={config.train.init} was trained with {' '.join(other)}, and its SDB module is part of it. "
+            "Give the same, or start from a run without SDB."
+        )
+
+
 def starting_model(config: Config, feature_width: int, resumed: Checkpoint | None) -> Model:
     """Returns the model that training starts from: a resumed one, that of `train.init`, or a fresh one."""
     device = resolve_device(config.device)
@@ -69,6 +82,7 @@ def starting_model(config: Config, feature_width: int, resumed: Checkpoint | Non
         try:
             _inherit(model.policy, pretrained.policy)
         except RuntimeError as error:
+            _refuse_other_sdb(pretrained.config.sdb, config)
             reason = " ".join(str(error).split())[:200]
             raise UserError(f"train.init={source} holds another policy or size: {reason}") from error
     else:

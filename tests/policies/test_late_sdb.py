@@ -85,6 +85,19 @@ def test_it_resumes_and_both_runners_agree(experiment, cli, tmp_path):
     assert 0 < last["hypothesis_distance"] < 1
 
 
+@pytest.mark.parametrize(
+    ("setting", "theirs"),
+    [
+        ("sdb.form=late", "sdb.form=paper"),
+        ("sdb.hypotheses=0", "sdb.hypotheses=3"),
+        ("sdb.hypotheses=4", "sdb.hypotheses=3"),
+    ],
+)
+def test_starting_from_another_sdb_names_the_setting(setting, theirs, small_run, small_data, cli, tmp_path):
+    status, _, err = cli("train", "demo", *BRIEF, setting, f"train.init={small_run}", "--data", small_data)
+    assert status != 0 and f"was trained with {theirs}," in err
+
+
 def test_what_the_late_form_cannot_use_is_refused(refused, cli, small_data, tmp_path):
     train = ["train", "demo", *BRIEF, LATE]
     where = ["--data", small_data, "--out", tmp_path / "run"]
