@@ -11,9 +11,10 @@ import torch
 
 from habitat_sdb.cli.options import located
 from habitat_sdb.common import preemption
-from habitat_sdb.common.errors import UserError
+from habitat_sdb.common.errors import UserError, counted
 from habitat_sdb.common.outputs import Provenance, check_writable
 from habitat_sdb.configs.loading import flatten, parse_overrides
+from habitat_sdb.configs.schema import Config
 from habitat_sdb.studies.design import (
     Study,
     arm_config,
@@ -25,7 +26,7 @@ from habitat_sdb.studies.design import (
     with_fine_tuning,
 )
 from habitat_sdb.studies.jobs import run_in_parallel
-from habitat_sdb.studies.statistics import estimates
+from habitat_sdb.studies.statistics import estimates, named_clients
 from habitat_sdb.studies.tables import table_files, write_tables
 from habitat_sdb.studies.trials import Outcome, Trial
 
@@ -55,7 +56,7 @@ def run(arguments: Namespace) -> None:
     output.clear_for(provenance)
     _run_trials(study, trials, out, arguments)
     outcomes_by_arm = [[_outcome(trials[number, seed]) for seed in seeds] for number in range(len(study.arms))]
-    caption = _caption(study, outcomes_by_arm, arguments.overrides)
+    caption = _caption(study, [trial.config for trial in trials.values()], outcomes_by_arm, arguments.overrides)
     page = write_tables(output, caption, list(estimates(study, outcomes_by_arm)))
     output.record(provenance)
     print(f"{page}\nWrote {output.path}, .csv and .tex")
@@ -118,10 +119,19 @@ def _outcome(trial: Trial) -> Outcome:
     return outcome
 
 
-def _caption(study: Study, outcomes_by_arm: Sequence[Sequence[Outcome]], overrides: Sequence[str]) -> str:
+def _caption(
+    study: Study, configs: Sequence[Config], outcomes_by_arm: Sequence[Sequence[Outcome]], overrides: Sequence[str]
+) -> str:
     """Returns the study's description, with the pictures, seeds and settings that made its tables."""
     outcomes = [outcome for of_arm in outcomes_by_arm for outcome in of_arm]
     protocols = [f"protocol={outcome.protocol}" for outcome in outcomes]
     settings = " ".join(dict.fromkeys([*protocols, *overrides]))
     pictures = "; ".join(dict.fromkeys(outcome.pictures for outcome in outcomes))
-    return f"{study.about} Pictures: {pictures}. Seeds: {len(outcomes_by_arm[0])}. Settings: {settings}."
+    caption = f"{study.about} Pictures: {pictures}. Seeds: {len(outcomes_by_arm[0])}. Settings: {settings}."
+    clients = named_clients(outcomes)
+    if clients:
+        caption += f" The tables of houses and of controls cover only the {counted(len(clients), 'client')}."
+    targets = dict.fromkeys(f"{config.federated.target_loss:g}" for config in configs if config.is_federated)
+    if targets:
+        caption += f" The target loss is {' or '.join(targets)}."
+    return caption

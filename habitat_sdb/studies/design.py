@@ -74,7 +74,7 @@ def load_study(name: str) -> Study:
     try:
         study = msgspec.convert(read_yaml(path), Study)
     except msgspec.ValidationError as error:
-        raise UserError(f"{path} is not a study: {error}.") from error
+        raise UserError(f"{path} is not a study: {error}. docs/studies.md lists its keys.") from error
     settings = [*study.settings, *(setting for arm in study.arms for setting in arm.settings)]
     settings += [setting for of_scale in study.at_scale.values() for setting in of_scale]
     if "plugins" in parse_overrides([setting.removeprefix(_BACKBONE) for setting in settings]):
@@ -167,7 +167,10 @@ def arm_config(study: Study, arm: Arm, scale: str, seed: int, overrides: Sequenc
     was_given_weights = flatten(parse_overrides(own)).get("train.init")
     fine_tunes = trains_backbone or ((arm.backbone or study.backbone) and was_given_weights)
     sizes = _FINE_TUNING_EXPERIMENTS if fine_tunes else _CENTRAL_EXPERIMENTS
-    config = _at_scale(arm.experiment, arm.vision, scale, sizes, own)
+    try:
+        config = _at_scale(arm.experiment, arm.vision, scale, sizes, own)
+    except UserError as error:
+        raise UserError(f"In the arm {arm.name}: {error}") from error
     if arm.iterations_factor == 1:
         return config
     if config.is_federated:

@@ -49,6 +49,7 @@ class Estimate(NamedTuple):
 def estimates(study: Study, outcomes_by_arm: Sequence[Sequence[Outcome]]) -> Iterator[Estimate]:
     """Yields every estimate of the study's tables, arm by arm. Each arm has one outcome for each seed."""
     has_federation = any(outcomes[0].to_target is not None for outcomes in outcomes_by_arm)
+    clients = named_clients([outcomes[0] for outcomes in outcomes_by_arm])
     splits = list(study.splits)
     if has_federation and all(_UNSEEN in outcomes[0].splits for outcomes in outcomes_by_arm):
         # Personalising may cost the global model, and only unseen houses show it.
@@ -61,7 +62,10 @@ def estimates(study: Study, outcomes_by_arm: Sequence[Sequence[Outcome]]) -> Ite
         baselines.setdefault(arm.group, outcomes)
         comparable = all(outcome.comparable for outcome in outcomes)
         for split in splits:
-            for estimate in _of_split(arm, outcomes, baseline, split, study.metrics, has_federation):
+            of_split = list(_of_split(arm, outcomes, baseline, split, study.metrics))
+            if has_federation and split == CLIENTS_SPLIT:
+                of_split += _of_clients(arm, outcomes, baseline, study.metrics, clients)
+            for estimate in of_split:
                 published = arm.paper.get(estimate.split)
                 paper = published[study.metrics.index(estimate.metric)] if published else None
                 yield estimate._replace(paper=paper, comparable=comparable)
@@ -71,6 +75,12 @@ def estimates(study: Study, outcomes_by_arm: Sequence[Sequence[Outcome]]) -> Ite
         elif shows_time:
             spent = [outcome.training_cost for outcome in outcomes]
             yield from _costs(arm, TRAINING, list(spent[0]), spent)
+
+
+def named_clients(outcomes: Sequence[Outcome]) -> set[str]:
+    """Returns the houses that the federations name as clients, or none if any of them has every training house."""
+    named = [outcome.clients for outcome in outcomes if outcome.to_target is not None]
+    return set().union(*named) if all(named) else set()
 
 
 def paired_interval(
@@ -90,37 +100,57 @@ def paired_interval(
 
 
 def _of_split(
+    arm: Arm, outcomes: Sequence[Outcome], baseline: Sequence[Outcome] | None, split: str, metrics: Sequence[str]
+) -> Iterator[Estimate]:
+    """Yields an arm's mean over one split's episodes, for each metric."""
+    paths = [episode.path for episode in outcomes[0].splits[split]]
+    for metric in metrics:
+        blank = Estimate(arm.group, arm.name, split, metric, len(outcomes), None, None)
+        ours_SN, theirs_SN = _paired_values(outcomes, baseline, split, metric)
+        gain_SN = None if theirs_SN is None else ours_SN - theirs_SN
+        yield _mean(blank, ours_SN, gain_SN, paths, np.ones(len(paths)))
+
+
+def _of_clients(
     arm: Arm,
     outcomes: Sequence[Outcome],
     baseline: Sequence[Outcome] | None,
-    split: str,
     metrics: Sequence[str],
-    has_federation: bool,
+    clients: set[str],
 ) -> Iterator[Estimate]:
-    """Yields an arm's estimates on one split. It is compared with the baseline only if both ran the same episodes."""
-    episodes = outcomes[0].splits[split]
+    """Yields an arm's estimates by house and under each control. Houses that are no clients would dilute them."""
+    if clients:
+        outcomes = [outcome.in_houses(clients) for outcome in outcomes]
+        baseline = [outcome.in_houses(clients) for outcome in baseline or ()]
+    episodes = outcomes[0].splits[CLIENTS_SPLIT]
+    if not episodes:
+        return
     paths = [episode.path for episode in episodes]
-    if baseline and [episode.path for episode in baseline[0].splits[split]] != paths:
-        baseline = None
     house_N = np.unique([episode.house for episode in episodes], return_inverse=True)[1]
-    equal_N = np.ones(len(episodes))
 
     for metric in metrics:
-        blank = Estimate(arm.group, arm.name, split, metric, len(outcomes), None, None)
-        ours_SN = _values([outcome.splits[split] for outcome in outcomes], metric)
-        theirs_SN = _values([outcome.splits[split] for outcome in baseline], metric) if baseline else None
+        blank = Estimate(arm.group, arm.name, CLIENTS_SPLIT, metric, len(outcomes), None, None)
+        ours_SN, theirs_SN = _paired_values(outcomes, baseline, CLIENTS_SPLIT, metric)
         gain_SN = None if theirs_SN is None else ours_SN - theirs_SN
-        yield _mean(blank, ours_SN, gain_SN, paths, equal_N)
-        if not (has_federation and split == CLIENTS_SPLIT):
-            continue
-        yield _mean(blank._replace(split=split + BY_HOUSE), ours_SN, gain_SN, paths, 1 / np.bincount(house_N)[house_N])
+        by_house = blank._replace(split=CLIENTS_SPLIT + BY_HOUSE)
+        yield _mean(by_house, ours_SN, gain_SN, paths, 1 / np.bincount(house_N)[house_N])
         yield from _across_houses(blank, ours_SN, theirs_SN, house_N)
         for control in (GLOBAL_MODEL, OTHER_MODEL):
             if all(control in outcome.controls for outcome in outcomes):
                 control_SN = _values([outcome.controls[control] for outcome in outcomes], metric)
-                yield _mean(
-                    blank._replace(split=f"{split}, {control}"), control_SN, ours_SN - control_SN, paths, equal_N
-                )
+                under_control = blank._replace(split=f"{CLIENTS_SPLIT}, {control}")
+                yield _mean(under_control, control_SN, ours_SN - control_SN, paths, np.ones(len(paths)))
+
+
+def _paired_values(
+    outcomes: Sequence[Outcome], baseline: Sequence[Outcome] | None, split: str, metric: str
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Returns an arm's scores and the baseline's, which are None unless both ran the same episodes."""
+    ours_SN = _values([outcome.splits[split] for outcome in outcomes], metric)
+    paths = [episode.path for episode in outcomes[0].splits[split]]
+    if not baseline or [episode.path for episode in baseline[0].splits[split]] != paths:
+        return ours_SN, None
+    return ours_SN, _values([outcome.splits[split] for outcome in baseline], metric)
 
 
 def _mean(

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -51,6 +52,16 @@ class Outcome(msgspec.Struct):
     controls: dict[str, list[EpisodeScores]] = {}
     # What central training spent, apart from making pictures and validating.
     training_cost: dict[str, float] = {}
+    # A federation's `federated.clients`, which is empty if every training house is one.
+    clients: list[str] = []
+
+    def in_houses(self, houses: Container[str]) -> "Outcome":
+        """Returns the outcome with only these houses' episodes."""
+
+        def kept(episodes_by_name: dict[str, list[EpisodeScores]]) -> dict[str, list[EpisodeScores]]:
+            return {name: [e for e in episodes if e.house in houses] for name, episodes in episodes_by_name.items()}
+
+        return msgspec.structs.replace(self, splits=kept(self.splits), controls=kept(self.controls))
 
 
 class Trial(NamedTuple):
@@ -95,6 +106,7 @@ class Trial(NamedTuple):
                 for name, control in evaluate_controls(checkpoint, model.config, result):
                     outcome.controls[name] = _episode_scores(control, config)
         if config.is_federated:
+            outcome.clients = list(config.federated.clients)
             outcome.to_target = _costs(self.folder, progress.target_round) if progress.target_round else {}
         else:
             outcome.training_cost = {"iterations": progress.step, "seconds": _training_seconds(self.folder)}

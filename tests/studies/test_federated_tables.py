@@ -39,6 +39,15 @@ def test_the_worst_tenth_the_shares_and_the_controls_are_worked_out_by_house():
     assert ("ours", "val_unseen", "sr") in found and ("base", OTHER_MODEL, "sr") not in found
 
 
+def test_houses_that_are_no_clients_stay_out_of_the_tables_of_houses_and_controls():
+    study = Study("", ["ne"], [Arm("base", ""), Arm("ours", "")], splits=["val_seen"])
+    base = outcome([9, 6, 20], clients=["house0", "house1"])
+    ours = outcome([3, 3, 20], clients=["house0", "house1"], controls={GLOBAL_MODEL: episodes([9, 6, 20])})
+    found = {e.split.removeprefix("val_seen, "): e for e in estimates(study, [[base], [ours]]) if e.arm == "ours"}
+    assert found["val_seen"].difference == -12 / 6 and found[GLOBAL_MODEL].difference == -12 / 3
+    assert found["worst tenth of houses"].mean == 3 and found["% of houses improved"].mean == 100
+
+
 def test_a_house_borrows_the_model_of_a_neighbour_in_size():
     sizes = {"a": 500, "b": 10, "c": 20, "d": 400, "e": 900}
     assert lenders(sizes) == {"b": "c", "c": "b", "d": "a", "a": "d", "e": "a"}

@@ -232,6 +232,7 @@ def test_a_stopped_study_fails_and_leaves_no_table_under_its_name(study, tmp_pat
 
 
 def test_a_studys_mistakes_are_found_before_training(study, tmp_path):
+    assert "In the arm arm1: sdb.rank" in study([[], ["sdb.rank=0"]])[2]
     assert "has no metric lps" in study([[]], metrics=["lps"])[2]
     assert "privacy.noise has no effect" in study([[]], "privacy.noise=8")[2]
     assert "arm0 and arm1 one and the same" in study([["sdb.hypotheses=0"], []], "sdb.hypotheses=2")[2]
