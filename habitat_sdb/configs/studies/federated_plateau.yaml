@@ -9,7 +9,6 @@ at_scale:
     - backbone.train.sample_weight=0
     - train.lr=2e-4
     - train.sample_weight=0
-    - federated.rounds=20
     - federated.finetune_epochs=4
   demo: [train.lr=2e-4]
 arms:
