@@ -19,7 +19,9 @@ from tests.trainers.test_central import logged
 
 FEW = ["federated.clients=[demo00,demo01,demo02,demo03]", "federated.participation=0.5", "federated.local_epochs=0.2"]
 SEVEN_ROUNDS = ["federated.rounds=7", "federated.target_loss=0", "federated.validate_every=7"]
-FEW += ["federated.w_max_steps=3"]
+SHORT_FIT = "federated.w_max_steps=3"
+FEW += [SHORT_FIT]
+FEW_WITHOUT_W = [setting for setting in FEW if setting != SHORT_FIT]
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +117,7 @@ def test_p9_the_log_times_every_stage_and_admits_an_unreached_target(federated_r
 def test_p10_four_rounds_equal_two_a_stop_and_two_more_on_disk(method, cli, tmp_path):
     data = write_data(tmp_path / "data", 0, ["demo00", "demo01", "demo02", "demo03"])
     command = ["train", "demo_pfednavi", f"--data={data}", "eval.episodes=4", f"federated.method={method}"]
-    command += FEW if method.startswith("pfednavi") else [setting for setting in FEW if "w_max_steps" not in setting]
+    command += FEW if method.startswith("pfednavi") else FEW_WITHOUT_W
     command += ["train.batch_size=1", "policy.max_steps=3", "benchmark.validation_splits=[val_unseen]"]
     command += ["federated.ala_sample=0.2", "federated.ala_max_passes=2"] if method == "fedala" else []
     command += ["federated.finetune_epochs=0.1"] if method == "fedvln_finetune" else []
@@ -154,7 +156,7 @@ def test_empty_small_and_diverged_houses_are_named(cli, tmp_path):
 
 
 def test_a_global_model_that_is_not_finite_is_never_saved(cli, tmp_path):
-    settings = [*FEW, "eval.episodes=2", "federated.rounds=1", "federated.server_lr=1e300"]
+    settings = [*FEW_WITHOUT_W, "eval.episodes=2", "federated.rounds=1", "federated.server_lr=1e300"]
     status, _, err = cli("train", "demo_fedvln", *settings, "--out", tmp_path)
     assert status == 1 and "not finite" in err and not (tmp_path / "checkpoints" / "latest.safetensors").exists()
 
@@ -194,7 +196,8 @@ def test_a_crash_between_checkpoints_leaves_the_last_one_whole(tmp_path):
 def optimiser_steps(cli, run, *settings, rounds):
     """Two clients take one step each a round. Returns each one's count of steps for the projection and the critic."""
     command = ["train", "demo_pfednavi", *settings, "federated.clients=[demo00,demo01]", "federated.participation=1"]
-    command += ["federated.local_epochs=0.001", "federated.w_max_steps=1", "train.batch_size=2", "policy.max_steps=2"]
+    command += ["federated.local_epochs=0.001", "train.batch_size=2", "policy.max_steps=2"]
+    command += [] if "federated.method=fedvln" in settings else ["federated.w_max_steps=1"]
     command += ["benchmark.validation_splits=[]"]
     assert cli(*command, f"federated.rounds={rounds}", "--out", run)[0] == 0
     states = [read_client(run / "checkpoints" / "clients", f"demo0{n}.{rounds}.safetensors") for n in (0, 1)]
