@@ -150,7 +150,7 @@ class Policy(Trainable, Walker[HistoryT], Generic[HistoryT, DetailT, MemoryT]):
 
     instruction_width: int
     evidence_width: int
-    cross_modal_width: int | None = None  # that of its streams, if it implements `cross_modal` and `score`
+    cross_modal_width: int | None = None  # that of its streams, if it implements `run_cross_modal`
     thinks = False  # whether it implements `think`
     replayable = False
     recurrent = True  # whether `head` must see an episode's steps in order
@@ -187,11 +187,11 @@ class Policy(Trainable, Walker[HistoryT], Generic[HistoryT, DetailT, MemoryT]):
     def head(self, instruction: Instruction, evidence: Evidence[DetailT], memory: MemoryT) -> HeadOutput[MemoryT]:
         """Scores the actions. It has no side effects, and may be called several times a step with other tokens."""
 
-    def cross_modal(self, instruction: Instruction, evidence: Evidence[DetailT], memory: MemoryT) -> CrossModal:
+    def run_cross_modal(self, instruction: Instruction, evidence: Evidence[DetailT], memory: MemoryT) -> CrossModal:
         """Runs `head` up to its scoring layers. Only SDB's late form needs a head in two parts."""
         raise NotImplementedError
 
-    def score(self, cross_modal: CrossModal) -> HeadOutput[MemoryT]:
+    def score_cross_modal(self, cross_modal: CrossModal) -> HeadOutput[MemoryT]:
         """Runs the rest of `head`. The streams may have a leading dimension of K, which the logits then have too."""
         raise NotImplementedError
 

@@ -80,11 +80,11 @@ class Wrapper(Policy[HistoryT, DetailT, MemoryT]):
     def head(self, instruction: Instruction, evidence: Evidence[DetailT], memory: MemoryT) -> HeadOutput[MemoryT]:
         return self.backbone.head(instruction, evidence, memory)
 
-    def cross_modal(self, instruction: Instruction, evidence: Evidence[DetailT], memory: MemoryT) -> CrossModal:
-        return self.backbone.cross_modal(instruction, evidence, memory)
+    def run_cross_modal(self, instruction: Instruction, evidence: Evidence[DetailT], memory: MemoryT) -> CrossModal:
+        return self.backbone.run_cross_modal(instruction, evidence, memory)
 
-    def score(self, cross_modal: CrossModal) -> HeadOutput[MemoryT]:
-        return self.backbone.score(cross_modal)
+    def score_cross_modal(self, cross_modal: CrossModal) -> HeadOutput[MemoryT]:
+        return self.backbone.score_cross_modal(cross_modal)
 
     def think(self, instruction: Instruction, evidence: Evidence[DetailT]) -> list[str]:
         return self.backbone.think(instruction, evidence)

@@ -45,13 +45,13 @@ def test_each_slot_is_the_backbones_score_of_its_own_shift(policy, env, episodes
     output = late.head(instruction, evidence, memory)
 
     expected = [late.backbone.head(instruction, evidence, memory.backbone).logits_BA]
-    cross_modal = late.backbone.cross_modal(instruction, evidence, memory.backbone)
+    cross_modal = late.backbone.run_cross_modal(instruction, evidence, memory.backbone)
     for slot in range(2):
         streams = []
         for tokens in cross_modal.streams:
             gates = late.shifts.gates(tokens[:, :1]).sigmoid().chunk(2, 2)[slot]
             streams.append(tokens + (tokens @ late.shifts.reduce[slot] * gates) @ late.shifts.restore[slot])
-        expected.append(late.backbone.score(cross_modal._replace(streams=tuple(streams))).logits_BA)
+        expected.append(late.backbone.score_cross_modal(cross_modal._replace(streams=tuple(streams))).logits_BA)
     expected = torch.stack(expected, 1)
     torch.testing.assert_close(output.extras[HYPOTHESIS_LOGITS], expected, atol=1e-3, rtol=1e-3)
     mixed = (output.extras[HYPOTHESIS_WEIGHTS][..., None] * expected.softmax(2)).sum(1)

@@ -146,12 +146,12 @@ class Duet(MapPolicy[GraphMap, DuetDetail, MemoryT]):
     def head(self, instruction: Instruction, evidence: Evidence[DuetDetail], memory: MemoryT) -> HeadOutput[MemoryT]:
         if self.config.fusion in ("local", "global"):
             return self._single_branch_head(instruction, evidence)
-        return self.score(self.cross_modal(instruction, evidence, memory))
+        return self.score_cross_modal(self.run_cross_modal(instruction, evidence, memory))
 
-    def cross_modal(self, instruction: Instruction, evidence: Evidence[DuetDetail], memory: MemoryT) -> CrossModal:
+    def run_cross_modal(self, instruction: Instruction, evidence: Evidence[DuetDetail], memory: MemoryT) -> CrossModal:
         return CrossModal(self.run_branches(instruction, evidence), evidence, {})
 
-    def score(self, cross_modal: CrossModal) -> HeadOutput[MemoryT]:
+    def score_cross_modal(self, cross_modal: CrossModal) -> HeadOutput[MemoryT]:
         global_BMH, local_BNH = cross_modal.streams
         branches = self.fuse(global_BMH, local_BNH, cross_modal.evidence)
         extras = self.object_extras(local_BNH, cross_modal.evidence)

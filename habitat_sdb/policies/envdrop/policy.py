@@ -130,9 +130,9 @@ class EnvDrop(Policy[Tensor, EnvDropDetail, DecoderState]):
     def head(
         self, instruction: Instruction, evidence: Evidence[EnvDropDetail], memory: DecoderState
     ) -> HeadOutput[DecoderState]:
-        return self.score(self.cross_modal(instruction, evidence, memory))
+        return self.score_cross_modal(self.run_cross_modal(instruction, evidence, memory))
 
-    def cross_modal(
+    def run_cross_modal(
         self, instruction: Instruction, evidence: Evidence[EnvDropDetail], memory: DecoderState
     ) -> CrossModal:
         """Runs the decoder for one step: it attends to the views, updates its LSTM and attends to the text."""
@@ -151,7 +151,7 @@ class EnvDrop(Policy[Tensor, EnvDropDetail, DecoderState]):
         extras = {VALUE: self.critic(hidden_BH)[:, 0]} if self.training else {}
         return CrossModal((dropped_B1H,), evidence, extras, DecoderState(attended_B1H[:, 0], cell_BH))
 
-    def score(self, cross_modal: CrossModal) -> HeadOutput[DecoderState]:
+    def score_cross_modal(self, cross_modal: CrossModal) -> HeadOutput[DecoderState]:
         (attended_B1H,) = cross_modal.streams
         evidence = cross_modal.evidence
         scores_BC = evidence.detail.candidates.scores(self.candidate_scoring.query(attended_B1H))[..., 0, :]

@@ -102,7 +102,7 @@ class Goat(Duet[Tensor]):
         # A gmap that does not depend on the memory passes its front door once, however often the head is called.
         return evidence if self.object_head else self._adjust_gmap(evidence)
 
-    def cross_modal(self, instruction: Instruction, evidence: Evidence[DuetDetail], memory: Tensor) -> CrossModal:
+    def run_cross_modal(self, instruction: Instruction, evidence: Evidence[DuetDetail], memory: Tensor) -> CrossModal:
         """Adds the memory token, adjusts the inputs, runs DUET's branches, and pools the next memory from them."""
         if self.object_head:
             # As in the reference, only REVERIE's gmap has a memory node.
@@ -113,9 +113,9 @@ class Goat(Duet[Tensor]):
         pooled = [pooler(tokens[:, 0]).tanh() for pooler, tokens in pooled_streams]
         return CrossModal(streams, evidence, {}, self.memory(torch.cat(pooled, 1)))
 
-    def score(self, cross_modal: CrossModal) -> HeadOutput[Tensor]:
+    def score_cross_modal(self, cross_modal: CrossModal) -> HeadOutput[Tensor]:
         """Scores as DUET does, and leaves out the memory node, which is no action."""
-        output = super().score(cross_modal)
+        output = super().score_cross_modal(cross_modal)
         return output._replace(logits_BA=output.logits_BA[..., :-1]) if self.object_head else output
 
     def _adjust_gmap(self, evidence: Evidence[DuetDetail]) -> Evidence[DuetDetail]:

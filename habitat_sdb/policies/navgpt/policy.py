@@ -184,16 +184,16 @@ class NavGpt(MapPolicy[NavGptHistory, NavGptDetail, tuple]):
         return torch.cat([evidence.mask_BN, evidence.detail.candidate_mask_BC], 1)
 
     def head(self, instruction: Instruction, evidence: Evidence[NavGptDetail], memory: tuple) -> HeadOutput[tuple]:
-        return self.score(self.cross_modal(instruction, evidence, memory))
+        return self.score_cross_modal(self.run_cross_modal(instruction, evidence, memory))
 
-    def cross_modal(self, instruction: Instruction, evidence: Evidence[NavGptDetail], memory: tuple) -> CrossModal:
+    def run_cross_modal(self, instruction: Instruction, evidence: Evidence[NavGptDetail], memory: tuple) -> CrossModal:
         packing = Packing(instruction.mask_BL, self.evidence_width)
         text = self.global_encoder.keys_and_values(packing.pack(instruction.tokens_BLH), packing)
         gmap = GmapTokens(evidence.tokens_BNH, evidence.mask_BN, evidence.detail.bias_B1MM)
         global_BMH = self.global_branch(gmap, text, packing.bias, action_mask(evidence.action_viewpoint_BA))
         return CrossModal((global_BMH,), evidence, {})
 
-    def score(self, cross_modal: CrossModal) -> HeadOutput[tuple]:
+    def score_cross_modal(self, cross_modal: CrossModal) -> HeadOutput[tuple]:
         (global_BMH,) = cross_modal.streams
         action_BM = action_mask(cross_modal.evidence.action_viewpoint_BA)
         return HeadOutput(masked_logits(self.global_head(global_BMH)[..., 0].float(), action_BM), {})

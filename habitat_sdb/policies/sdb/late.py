@@ -72,7 +72,7 @@ class LateSdb(Wrapper[HistoryT, DetailT, LateMemory]):
         super().__init__(backbone)
         if not backbone.cross_modal_width:
             raise UserError(
-                "sdb.form=late needs a policy with `cross_modal` and `score`, and for DUET both branches. "
+                "sdb.form=late needs a policy with `run_cross_modal` and `score_cross_modal`, and for DUET both branches. "
                 "Use sdb.form=paper."
             )
         self.config = config
@@ -88,7 +88,7 @@ class LateSdb(Wrapper[HistoryT, DetailT, LateMemory]):
         )
 
     def head(self, instruction: Instruction, evidence: Evidence[DetailT], memory: LateMemory) -> HeadOutput[LateMemory]:
-        return self._mix(self.backbone.cross_modal(instruction, evidence, memory.backbone), memory.previous_BH)
+        return self._mix(self.backbone.run_cross_modal(instruction, evidence, memory.backbone), memory.previous_BH)
 
     def head_steps(
         self, instruction: Instruction, evidence: Evidence[DetailT], memory: LateMemory, steps: Steps
@@ -97,13 +97,13 @@ class LateSdb(Wrapper[HistoryT, DetailT, LateMemory]):
         if self.recurrent:
             return super().head_steps(instruction, evidence, memory, steps)
         instruction, backbone_memory = select_rows((instruction, memory.backbone), steps.episode_D)
-        cross_modal = self.backbone.cross_modal(instruction, evidence, backbone_memory)
+        cross_modal = self.backbone.run_cross_modal(instruction, evidence, backbone_memory)
         anchor_TBH = steps.to_grid(_descriptor(cross_modal.streams))
         return self._mix(cross_modal, steps.from_grid(torch.cat([memory.previous_BH[None], anchor_TBH[:-1]])))
 
     def _mix(self, cross_modal: CrossModal, previous_BH: Tensor) -> HeadOutput[LateMemory]:
         streams = tuple(map(self.shifts, cross_modal.streams))
-        output = self.backbone.score(cross_modal._replace(streams=streams))
+        output = self.backbone.score_cross_modal(cross_modal._replace(streams=streams))
         logits_BKA = output.logits_BA.detach().transpose(0, 1)
         descriptor_BKH = _descriptor(streams).transpose(0, 1)
         confidence_logits = logits_BKA if "confidence" in self.config.cues else None
