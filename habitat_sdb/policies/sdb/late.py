@@ -72,8 +72,8 @@ class LateSdb(Wrapper[HistoryT, DetailT, LateMemory]):
         super().__init__(backbone)
         if not backbone.cross_modal_width:
             raise UserError(
-                "sdb.form=late needs a policy with `run_cross_modal` and `score_cross_modal`, and for DUET both branches. "
-                "Use sdb.form=paper."
+                "sdb.form=late needs a policy with `run_cross_modal` and `score_cross_modal`, "
+                "and for DUET both branches. Use sdb.form=paper."
             )
         self.config = config
         self.shifts = LateShifts(config, backbone.cross_modal_width)
