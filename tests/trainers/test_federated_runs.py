@@ -122,7 +122,7 @@ def test_p10_four_rounds_equal_two_a_stop_and_two_more_on_disk(method, cli, tmp_
     command += ["federated.ala_sample=0.2", "federated.ala_max_passes=2"] if method == "fedala" else []
     command += ["federated.finetune_epochs=0.1"] if method == "fedvln_finetune" else []
     status, _, err = cli(*command, "federated.rounds=4", "--out", tmp_path / "whole")
-    assert status == 0 and ("no use in unseen houses" in err) == (method in ("fedper", "alone"))
+    assert status == 0 and ("low scores in unseen houses" in err) == (method in ("fedper", "alone"))
     for rounds in (2, 4):
         cli(*command, f"federated.rounds={rounds}", "federated.memory_gb=0", "--out", tmp_path / "parts")
     torch.testing.assert_close(stored_weights(tmp_path / "parts"), stored_weights(tmp_path / "whole"), atol=0, rtol=0)

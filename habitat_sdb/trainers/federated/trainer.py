@@ -66,7 +66,7 @@ class FederatedTrainer:
                     if self._strategy.acts_on_private_tensors() and not self.config.train.init:
                         self._log.say(
                             f"Under {self._federated.method}, the global model never learns what clients keep private. "
-                            "With no train.init, it is no use in unseen houses."
+                            "With no train.init, expect low scores in unseen houses."
                         )
                 self._run_rounds()
         return Trained(self.config, self._progress)
